@@ -1,0 +1,44 @@
+"""`torch.Generator(device)`: a CPU generator that reports the device, so that one seed gives the CPU's numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchrl_devicekit.testing import memory, rules, state
+
+_Generator: Any = torch._C.Generator
+
+
+class _StandsIn(type(_Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _Generator)
+
+
+class Generator(_Generator, metaclass=_StandsIn):
+    """Stands in for `torch.Generator`. For any other device it makes a real one."""
+
+    _device: torch.device
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if state.current is None or memory.to_carrier(device) != memory.CARRIER:
+            return _Generator(device)
+        generator = super().__new__(cls, "cpu")
+        generator._device = state.current.device
+        rules.device_generators[generator._cdata] = generator
+        return generator
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def clone_state(self) -> Generator:
+        return _rebuild(self._device, self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self._device, self.get_state())
+
+
+def _rebuild(device: torch.device, generator_state: torch.Tensor) -> Generator:
+    return Generator(device).set_state(generator_state)

@@ -1,0 +1,67 @@
+"""The private names that the simulator stands on."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+import torch
+
+from torchrl_devicekit.errors import DeviceKitError
+
+# A module, then a path of attributes.
+REQUIRED = (
+    "torch:_C.DisableTorchFunction",
+    "torch:_C.DispatchKeySet",
+    "torch:_C.Generator._cdata",
+    "torch:_C.StorageBase.device",
+    "torch:_C.TensorBase.device",
+    "torch:_C._DisableTorchDispatch",
+    "torch:_C._construct_storage_from_data_pointer",
+    "torch:_C._dispatch_get_all_op_names",
+    "torch:_C._dispatch_has_kernel_for_dispatch_key",
+    "torch:_C._get_accelerator",
+    "torch:_C._set_conj",
+    "torch:_C._set_neg",
+    "torch:Tensor._make_subclass",
+    "torch:Tensor._make_wrapper_subclass",
+    "torch:UntypedStorage._new_with_weak_ptr",
+    "torch:UntypedStorage._set_from_file",
+    "torch:UntypedStorage._write_file",
+    "torch:backends.cudnn.m",
+    "torch:cuda._lazy_init",
+    "torch:library.Library._destroy",
+    "torch:ops.aten.alias.default._handle.redispatch_boxed",
+    "torch:ops.aten.alias.default._op",
+    "torch:ops.aten.alias.default._schema",
+    "torch.jit._builtins:_get_builtin_table",
+    "torch.multiprocessing.reductions:StorageWeakRef",
+    "torch.multiprocessing.reductions:reduce_tensor",
+    "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
+    "torch.utils._device:DeviceContext",
+    "torch.utils._device:_device_constructors",
+    "multiprocessing.reduction:ForkingPickler._extra_reducers",
+    "multiprocessing.spawn:get_preparation_data",
+    "tensordict._td:TensorDict",
+)
+
+
+def exists(name: str) -> bool:
+    module, _, path = name.partition(":")
+    try:
+        functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def unrecognised(reason: str) -> DeviceKitError:
+    return DeviceKitError(
+        f"The simulator does not recognise the internals of torch {torch.__version__}: {reason}. "
+        "Install a release that it is tested on, such as torch==2.13.0."
+    )
+
+
+def check() -> None:
+    if missing := [name.replace(":", ".") for name in REQUIRED if not exists(name)]:
+        raise unrecognised(f"it needs {', '.join(missing)}")

@@ -1,0 +1,201 @@
+"""The device's kernels: each checks the backend's rules, then runs the CPU's kernel on the same memory."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchrl_devicekit.testing import memory, rules, state, transfers
+from torchrl_devicekit.testing.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
+
+Kernel = Callable[..., Any]
+
+_CPU = torch.device("cpu")
+_Tensor = torch.Tensor
+_KEYS_WITH_A_CPU_KERNEL = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+# Torch's generic kernels serve: these alias their input without saying so, ignore an operand's device, or keep
+# their lengths on the host.
+_GENERIC = frozenset(
+    {
+        *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "is_same_size", "is_pinned", "copy"),
+        *("_has_same_storage_numel", "_pack_padded_sequence", "resize_as", "_pin_memory"),
+    }
+)
+
+
+def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    sim = state.current
+    views: list[tuple[torch.Tensor, torch.Tensor]] = []
+    strays: list[torch.Tensor] = []
+    host_args = _to_host(args, views, strays)
+    host_kwargs = dict(zip(kwargs, _to_host(kwargs.values(), views, strays), strict=True)) if kwargs else kwargs
+    stays = True
+    if kwargs:
+        if kwargs.get("device") is not None:
+            stays = memory.to_carrier(kwargs["device"]) == CARRIER
+            if stays:
+                host_kwargs["device"] = _CPU
+        if stays and kwargs.get("pin_memory"):
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        if sim is not None and stays and kwargs.get("generator") is not None:
+            rules.check_generator(sim, kwargs["generator"])
+    if sim is not None:
+        if strays and views:
+            rules.check_mixed(sim, op, list(_operands(op, args, kwargs)))
+        if waits:
+            sim.wait()
+    result = op._op(*host_args, **host_kwargs)
+    if not stays:
+        return result
+    if isinstance(result, _Tensor):
+        return _to_device(result, views)
+    if isinstance(result, (tuple, list)):
+        return type(result)(_to_device(part, views) for part in result)
+    return result
+
+
+def _to_host(values: Any, views: list[tuple[torch.Tensor, torch.Tensor]], strays: list[torch.Tensor]) -> list[Any]:
+    converted = []
+    for value in values:
+        if isinstance(value, _Tensor):
+            if true_device(value) == CARRIER:
+                views.append((value, host_view(value)))
+                value = views[-1][1]
+            else:
+                strays.append(value)
+        elif type(value) is list and value and type(value[0]) is not int:
+            value = _to_host(value, views, strays)
+        converted.append(value)
+    return converted
+
+
+def _to_device(result: Any, views: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    __tracebackhide__ = True
+    if isinstance(result, list):
+        return [_to_device(part, views) for part in result]
+    if not isinstance(result, _Tensor):
+        return result
+    for tensor, view in views:
+        if result is view:
+            memory.follow(tensor, view)
+            return tensor
+    return adopt(result)
+
+
+def _operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor, bool]]:
+    for position, argument in enumerate(op._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        for tensor in value if isinstance(value, list) else (value,):
+            if isinstance(tensor, _Tensor):
+                yield argument, tensor, memory.on_device(tensor)
+
+
+def _run_indexing(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mask on the device is turned into positions, which the host waits for. Host indices are uploaded."""
+    __tracebackhide__ = True
+    indices = [index for index in args[1] if index is not None]
+    if not memory.on_device(args[0]) and len(args) > 2:
+        if state.current is not None:
+            rules.check_mixed(state.current, op, list(_operands(op, args, kwargs)))
+        on_host = [index if index is None else index.cpu() for index in args[1]]
+        return op(args[0], on_host, args[2].cpu(), *args[3:], **kwargs)
+    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8) and memory.on_device(index)]
+    # `x[mask] = number` becomes masked_fill_, which needs no positions.
+    fills = len(indices) == 1 and len(args) > 2 and args[2].numel() == 1 and not any(args[3:4])
+    result = _run(op, bool(masks) and not fills, *args, **kwargs)
+    if state.current is not None:
+        for index in indices:
+            if not memory.on_device(index):
+                state.current.record(uploads=1, bytes_up=index.nbytes)
+    return result
+
+
+def _run_repeat_interleave(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    return _run(op, kwargs.get("output_size") is None, *args, **kwargs)
+
+
+def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Torch's generic kernel reads the indices back to check them, except on the devices that it knows by name."""
+    __tracebackhide__ = True
+    return _run(torch.ops.aten.one_hot.default, num_classes == -1, indices, num_classes)
+
+
+def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.set_(adopt(torch.empty(0, dtype=tensor.dtype, device="cpu")))
+
+
+def _kernel_for(op: Any) -> Kernel | None:
+    """The kernel of `op` on device tensors, or None where torch's generic one serves."""
+    name = rules.family(op)
+    special: dict[str, Kernel] = {
+        "aten::copy_": transfers.copy_,
+        "aten::_to_copy": transfers.to_copy,
+        "aten::one_hot": _one_hot,
+        "aten::set_": _set_empty,
+    }
+    if op.name() in special:
+        return special[op.name()]
+    if name in _GENERIC or name.startswith("_foreach_") or not any(map(_has_kernel(op), _KEYS_WITH_A_CPU_KERNEL)):
+        return None
+    if op.is_view or name in ("set", "is_set_to") or (torch.Tag.inplace_view in op.tags and name != "resize"):
+        return functools.partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op)("CPU") else None
+    if name in rules.INDEXING:
+        return functools.partial(_run_indexing, op)
+    if name == "repeat_interleave":
+        return functools.partial(_run_repeat_interleave, op)
+    return functools.partial(_run, op, rules.always_waits(op))
+
+
+def _has_kernel(op: Any) -> Callable[[str], bool]:
+    return functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+
+
+@functools.cache
+def _kernels() -> dict[Any, Kernel]:
+    kernels = {}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, full_name = qualified.partition("::")
+        if namespace == "aten":
+            name, _, overload = full_name.partition(".")
+            op = getattr(getattr(torch.ops.aten, name), overload or "default")
+            if (kernel := _kernel_for(op)) is not None:
+                kernels[op] = kernel
+    return kernels
+
+
+@functools.cache
+def _factories() -> dict[Any, Kernel]:
+    """The kernels that a `device=` argument selects."""
+    return {
+        op: kernel
+        for op, kernel in _kernels().items()
+        if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
+    }
+
+
+@functools.cache
+def register_operators() -> tuple[torch.library.Library, ...]:
+    """Give device tensors their kernels, for good: only they reach these, and they may outlive their simulation."""
+    aten = torch.library.Library("aten", "IMPL")
+    for op, kernel in _kernels().items():
+        aten.impl(op, kernel, memory.DISPATCH_KEY)
+    others = torch.library.Library("_", "IMPL")
+    others.fallback(lambda op, *args, **kwargs: _run(op, False, *args, **kwargs), memory.DISPATCH_KEY)
+    return aten, others
+
+
+def register_factories(library: torch.library.Library, kind: str) -> None:
+    """Make `device=kind` produce device tensors for as long as `library` lives."""
+    with warnings.catch_warnings():
+        # A build for this kind of device has kernels already. They come back when the library is destroyed.
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        for key in (kind.upper(), "Lazy"):
+            for op, kernel in _factories().items():
+                library.impl(op, kernel, key, allow_override=True)

@@ -1,0 +1,34 @@
+"""Changes to attributes and tables that can be undone exactly."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from contextlib import ExitStack
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(ExitStack):
+    """Undoes its changes, last first, when it is closed."""
+
+    def set(self, owner: Any, **values: Any) -> None:
+        """Set attributes of a module or class. One that was inherited is inherited again afterwards."""
+        for name, value in values.items():
+            previous = vars(owner).get(name, _ABSENT)
+            setattr(owner, name, value)
+            if previous is _ABSENT:
+                self.callback(delattr, owner, name)
+            else:
+                self.callback(setattr, owner, name, previous)
+
+    def replace(self, owner: Any, **values: Any) -> None:
+        """Like `set`, but leave out the names that this release of `owner` lacks."""
+        self.set(owner, **{name: value for name, value in values.items() if hasattr(owner, name)})
+
+    def set_item(self, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in table:
+            self.callback(table.__setitem__, key, table[key])
+        else:
+            self.callback(table.pop, key, None)
+        table[key] = value

@@ -1,0 +1,142 @@
+"""What the real backends refuse, in PyTorch's own words, and which operators make the host wait."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchrl_devicekit.errors import DeviceKitError
+
+if TYPE_CHECKING:
+    from torchrl_devicekit.testing.state import Simulation
+
+_MPS_DTYPES = frozenset(
+    getattr(torch, name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "bfloat16", "float32", "complex32", "complex64"),
+    )
+)
+
+# By the address of the C++ generator: a kernel is handed a new Python object for it.
+device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
+
+INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"})
+
+# Besides the pointwise operators, these read a 0-dim CPU tensor as a number.
+_TAKE_A_SCALAR = frozenset({"fill", "masked_fill", "index_fill", "floor_divide", "rsub", "linspace", "logspace"})
+
+# Their result is a Python value, or has a shape that depends on the data.
+_WAIT = frozenset(
+    {
+        *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
+        *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+    }
+)
+
+
+def dtypes(kind: str) -> set[torch.dtype]:
+    """The dtypes that a device of this kind can hold."""
+    wide = (torch.float64, torch.complex128, torch.float8_e4m3fn, torch.float8_e5m2)
+    return {*_MPS_DTYPES, *(wide if kind == "cuda" else ())}
+
+
+def check_allocation(sim: Simulation, dtype: torch.dtype) -> None:
+    __tracebackhide__ = True
+    if sim.kind == "mps":
+        check_mps_dtype(dtype)
+    elif sim.in_bad_fork:
+        raise RuntimeError(
+            "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the "
+            "'spawn' start method"
+        )
+
+
+def check_mps_dtype(dtype: torch.dtype) -> None:
+    __tracebackhide__ = True
+    if dtype in _MPS_DTYPES:
+        return
+    if dtype in (torch.float64, torch.complex128):
+        raise TypeError(
+            "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
+            "Please use float32 instead."
+        )
+    name = str(dtype).removeprefix("torch.").capitalize()
+    raise TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
+
+
+def check_layout(tensor: torch.Tensor) -> None:
+    __tracebackhide__ = True
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise DeviceKitError(
+            "The simulated device holds dense tensors only, and this one is sparse, nested or quantized. "
+            "Keep it on the CPU, or run on real hardware."
+        )
+
+
+def check_index(sim: Simulation, index: int | None) -> None:
+    __tracebackhide__ = True
+    if index:
+        if sim.kind == "cuda":
+            raise getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
+        raise RuntimeError(f"Invalid device 'mps:{index}': there is one MPS device, 'mps:0'.")
+
+
+def check_generator(sim: Simulation, generator: torch.Generator) -> None:
+    __tracebackhide__ = True
+    if generator._cdata not in device_generators:  # type: ignore[attr-defined]
+        raise RuntimeError(f"Expected a '{sim.kind}' device type for generator but found 'cpu'")
+
+
+def family(op: Any) -> str:
+    """The name that an operator shares with its in-place and `out=` forms."""
+    name = op._schema.name.partition("::")[2]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
+    return name.startswith("__") or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def always_waits(op: Any) -> bool:
+    return family(op) in _WAIT
+
+
+def check_mixed(sim: Simulation, op: Any, operands: list[tuple[Any, torch.Tensor, bool]]) -> None:
+    """Refuse host operands that `op` does not take. Each operand is (schema argument, tensor, is on the device)."""
+    __tracebackhide__ = True
+    name = family(op)
+    if name in INDEXING:
+        if not operands[0][2] and "put" not in name:
+            raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+        operands = [operand for operand in operands if operand[0].name != "indices"]
+        if not operands[0][2] and all(not there or tensor.dim() == 0 for _, tensor, there in operands):
+            return  # A write takes its indices, and a 0-dim value, from anywhere.
+    elif name == "bernoulli" and op._schema.is_mutable and operands[0][2]:
+        return
+    iterates = name in INDEXING or name in _TAKE_A_SCALAR or _is_pointwise(name)
+    scalars_left = (len(operands) if name == "where" else 1) if iterates else 0
+    for argument, tensor, there in operands:
+        if there:
+            continue
+        written = argument.alias_info is not None and argument.alias_info.is_write
+        if tensor.dim() == 0 and scalars_left and not written:
+            scalars_left -= 1
+        elif iterates or sim.kind == "mps":
+            first, second = (sim.device, tensor.device) if operands[0][2] else (tensor.device, sim.device)
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}!"
+            )
+        else:
+            odd, odd_tensor, odd_there = next(operand for operand in operands if operand[2] != operands[0][2])
+            found, common = (sim.device, tensor.device) if odd_there else (odd_tensor.device, sim.device)
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but got {odd.name} is on {found}, different from "
+                f"other tensors on {common} (when checking argument in method wrapper_CUDA__{name})"
+            )

@@ -1,0 +1,54 @@
+"""The Python face of storages, on which torch's own `save`, `load`, pickling and `deepcopy` stand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchrl_devicekit.testing import memory, state
+from torchrl_devicekit.testing.memory import CARRIER, host_bytes, true_storage_device
+from torchrl_devicekit.testing.patches import Patches
+
+_Storage: Any = torch.UntypedStorage
+
+
+def _on_device(storage: Any) -> bool:
+    return true_storage_device(storage) == CARRIER
+
+
+def install(patches: Patches, sim: state.Simulation) -> None:
+    original = {name: getattr(_Storage, name) for name in ("to", "clone", "is_shared", "_write_file", "_set_from_file")}
+
+    def to(self: Any, *, device: Any, non_blocking: bool = False) -> Any:
+        __tracebackhide__ = True
+        if memory.to_carrier(device) != CARRIER:
+            return original["to"](self, device=device, non_blocking=non_blocking)
+        return self if _on_device(self) else host_bytes(self).to(CARRIER, non_blocking=non_blocking).untyped_storage()
+
+    def to_simulated(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        return to(self, device=sim.device if device is None else device, non_blocking=non_blocking)
+
+    def clone(self: Any) -> Any:
+        return memory.adopt_storage(host_bytes(self).clone()) if _on_device(self) else original["clone"](self)
+
+    def is_shared(self: Any) -> bool:
+        return sim.kind == "cuda" if _on_device(self) else original["is_shared"](self)
+
+    def write_file(self: Any, *args: Any) -> Any:
+        return original["_write_file"](self.cpu() if _on_device(self) else self, *args)
+
+    def set_from_file(self: Any, *args: Any) -> Any:
+        original["_set_from_file"](self.host.untyped_storage() if _on_device(self) else self, *args)
+        return self
+
+    patches.set(
+        _Storage,
+        device=property(lambda self: sim.device if _on_device(self) else true_storage_device(self)),
+        to=to,
+        clone=clone,
+        is_shared=is_shared,
+        _write_file=write_file,
+        _set_from_file=set_from_file,
+        **{sim.kind: to_simulated},
+    )

@@ -1,0 +1,82 @@
+"""Streams and events. All streams share the device's one queue, so a race between two of them does not show."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from torchrl_devicekit.testing import state
+
+
+def synchronize(device: Any = None) -> None:
+    """Stands in for each device-wide `synchronize`. It looks the simulation up, as TorchRL keeps the function."""
+    __tracebackhide__ = True
+    if state.current is not None:
+        state.current.wait(device_wide=True)
+
+
+class Event:
+    """Marks a position in the queue."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._position = 0
+        self._time = 0.0
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._position = state.current.in_flight.position if state.current is not None else 0
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        __tracebackhide__ = True
+        if state.current is not None:
+            state.current.wait(upto=self._position)
+
+    def query(self) -> bool:
+        """The device is always done when asked, or a loop that polls would never end."""
+        __tracebackhide__ = True
+        if state.current is not None:
+            state.current.in_flight.finish(self._position)
+        return True
+
+    def wait(self, stream: Stream | None = None) -> None:
+        """Orders work on the device, where one queue has it in order already."""
+
+    def elapsed_time(self, end_event: Event) -> float:
+        return (end_event._time - self._time) * 1000
+
+
+class Stream:
+    """A name for the queue."""
+
+    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        self.device = state.current.device if state.current is not None else device
+        self.device_index = 0
+        self.priority = priority
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def synchronize(self) -> None:
+        __tracebackhide__ = True
+        self.record_event().synchronize()
+
+    def query(self) -> bool:
+        __tracebackhide__ = True
+        return self.record_event().query()
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def wait_event(self, event: Event) -> None:
+        """Orders work on the device, where one queue has it in order already."""
+
+    def wait_stream(self, stream: Stream) -> None:
+        """Orders work on the device, where one queue has it in order already."""

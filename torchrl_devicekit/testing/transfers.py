@@ -1,0 +1,95 @@
+"""Copies to, from and within the device: counted, and left in flight where the real ones are asynchronous."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchrl_devicekit.testing import memory, rules, state
+from torchrl_devicekit.testing.inflight import Download, Upload
+
+_aten = torch.ops.aten
+
+
+def copy_(destination: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    """The kernel of `aten::copy_`."""
+    __tracebackhide__ = True
+    if not isinstance(source, torch.Tensor):
+        memory.host_view(destination).fill_(source)
+    elif not memory.on_device(destination):
+        _download(destination, memory.host_view(source), non_blocking)
+    elif memory.on_device(source):
+        memory.host_view(destination).copy_(memory.host_view(source))
+    else:
+        _upload(memory.host_view(destination), source, non_blocking)
+    return destination
+
+
+def to_copy(
+    source: torch.Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> torch.Tensor:
+    """The kernel of `aten::_to_copy`."""
+    __tracebackhide__ = True
+    rules.check_layout(source)
+    from_device = memory.on_device(source)
+    to_device = device is None or memory.to_carrier(device) == memory.CARRIER
+    values = memory.host_view(source) if from_device else source
+    host = _aten.empty_like.default(
+        values, dtype=dtype, device="cpu" if to_device else device, memory_format=memory_format
+    )
+    if not to_device:
+        if non_blocking and state.current is not None and state.current.kind == "cuda":
+            memory.pin(host)
+        _download(host, values, non_blocking)
+        return host
+    result = memory.adopt(host)
+    if from_device:
+        host.copy_(values)
+    else:
+        _upload(host, source, non_blocking)
+    return result
+
+
+def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+    __tracebackhide__ = True
+    sim = state.current
+    if sim is None or not destination.numel():
+        destination.copy_(source)
+        return
+    if non_blocking:
+        sim.in_flight.order_after(source)
+    else:
+        sim.in_flight.finish()
+    destination.copy_(source)
+    sim.record(uploads=1, bytes_up=destination.nbytes)
+    # CUDA stages pageable memory before it returns, and its allocator keeps freed pinned memory until the copy is done.
+    if non_blocking and source.dtype == destination.dtype and (sim.kind == "mps" or memory.is_pinned(source)):
+        filename, lineno, _ = state.user_line()
+        # TensorDict and TorchRL drop temporaries early as a matter of course. Their users can do nothing about that.
+        must_outlive = sim.kind == "mps" and state.user_chose_non_blocking()
+        sim.in_flight.add(Upload(source, f"{filename}:{lineno}", must_outlive=must_outlive))
+
+
+def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+    __tracebackhide__ = True
+    sim = state.current
+    if sim is None or not destination.numel():
+        destination.copy_(source)
+        return
+    if sim.kind == "mps":
+        rules.check_mps_dtype(destination.dtype)  # MPS converts before it copies.
+    asynchronous = non_blocking and (sim.kind == "mps" or memory.is_pinned(destination))
+    sim.record(downloads=1, bytes_down=destination.nbytes)
+    if not asynchronous:
+        sim.wait()
+    destination.copy_(source)
+    if asynchronous:
+        sim.in_flight.add(Download(destination))

@@ -1,0 +1,48 @@
+"""Other processes: spawned children join the simulation, and CUDA tensors can be sent to them."""
+
+from __future__ import annotations
+
+import multiprocessing.spawn
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from torchrl_devicekit.testing import memory, state
+from torchrl_devicekit.testing.patches import Patches
+
+
+class _Call:
+    """Makes a call in the process that unpickles it."""
+
+    def __init__(self, function: Any, *args: Any) -> None:
+        self.call = (function, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call
+
+
+def install(patches: Patches, sim: state.Simulation, join: Any) -> None:
+    """Have each child call `join(kind)` before it imports the main module or unpickles its work."""
+    original = multiprocessing.spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return {**original(name), "devicekit_simulation": _Call(join, sim.kind)}
+
+    patches.set(multiprocessing.spawn, get_preparation_data=get_preparation_data)
+    if sim.kind == "cuda":
+        reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+        for cls in (torch.Tensor, torch.nn.Parameter):
+            patches.set_item(reducers, cls, _reduce_tensor)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Shared host memory stands in for CUDA's IPC handles."""
+    if not memory.on_device(tensor) or not tensor.is_leaf:
+        return torch.multiprocessing.reductions.reduce_tensor(tensor)
+    return _rebuild_tensor, (type(tensor), memory.host_view(tensor), tensor.requires_grad)
+
+
+def _rebuild_tensor(cls: type, host: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    tensor = memory.adopt(host)
+    return cls(tensor, requires_grad) if cls is torch.nn.Parameter else tensor.requires_grad_(requires_grad)
