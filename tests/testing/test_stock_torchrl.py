@@ -14,6 +14,7 @@ from torchrl.envs import (
     GymEnv,
     InitTracker,
     ObservationNorm,
+    ParallelEnv,
     SerialEnv,
     StepCounter,
     TransformedEnv,
@@ -157,3 +158,17 @@ def test_tensordicts_cross_without_a_false_alarm(accelerator, build):
     data = build(accelerator)
     assert data["a"].device == accelerator
     assert data.to("cpu")["a"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("simulation", ["cuda"], indirect=True)
+def test_a_parallel_env_runs_on_the_device_in_its_workers(simulation):
+    def observations(env):
+        try:
+            env.set_seed(0)
+            return env.rollout(3, lambda observation: observation[..., :1].clone())["observation"]
+        finally:
+            env.close()
+
+    found = observations(ParallelEnv(1, lambda: GymEnv("Pendulum-v1", device="cuda"), mp_start_method="spawn"))
+    assert found.device == simulation.device
+    assert torch.equal(found.cpu(), observations(SerialEnv(1, lambda: GymEnv("Pendulum-v1", device="cpu"))))

@@ -24,6 +24,7 @@ class Download:
 
     def __init__(self, destination: torch.Tensor) -> None:
         self.destination = destination.data  # The device's write is invisible to the version counter.
+        self.memory = destination.untyped_storage()._cdata
         self.values = destination.detach().clone()
         if destination.is_floating_point() or destination.is_complex():
             self.destination.fill_(float("nan"))
@@ -43,6 +44,7 @@ class Upload:
     def __init__(self, source: torch.Tensor, line: str, *, must_outlive: bool) -> None:
         storage = source.untyped_storage()
         self.line = line
+        self.memory = storage._cdata
         self.snapshot = _bytes(source)
         self.dtype = source.dtype
         self.layout = (source.storage_offset(), source.shape, source.stride())
@@ -93,14 +95,14 @@ class InFlight:
         if error:
             raise DeviceKitError(error)
 
-    def order_after(self, tensor: torch.Tensor) -> None:
-        """Finish the copies that use the memory of `tensor`: the device runs them before a new copy that uses it."""
+    def order_after(self, kind: type[Upload | Download], tensor: torch.Tensor) -> None:
+        """Finish the copies of this kind that use the memory of `tensor`, ahead of one in the other direction."""
         __tracebackhide__ = True
         if not self._queue:
             return
-        storage = tensor.untyped_storage()
+        memory = tensor.untyped_storage()._cdata
         with self._lock:
             for position, copy in reversed(self._queue):
-                if isinstance(copy, Download) and copy.destination.untyped_storage() is storage:
+                if isinstance(copy, kind) and copy.memory == memory:
                     self.finish(position)
                     return

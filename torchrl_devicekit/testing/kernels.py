@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import memory, rules, state, transfers
 from torchrl_devicekit.testing.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
@@ -128,7 +129,7 @@ def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 
 def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.set_(adopt(torch.empty(0, dtype=tensor.dtype, device="cpu")))
+    return tensor.set_(memory.adopt_storage(torch.empty(0, dtype=tensor.dtype, device="cpu")))
 
 
 def _kernel_for(op: Any) -> Kernel | None:
@@ -139,6 +140,7 @@ def _kernel_for(op: Any) -> Kernel | None:
         "aten::_to_copy": transfers.to_copy,
         "aten::one_hot": _one_hot,
         "aten::set_": _set_empty,
+        "aten::_efficientzerotensor": functools.partial(_run, torch.ops.aten.zeros.default, False),  # It has no memory.
     }
     if op.name() in special:
         return special[op.name()]
@@ -153,20 +155,29 @@ def _kernel_for(op: Any) -> Kernel | None:
     return functools.partial(_run, op, rules.always_waits(op))
 
 
+def _without_frames(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """A real kernel leaves no Python frames in a traceback. This leaves one."""
+    __tracebackhide__ = True
+    try:
+        return kernel(*args, **kwargs)
+    except (TypeError, RuntimeError, IndexError, DeviceKitError) as error:
+        raise error.with_traceback(None)  # noqa: B904
+
+
 def _has_kernel(op: Any) -> Callable[[str], bool]:
     return functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
 
 
 @functools.cache
 def _kernels() -> dict[Any, Kernel]:
-    kernels = {}
+    kernels: dict[Any, Kernel] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         if namespace == "aten":
             name, _, overload = full_name.partition(".")
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             if (kernel := _kernel_for(op)) is not None:
-                kernels[op] = kernel
+                kernels[op] = functools.partial(_without_frames, kernel)
     return kernels
 
 
@@ -189,6 +200,16 @@ def register_operators() -> tuple[torch.library.Library, ...]:
     others = torch.library.Library("_", "IMPL")
     others.fallback(lambda op, *args, **kwargs: _run(op, False, *args, **kwargs), memory.DISPATCH_KEY)
     return aten, others
+
+
+@functools.cache
+def try_out() -> None:
+    """Raise if this torch has the names that the kernels use, but gives them another meaning."""
+    with torch._C.DisableTorchFunction():
+        tensor = torch.arange(4, device=CARRIER)
+        tensor[2:].add_(1)
+        if type(tensor) is not _Tensor or not memory.on_device(tensor) or tensor.tolist() != [0, 1, 3, 4]:
+            raise RuntimeError("a write through a view of a device tensor was lost")
 
 
 def register_factories(library: torch.library.Library, kind: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -17,14 +17,15 @@ _starting = threading.Lock()
 _for_life = contextlib.ExitStack()
 
 # Taken before any simulation replaces them.
-_PROBES = {"mps": torch.backends.mps.is_available, "cuda": torch.cuda.is_available}
+_PROBES: dict[str, Callable[[], bool]] = {"mps": torch.backends.mps.is_available, "cuda": torch.cuda.is_available}
 
 
 def is_present(kind: str) -> bool:
     """Whether this machine really has a device of this kind. A running simulation does not change the answer."""
     if kind in _PROBES:
         return _PROBES[kind]()
-    return hasattr(module := getattr(torch, kind, None), "is_available") and module.is_available()
+    probe = getattr(getattr(torch, kind, None), "is_available", None)
+    return probe is not None and probe()
 
 
 @contextlib.contextmanager
@@ -68,10 +69,14 @@ def _install(patches: Patches, sim: state.Simulation) -> None:
     # Optimisers import this on first use, and it builds tables of torch's functions, which must be the real ones.
     importlib.import_module("torch._dynamo")
 
-    kernels.register_operators()
     library = torch.library.Library("aten", "IMPL")
     patches.callback(library._destroy)
-    kernels.register_factories(library, sim.kind)
+    try:
+        kernels.register_operators()
+        kernels.register_factories(library, sim.kind)
+        kernels.try_out()
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise internals.unrecognised(f"a trial run raised {error!r}") from error
     patches.set(state, current=sim)
     patches.callback(lambda: sim.in_flight.finish(check=False))
     tensor_api.install(patches, sim)

@@ -23,7 +23,7 @@ CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _alias = torch.ops.aten.alias.default._handle.redispatch_boxed
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
-true_device = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
+true_device = torch._C.TensorBase.device.__get__
 true_storage_device = torch._C.StorageBase.device.__get__  # type: ignore[attr-defined]
 storage_of = torch._C.TensorBase.untyped_storage
 
@@ -107,7 +107,7 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
-    return hasattr(storage_of(tensor), "simulated_pin")
+    return torch._C._has_storage(tensor) and hasattr(storage_of(tensor), "simulated_pin")
 
 
 def to_carrier(device: Any) -> Any:

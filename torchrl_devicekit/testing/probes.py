@@ -40,6 +40,18 @@ def _compile(original: Callable[..., Any]) -> Callable[..., Any]:
     return compile
 
 
+def _autocast(original: Callable[..., None], sim: Simulation) -> Callable[..., None]:
+    """Autocast would pass device tensors by, and leave everything in float32 without a word."""
+
+    def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+        __tracebackhide__ = True
+        if enabled and device_type == sim.kind:
+            _refuses("torch.autocast")()
+        original(self, device_type, dtype, enabled, cache_enabled)
+
+    return init
+
+
 def install(patches: Patches, sim: Simulation) -> None:
     stream = streams.Stream()
     # The device draws from the CPU's generator. Seeding only the device must leave that alone, as it really does.
@@ -80,7 +92,9 @@ def install(patches: Patches, sim: Simulation) -> None:
     else:
         patches.replace(torch.cuda, **shared, **gauges)
         _install_cuda(patches, sim, stream)
-    patches.set(torch, Generator=generators.Generator, compile=_compile(torch.compile))
+    patches.set(torch, Generator=generators.Generator, Event=streams.Event, Stream=streams.Stream)
+    patches.set(torch, compile=_compile(torch.compile))
+    patches.set(torch.autocast, __init__=_autocast(torch.autocast.__init__, sim))
 
     # TensorDict remembers the first answer that it got.
     tensordict = sys.modules["tensordict._td"]

@@ -77,6 +77,15 @@ def check_layout(tensor: torch.Tensor) -> None:
         )
 
 
+def check_pinning(sim: Simulation) -> None:
+    __tracebackhide__ = True
+    if sim.kind == "mps":
+        raise DeviceKitError(
+            "Pinned memory cannot be simulated on MPS, where what it does depends on the torch release. "
+            "Pin memory only for CUDA."
+        )
+
+
 def check_index(sim: Simulation, index: int | None) -> None:
     __tracebackhide__ = True
     if index:

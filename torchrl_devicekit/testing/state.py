@@ -110,7 +110,8 @@ def user_chose_non_blocking() -> bool:
     """Whether the running non-blocking copy is the caller's choice, not one that TensorDict or TorchRL made."""
     called = _frames()[-2]
     if _module(called).startswith("tensordict."):
-        return called.f_locals.get("non_blocking") is True
+        names = called.f_locals
+        return names.get("non_blocking", names.get("kwargs", {}).get("non_blocking")) is True
     return not _module(called).startswith("torchrl.")
 
 

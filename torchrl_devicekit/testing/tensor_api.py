@@ -10,24 +10,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
 
-from torchrl_devicekit.testing import memory, state
+from torchrl_devicekit.testing import memory, rules, state
 from torchrl_devicekit.testing.memory import CARRIER, on_device, to_carrier, true_device
 from torchrl_devicekit.testing.patches import Patches
 
 _Base = torch._C.TensorBase
 
-# These ask the device's guard for an index, or compare devices in C++, before any kernel is reached.
-_CONVERTERS = {name: getattr(torch, name) for name in ("tensor", "as_tensor", "asarray")}
-_PINNABLE = {
-    name: getattr(torch, name)
-    for name in (
-        *("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "arange"),
-        *("eye", "linspace", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
-    )
-}
+# Kernels alone cannot serve these. The first three ask the device's guard for an index, all take `pin_memory`, and
+# C++ remembers for good that it has initialised CUDA once one of them has been given that device.
+_FACTORY_NAMES = (
+    *("tensor", "as_tensor", "asarray", "scalar_tensor", "empty", "empty_strided", "zeros", "ones", "full", "eye"),
+    *("arange", "linspace", "logspace", "rand", "randn", "randint", "randperm", "normal", "tril_indices"),
+    *("triu_indices", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
+)
 
 
 def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -39,7 +37,8 @@ def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
             return original(*args, **kwargs)
         if "device" in kwargs:
             kwargs["device"] = to_carrier(kwargs["device"])
-        if sim.kind == "cuda" and kwargs.get("pin_memory"):
+        if kwargs.get("pin_memory"):
+            rules.check_pinning(sim)
             result = original(*args, **{**kwargs, "pin_memory": False})
             if not isinstance(result, torch.Tensor):  # A TensorDict, from one of the `_like` functions.
                 return result.pin_memory()
@@ -58,7 +57,13 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         args = (to_carrier(args[0]), *args[1:])
     elif "device" in kwargs:
         kwargs["device"] = to_carrier(kwargs["device"])
-    return _Base.to(self, *args, **kwargs)
+    try:
+        return _Base.to(self, *args, **kwargs)
+    except NotImplementedError:
+        rules.check_layout(
+            self
+        )  # No kernel of ours is reached for a sparse tensor, and torch's error names the carrier.
+        raise
 
 
 def _cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
@@ -68,10 +73,10 @@ def _cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **
     return _Base.to(self, CARRIER, non_blocking=non_blocking, **kwargs)
 
 
-def _new_tensor(self: torch.Tensor, data: Any, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+def _new_tensor(self: torch.Tensor, data: Any, *, device: Any = None, **kwargs: Any) -> torch.Tensor:
     __tracebackhide__ = True
     device = true_device(self) if device is None else to_carrier(device)
-    return _Base.new_tensor(self, data, *args, device=device, **kwargs)
+    return _Base.new_tensor(self, data, device=device, **kwargs)
 
 
 def _new(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -108,12 +113,14 @@ def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> A
 
 def _pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:
     __tracebackhide__ = True
+    if state.current is not None:
+        rules.check_pinning(state.current)
     if on_device(self):
         raise RuntimeError(f"cannot pin '{self.type()}' only dense CPU tensors can be pinned")
     return self if memory.is_pinned(self) else memory.pin(self.clone())
 
 
-_FACTORIES = {name: _factory(original) for name, original in {**_CONVERTERS, **_PINNABLE}.items()}
+_FACTORIES = {name: _factory(getattr(torch, name)) for name in _FACTORY_NAMES}
 _NEW_METHODS = {name: _factory(getattr(_Base, name)) for name in ("new_empty", "new_zeros", "new_ones", "new_full")}
 
 
@@ -128,12 +135,13 @@ def install(patches: Patches, sim: state.Simulation) -> None:
 
     patches.set(torch.Tensor, device=property(device), **{f"is_{sim.kind}": property(on_device)})
     patches.set(torch.Tensor, to=_to, new=_new, new_tensor=_new_tensor, numpy=_numpy, type=_type)
+    patches.set(torch.Tensor, pin_memory=_pin_memory, is_pinned=lambda self, device=None: memory.is_pinned(self))
+    patches.set(torch.Tensor, **_NEW_METHODS)
     if sim.kind == "cuda":
-        patches.set(torch.Tensor, cuda=_cuda, pin_memory=_pin_memory, **_NEW_METHODS)
-        patches.set(torch.Tensor, is_pinned=lambda self, device=None: memory.is_pinned(self))
-    for name in _FACTORIES if sim.kind == "cuda" else _CONVERTERS:
-        patches.set(torch, **{name: _FACTORIES[name]})
-        patches.set_item(script_builtins, id(_FACTORIES[name]), f"aten::{name}")
+        patches.set(torch.Tensor, cuda=_cuda)
+    patches.set(torch, **_FACTORIES)
+    for name, factory in _FACTORIES.items():
+        patches.set_item(script_builtins, id(factory), f"aten::{name}")
     patches.set(UninitializedTensorMixin, _allowed_methods=[*UninitializedTensorMixin._allowed_methods, _to, _cuda])
 
     with_default_device = DeviceContext.__torch_function__

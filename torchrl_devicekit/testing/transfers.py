@@ -65,7 +65,7 @@ def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool)
         destination.copy_(source)
         return
     if non_blocking:
-        sim.in_flight.order_after(source)
+        sim.in_flight.order_after(Download, source)
     else:
         sim.in_flight.finish()
     destination.copy_(source)
@@ -88,7 +88,9 @@ def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: boo
         rules.check_mps_dtype(destination.dtype)  # MPS converts before it copies.
     asynchronous = non_blocking and (sim.kind == "mps" or memory.is_pinned(destination))
     sim.record(downloads=1, bytes_down=destination.nbytes)
-    if not asynchronous:
+    if asynchronous:
+        sim.in_flight.order_after(Upload, destination)
+    else:
         sim.wait()
     destination.copy_(source)
     if asynchronous:
