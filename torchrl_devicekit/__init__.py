@@ -1,5 +1,58 @@
 """Correct, fast TorchRL environments for Apple MPS and CUDA."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from torchrl_devicekit.errors import DeviceKitError
 
-__all__ = ["DeviceKitError"]
+if TYPE_CHECKING:
+    from torchrl_devicekit.check import Report, check_env
+    from torchrl_devicekit.collect import make_collector
+    from torchrl_devicekit.devices import detect_device, supported_dtypes
+    from torchrl_devicekit.factory import make_env
+    from torchrl_devicekit.gym import GymnasiumEnv
+    from torchrl_devicekit.specs import safe_spec, spec_from_space
+    from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeviceCast",
+    "DeviceKitError",
+    "DoubleToFloat",
+    "FloatAction",
+    "GymnasiumEnv",
+    "NormalizeObservation",
+    "Report",
+    "check_env",
+    "detect_device",
+    "make_collector",
+    "make_env",
+    "safe_spec",
+    "spec_from_space",
+    "supported_dtypes",
+]
+
+# Imported on first use: pytest loads this package for its plugin in every run, and torch takes seconds.
+_HOMES = {
+    "check": ("Report", "check_env"),
+    "collect": ("make_collector",),
+    "devices": ("detect_device", "supported_dtypes"),
+    "factory": ("make_env",),
+    "gym": ("GymnasiumEnv",),
+    "specs": ("safe_spec", "spec_from_space"),
+    "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module(f"{__name__}.testing")
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
