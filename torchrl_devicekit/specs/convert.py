@@ -1,0 +1,113 @@
+"""Changing the dtype and device of any TorchRL spec."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torchrl.data import Bounded, Choice, Composite, NonTensor, Stacked, StackedComposite, TensorSpec, Unbounded
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.devices import HOST, DeviceLike, resolve_device
+from torchrl_devicekit.dtypes import FLOAT32_MAX, NARROW, Key, float32_bounds, locate, numpy_dtype
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import as_key, as_path
+from torchrl_devicekit.specs.box import bounds, box_spec, is_box
+from torchrl_devicekit.transfer import require_dtype
+
+_OUTPUTS = {"full_observation_spec", "full_reward_spec", "full_state_spec"}
+
+
+def safe_spec(spec: TensorSpec, device: DeviceLike) -> TensorSpec:
+    """Return a copy of ``spec`` on ``device``, narrowed on the host first.
+
+    On every device float64 becomes float32, and uint16 and wider become signed. Bounds round inward, so that a
+    sample is legal in the original; those that float32 cannot reach count as absent.
+
+    >>> safe_spec(Bounded(-0.1, 0.1, (1,), dtype=torch.float64), "cpu").space.high.item() < 0.1
+    True
+    """
+    if not isinstance(spec, TensorSpec):
+        raise DeviceKitError(f"safe_spec got a {type(spec).__name__}, expected a TorchRL spec. See spec_from_space.")
+    return narrow_spec(spec, NARROW, resolve_device(device))
+
+
+def narrow_spec(spec: TensorSpec, dtypes: Mapping[torch.dtype, torch.dtype], device: torch.device) -> TensorSpec:
+    """:func:`safe_spec` with a choice of the dtypes to replace."""
+
+    def narrow(key: Key, leaf: TensorSpec) -> TensorSpec:
+        # In a whole env's specs the outputs can be told apart, and their bounds must round as their data does.
+        inward = _OUTPUTS.isdisjoint(as_path(key))
+        return _move_leaf(key, retype(leaf, dtypes.get(leaf.dtype, leaf.dtype), key, inward=inward), device)
+
+    return map_spec(spec, narrow, device)
+
+
+def move_spec(spec: TensorSpec, device: torch.device) -> TensorSpec:
+    """A copy of ``spec`` on ``device``; a dtype that the device lacks is an error that names the key."""
+    return map_spec(spec, lambda key, leaf: _move_leaf(key, leaf, device), device)
+
+
+def map_spec(
+    spec: TensorSpec,
+    change: Callable[[Key, TensorSpec], TensorSpec],
+    device: torch.device | None = None,
+    path: tuple[str, ...] = (),
+) -> TensorSpec:
+    """Rebuild ``spec`` from ``change(key, leaf)`` of each leaf. Composites go to ``device``, if it is given."""
+    if isinstance(spec, (Stacked, StackedComposite)):
+        return type(spec)(*(map_spec(part, change, device, path) for part in spec.unbind(spec.dim)), dim=spec.dim)
+    if isinstance(spec, Composite):
+        return type(spec)(
+            {name: None if sub is None else map_spec(sub, change, device, (*path, name)) for name, sub in spec.items()},
+            shape=spec.shape,
+            device=device or spec.device,
+            data_cls=spec.data_cls,
+            step_mdp_static=spec.step_mdp_static,
+            names=spec.names if any(spec.names) else None,
+        )
+    if isinstance(spec, Choice) and isinstance(upstream.choices(spec)[0], TensorSpec):
+        return Choice([map_spec(choice, change, device, path) for choice in upstream.choices(spec)])
+    changed = change(as_key(path) if path else "the spec", spec)
+    # A Composite writes its batch size into the leaves that it is given.
+    return spec.clone() if changed is spec else changed
+
+
+def retype(leaf: TensorSpec, dtype: torch.dtype, key: Key, *, inward: bool) -> TensorSpec:
+    """``leaf`` in ``dtype``, on the device that it has. See ``float32_bounds`` for ``inward``."""
+    if isinstance(leaf, (NonTensor, Choice)) or (leaf.dtype == dtype and not _samples_badly(leaf)):
+        return leaf
+    if not is_box(leaf):
+        changed = leaf.clone()
+        changed.dtype = dtype
+        return changed
+    if isinstance(leaf, Unbounded) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex):
+        return Unbounded(leaf.shape, device=leaf.device, dtype=dtype, domain=leaf.domain)
+    low, high = bounds(leaf)
+    if dtype == torch.float32:
+        if inward and (beyond := (low > FLOAT32_MAX) | (high < -FLOAT32_MAX)).any():
+            raise DeviceKitError(
+                f"{key!r} starts at {locate(low, beyond)}, so no float32 lies within its bounds. Rescale it in the env."
+            )
+        low, high = float32_bounds(low, high, inward=inward)
+    elif not dtype.is_floating_point:
+        largest = low.dtype.type(min(np.iinfo(numpy_dtype(dtype)).max, np.iinfo(low.dtype).max))
+        low, high = (np.minimum(bound, largest).astype(numpy_dtype(dtype)) for bound in (low, high))
+    return box_spec(low, high, leaf.shape, dtype).to(leaf.device or HOST)
+
+
+def _samples_badly(leaf: TensorSpec) -> bool:
+    if not isinstance(leaf, Bounded) or not leaf.dtype.is_floating_point:
+        return False
+    return not (leaf.space.high - leaf.space.low).isfinite().all()
+
+
+def _move_leaf(key: Key, leaf: TensorSpec, device: torch.device) -> TensorSpec:
+    if not isinstance(leaf, (NonTensor, Choice)):
+        path = tuple(name for name in as_path(key) if not (name.startswith("full_") and name.endswith("_spec")))
+        require_dtype(as_key(path), leaf.dtype, device)
+    moved = leaf.to(device)
+    if getattr(leaf, "mask", None) is not None and moved.mask is None:
+        moved.update_mask(leaf.mask.to(device))  # Categorical.to drops it.
+    return moved
