@@ -1,0 +1,181 @@
+"""``GymnasiumEnv``: the TorchRL face of a Gymnasium env."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_non_tensor
+from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host
+from torchrl_devicekit.dtypes import Array, Arrays, Key, numpy_dtype, to_array
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import as_path, nest
+from torchrl_devicekit.gym import info
+from torchrl_devicekit.gym.arrays import FLAGS, ArrayEnv
+from torchrl_devicekit.gym.open import open_source, require_count
+from torchrl_devicekit.gym.sources import Serial
+from torchrl_devicekit.gym.vector import Vector
+
+
+class GymnasiumEnv(EnvBase):
+    """A TorchRL env on the host, in the env's own floats, over a Gymnasium id, Env, VectorEnv or env function.
+
+    The arguments are :func:`make_env`'s; ``reward_dtype`` may be float64 to keep rewards at full precision.
+    Attributes that it lacks, such as ``action_space``, are the Gymnasium env's.
+
+    >>> GymnasiumEnv("CartPole-v1", num_envs=2, seed=0).rollout(3).shape
+    torch.Size([2, 3])
+    """
+
+    def __init__(
+        self,
+        env_or_id: Any,
+        *,
+        num_envs: int | None = None,
+        parallel: bool = False,
+        info_keys: info.InfoKeys = (),
+        seed: int | None = None,
+        frame_skip: int = 1,
+        categorical_action_encoding: bool = False,
+        reward_dtype: torch.dtype = torch.float32,
+        **make_kwargs: Any,
+    ) -> None:
+        if "device" in make_kwargs:
+            self.to(make_kwargs.pop("device") or HOST)
+        if reward_dtype not in (torch.float32, torch.float64):
+            raise DeviceKitError(f"reward_dtype is {reward_dtype}, expected torch.float32 or torch.float64.")
+        keys = info.normalise(info_keys)
+        with host_default():
+            source = open_source(env_or_id, num_envs, parallel, frame_skip, [as_path(k)[0] for k in keys], make_kwargs)
+            try:
+                batched = num_envs is not None or isinstance(source, Vector)
+                arrays = ArrayEnv(source, batched, categorical_action_encoding, keys, numpy_dtype(reward_dtype))
+            except BaseException:
+                if parallel:
+                    source.close()
+                raise
+            super().__init__(device=HOST, batch_size=arrays.batch)
+            self.arrays = arrays
+            #: The observation keys that come from ``info``.
+            self.info_keys = [entry.leaf.key for entry in arrays.infos]
+            self.observation_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.outputs)
+            self.full_action_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.actions.leaves)
+            self.full_reward_spec = self._batched([("reward", Unbounded((1,), device=HOST, dtype=reward_dtype))])
+            flag = Categorical(2, shape=(1,), device=HOST, dtype=torch.bool)
+            self.full_done_spec = self._batched((name, flag) for name in FLAGS)
+        self.is_closed = False
+        self._set_seed(seed)
+
+    @property
+    def gym_env(self) -> Any:
+        """The Gymnasium Env or VectorEnv underneath; with ``num_envs``, the list of envs (``None`` if parallel)."""
+        source = self.arrays.source
+        if isinstance(source, Serial):
+            return source.envs if self.arrays.batch else source.envs[0]
+        return source.env if isinstance(source, Vector) else None
+
+    def render(self) -> Any:
+        """What the env draws in its ``render_mode``; a tuple of those for a batch."""
+        frames = self.arrays.source.render()
+        return frames if self.arrays.batch else frames[0]
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the next reset. Env ``i`` of a batch gets ``seed + i`` as in Gymnasium, unless ``static_seed``."""
+        following = super().set_seed(seed, static_seed)
+        self.arrays.seed(seed, same=static_seed)
+        return following
+
+    def to(self, device: DeviceLike) -> GymnasiumEnv:
+        """Refuse to leave the host, where Gymnasium runs."""
+        if not is_host(torch.device(device)):
+            raise DeviceKitError(
+                f"GymnasiumEnv runs on the host and cannot move to {device}. "
+                f"Use make_env(env, device={str(device)!r}), which casts its data and whose .to() is safe."
+            )
+        return self
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the Gymnasium envs and end any workers. Closing again does nothing."""
+        if not self.is_closed:
+            self.is_closed = True
+            self.arrays.source.close()
+
+    def __del__(self) -> None:
+        """Leave the env open: it may be the caller's own. Workers end by themselves when they are collected."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "arrays" not in self.__dict__ or hasattr(type(self), name):
+                raise
+        env = self.gym_env
+        if env is None or isinstance(env, list):
+            if name not in ("observation_space", "action_space"):
+                raise AttributeError(f"A batch of envs has no attribute {name!r}; its gym_env lists them.")
+            return getattr(self.arrays.source, name)
+        return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+
+    def __repr__(self) -> str:
+        env = self.gym_env
+        env = env[0] if isinstance(env, list) else env
+        name = "in workers" if env is None else getattr(env.spec, "id", None) or type(env.unwrapped).__name__
+        return f"GymnasiumEnv({name}, batch_size={list(self.batch_size)})"
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            require_count("seed", seed, least=0)
+        self.arrays.seed(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if kwargs.keys() - {"seed", "options"}:
+            raise DeviceKitError(f"reset got the arguments {sorted(kwargs)}, expected 'seed' or 'options'.")
+        if kwargs.get("seed") is not None:
+            self._set_seed(kwargs["seed"])
+        with host_default():
+            return self._wrap(self.arrays.reset(self._mask(tensordict, "_reset"), kwargs.get("options")))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = {leaf.key: _unwrap(require_input(tensordict, leaf.key)) for leaf in self.arrays.actions.leaves}
+        with host_default():
+            return self._wrap(self.arrays.step(actions, self._mask(tensordict, "_step")))
+
+    def _mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
+        mask = None if tensordict is None else tensordict.get(key, None)
+        return None if mask is None else to_array(mask).reshape(self.arrays.source.size, -1).any(-1)
+
+    def _wrap(self, arrays: Arrays) -> TensorDictBase:
+        values = {
+            key: _text(array) if array.dtype == object else torch.from_numpy(array) for key, array in arrays.items()
+        }
+        return nest(values, self.batch_size, HOST)
+
+    def _batched(self, specs: Iterable[tuple[Key, TensorSpec]]) -> Composite:
+        composite = Composite({key: spec.clone() for key, spec in specs}, device=HOST)
+        return composite.expand(*self.batch_size) if self.batch_size else composite
+
+
+def require_input(tensordict: Any, key: Key) -> Any:
+    """The entry that a step needs, from a tensordict or a flat dict."""
+    value = tensordict.get(key, None)
+    if value is None:
+        raise DeviceKitError(
+            f"The env needs {key!r} to step, but got only {list(tensordict.keys())}. "
+            "Start from what reset() returns, and make the policy write every key in env.action_keys."
+        )
+    return value
+
+
+def _text(array: Array) -> Any:
+    if not array.ndim:
+        return NonTensorData(array.item(), batch_size=(), device=HOST)
+    return NonTensorStack(*(NonTensorData(item, batch_size=(), device=HOST) for item in array))
+
+
+def _unwrap(value: Any) -> Array:
+    return np.array(value.tolist(), dtype=object) if is_non_tensor(value) else to_array(value)

@@ -1,0 +1,100 @@
+"""The entries of ``info`` that travel with the observation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torchrl.data import Binary, NonTensor, Unbounded
+
+from torchrl_devicekit.devices import HOST
+from torchrl_devicekit.dtypes import SIGNED, Array, Key, torch_dtype
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import as_key, as_path
+from torchrl_devicekit.gym.leaves import Leaf, TextLeaf, as_array
+
+InfoKeys = str | Iterable[Key] | Mapping[Any, Any]
+
+_ABSENT = object()
+
+
+class InfoEntry:
+    """One entry, shaped like ``example``, which also stands in for it when it is absent if it is ``optional``."""
+
+    def __init__(self, path: tuple[str, ...], example: Any, optional: bool) -> None:
+        self.leaf = _leaf(path, example)
+        self.default = self.leaf.read(example).copy() if optional else None
+
+    def read(self, info: Mapping[str, Any]) -> Array:
+        """This entry's value in ``info``. It may share memory with it."""
+        value = _look_up(info, self.leaf.route)
+        if value is not _ABSENT:
+            return self.leaf.read(value)
+        if self.default is None:
+            raise _missing(self.leaf.key, info)
+        return self.default
+
+
+def normalise(info_keys: InfoKeys) -> list[Key] | dict[Key, Any]:
+    """``info_keys`` as a list of names, or as a dict from name to default."""
+    keys: Any = [info_keys] if isinstance(info_keys, str) else info_keys
+    keys = dict(keys) if isinstance(keys, Mapping) else list(dict.fromkeys(keys or ()))
+    for key in keys:
+        if not isinstance(key, (str, tuple)) or not all(isinstance(name, str) for name in as_path(key)):
+            raise DeviceKitError(f"info_keys holds {key!r}, expected a name or a tuple of names.")
+    return keys
+
+
+def info_entries(info_keys: list[Key] | dict[Key, Any], first_info: Callable[[], Mapping[str, Any]]) -> list[InfoEntry]:
+    """The entries for ``info_keys``. Bare names take their shape and dtype from ``first_info()``."""
+    if isinstance(info_keys, dict):
+        return [entry for key, default in info_keys.items() for entry in _entries(as_path(key), default, True)]
+    info = first_info() if info_keys else {}
+    entries: list[InfoEntry] = []
+    for key in info_keys:
+        example = _look_up(info, as_path(key))
+        if example is _ABSENT:
+            raise _missing(key, info)
+        entries.extend(_entries(as_path(key), example, False))
+    return entries
+
+
+def _entries(path: tuple[str, ...], example: Any, optional: bool) -> Iterator[InfoEntry]:
+    if isinstance(example, Mapping):
+        for name, value in example.items():
+            yield from _entries((*path, name), value, optional)
+    else:
+        yield InfoEntry(path, example, optional)
+
+
+def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
+    key = as_key(path)
+    if isinstance(example, str):
+        return TextLeaf(key, path, NonTensor(shape=(), device=HOST, example_data=example))
+    array = as_array(example, key)
+    dtype = torch_dtype(array.dtype)
+    fix = f"Give its shape and dtype with the mapping form, as in info_keys={{{key!r}: 0.0}}."
+    if dtype is None:
+        raise DeviceKitError(f"info[{key!r}] is {example!r:.60}, expected a number, an array or a string. {fix}")
+    # Gymnasium writes action masks as int8, and TorchRL's ActionMask takes bool alone.
+    if dtype == torch.bool or "action_mask" in path[-1]:
+        return Leaf(key, path, Binary(shape=torch.Size(array.shape), device=HOST, dtype=torch.bool), fix)
+    # One example cannot promise that later values are as narrow as it is.
+    dtype = torch.float64 if dtype.is_floating_point else SIGNED.get(dtype, dtype)
+    return Leaf(key, path, Unbounded(torch.Size(array.shape), device=HOST, dtype=dtype), fix)
+
+
+def _look_up(info: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        if not isinstance(info, Mapping) or name not in info:
+            return _ABSENT
+        info = info[name]
+    return _ABSENT if info is None else info
+
+
+def _missing(key: Key, info: Mapping[str, Any]) -> DeviceKitError:
+    return DeviceKitError(
+        f"info has no {key!r} (it has {list(info)}), and a bare name in info_keys is expected at every reset and step. "
+        f"Use the mapping form to give the value for when it is absent, as in info_keys={{{key!r}: 0.0}}."
+    )

@@ -1,0 +1,109 @@
+"""From what a user passes for an env to a source of observations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.gym.sources import Env, FrameSkip, Parallel, Serial, Source
+from torchrl_devicekit.gym.vector import Vector
+
+_EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    """Raise unless ``value`` is a whole number of at least ``least``."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise DeviceKitError(f"{name} is {value!r}, expected a whole number of at least {least}.")
+
+
+def refuse_make_kwargs(env: object, make_kwargs: Mapping[str, Any]) -> None:
+    """Raise if there are arguments for ``gymnasium.make`` though ``env`` is no id."""
+    if make_kwargs:
+        raise DeviceKitError(
+            f"Got the arguments {sorted(make_kwargs)}, which go to gymnasium.make, but the env is a "
+            f"{type(env).__name__}, not an id. Check their spelling, or pass them where the env is built."
+        )
+
+
+def not_an_env(found: object) -> DeviceKitError:
+    """The error for something that was passed or returned in place of an env."""
+    return DeviceKitError(
+        f"Got {found!r:.60} ({type(found).__name__}), expected an env id, a Gymnasium Env or VectorEnv, "
+        "a TorchRL env, or a callable that returns one."
+    )
+
+
+def open_source(
+    env: Any,
+    num_envs: int | None,
+    parallel: bool,
+    frame_skip: int,
+    info_names: Sequence[str],
+    make_kwargs: Mapping[str, Any],
+) -> Source:
+    """Make or adopt the envs that ``GymnasiumEnv``'s arguments describe."""
+    require_count("frame_skip", frame_skip)
+    if num_envs is not None:
+        require_count("num_envs", num_envs)
+    elif parallel:
+        raise DeviceKitError("parallel=True needs num_envs: pass the number of worker processes, as in num_envs=4.")
+    if isinstance(env, (str, EnvSpec)):
+        env = functools.partial(_make, _registered(env), dict(make_kwargs))
+    else:
+        refuse_make_kwargs(env, make_kwargs)
+    if callable(env) and not isinstance(env, (gymnasium.Env, VectorEnv)):
+        if num_envs is None:
+            env = env()
+        elif parallel:
+            return Parallel([functools.partial(_build, env, frame_skip)] * num_envs, info_names)
+        else:
+            return Serial([_build(env, frame_skip) for _ in range(num_envs)])
+    size = env.num_envs if isinstance(env, VectorEnv) else 1
+    if parallel or num_envs not in (None, size):
+        raise DeviceKitError(
+            f"num_envs={num_envs}{' with parallel=True' if parallel else ''} needs envs of its own, but got one "
+            f"{type(env).__name__} that is built already. Pass an id, or a callable that returns a new Env."
+        )
+    if not isinstance(env, VectorEnv):
+        return Serial([_build(lambda: env, frame_skip)])
+    if frame_skip > 1:
+        raise DeviceKitError(
+            "frame_skip cannot stop one sub-env of a VectorEnv at the end of its episode. "
+            "Pass an id or a callable that returns an Env, with num_envs."
+        )
+    return Vector(env)
+
+
+def _registered(env: str | EnvSpec) -> str | EnvSpec:
+    """The registry's entry, where there is one: a worker's registry lacks what this process added."""
+    return gymnasium.registry.get(env, env) if isinstance(env, str) else env
+
+
+def _make(env: str | EnvSpec, kwargs: dict[str, Any]) -> Env:
+    name = env if isinstance(env, str) else env.id
+    try:
+        # By name where possible: given a spec, gymnasium.make skips what it does for names, such as its warnings.
+        return gymnasium.make(name if name in gymnasium.registry and _registered(name) is env else env, **kwargs)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        extras = [f" The extra {extra} installs it." for word, extra in _EXTRAS.items() if word in str(error).lower()]
+        raise DeviceKitError(f"{name!r} needs a package that is missing: {error}{''.join(extras)}") from error
+    except gymnasium.error.Error as error:
+        raise DeviceKitError(
+            f"Cannot make {name!r}: {error} If another package registers it, write 'package:{name}'."
+        ) from error
+
+
+def _build(make: Callable[[], Any], frame_skip: int) -> Env:
+    env = make()
+    if isinstance(env, VectorEnv):
+        raise DeviceKitError("The env function returned a VectorEnv, which is a batch already. Leave out num_envs.")
+    if not isinstance(env, gymnasium.Env):
+        raise not_an_env(env)
+    return FrameSkip(env, frame_skip) if frame_skip > 1 else env

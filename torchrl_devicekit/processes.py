@@ -1,0 +1,161 @@
+"""Objects that live in worker processes, on Gymnasium's AsyncVectorEnv, which owns the processes and the pipes.
+
+Each worker's "env" is a server: its action is a method call and its info is the answer, both as opaque bytes, so
+nothing is cast, batched or put in shared memory on the way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import pickle
+import signal
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import torch
+from gymnasium.vector import AsyncVectorEnv
+
+from torchrl_devicekit.devices import stay_on_host
+from torchrl_devicekit.errors import DeviceKitError, WorkerError
+
+_GRACE_SECONDS = 5.0
+
+
+class Processes:
+    """One spawned process for each maker, holding what it makes. Any failure stops them all."""
+
+    def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
+        try:
+            servers = [partial(_Server, cloudpickle.dumps(make)) for make in makers]
+        except Exception as error:
+            raise DeviceKitError(
+                f"The env function cannot be sent to a worker ({error}). Make such objects inside the function."
+            ) from error
+        self._size = len(servers)
+        try:
+            self._pool = AsyncVectorEnv(servers, shared_memory=False, copy=False, context="spawn")
+        except (EOFError, ConnectionError) as error:
+            raise WorkerError(
+                "A worker died as it started. Workers import the main script: put its work under "
+                "`if __name__ == '__main__':`."
+            ) from error
+        self._stop = weakref.finalize(self, _stop, self._pool)
+
+    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call ``method`` in the workers that ``arguments`` lists, all at once, and return their answers."""
+        if not self._stop.alive:
+            raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
+        requests: Any = [
+            cloudpickle.dumps((method, arguments[index])) if index in arguments else None for index in range(self._size)
+        ]
+        try:
+            self._pool.step_async(requests)
+            self._watch()
+            answers = self._pool.step_wait()[-1]["answer"]
+            return {index: _open(index, answers[index]) for index in arguments}
+        except (EOFError, ConnectionError) as error:
+            dead = multiprocessing.connection.wait([process.sentinel for process in self._pool.processes], 1)
+            names = [
+                f"Worker {index} (pid {process.pid}, exit code {process.exitcode})"
+                for index, process in enumerate(self._pool.processes)
+                if process.sentinel in dead and process.join(1) is None
+            ]
+            self._kill()
+            raise WorkerError(
+                f"{', '.join(names) or 'A worker'} died without an answer. It crashed or was killed; "
+                "exit code -9 most often means that memory ran out."
+            ) from error
+        except BaseException:
+            self._kill()  # Answers are under way, and the next call would take them for its own.
+            raise
+
+    def call_all(self, method: str, *arguments: Any) -> list[Any]:
+        """Make the same call in every worker."""
+        return list(self.call(method, dict.fromkeys(range(self._size), arguments)).values())
+
+    def close(self) -> None:
+        """Close the objects and end the processes. Closing again does nothing."""
+        self._stop()
+
+    def _watch(self) -> None:
+        """Wait for every answer, but notice a death at once: the pool itself reads its pipes one by one."""
+        waiting = set(self._pool.parent_pipes)
+        sentinels = {process.sentinel for process in self._pool.processes}
+        while waiting:
+            # The time-out is for a dead worker whose own children keep its sentinel open.
+            ready = set(multiprocessing.connection.wait([*waiting, *sentinels], 1))
+            if ready & sentinels or not (ready or all(process.is_alive() for process in self._pool.processes)):
+                raise EOFError
+            waiting -= ready
+
+    def _kill(self) -> None:
+        for process in self._pool.processes:
+            process.terminate()
+        self.close()
+
+
+class _Server(gymnasium.Env[Any, Any]):
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, maker: bytes) -> None:
+        # Not made yet: the pool also builds one server in the parent, and errors must come back as answers.
+        self._maker = maker
+        self._served: Any = None
+
+    def step(self, action: bytes | None) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        if action is None:
+            return 0, 0.0, False, False, {}
+        try:
+            if self._served is None:
+                _become_worker()
+                self._served = pickle.loads(self._maker)()
+            method, arguments = pickle.loads(action)
+            answer = cloudpickle.dumps((True, getattr(self._served, method)(*arguments)))
+        except Exception:
+            answer = pickle.dumps((False, traceback.format_exc()))
+        return 0, 0.0, False, False, {"answer": answer}
+
+    def close(self) -> None:
+        if self._served is not None:
+            self._served.close()
+
+
+def _become_worker() -> None:
+    stay_on_host()
+    torch.set_num_threads(1)
+    # Ctrl-C reaches the whole process group; the parent decides what becomes of its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Lets an env start processes of its own. They end with this one, when their pipes close.
+    multiprocessing.current_process().daemon = False
+
+
+def _open(index: int, answer: bytes) -> Any:
+    succeeded, value = pickle.loads(answer)
+    if not succeeded:
+        raise WorkerError(f"Worker {index} failed: {value.strip().splitlines()[-1]}\n\n{value}")
+    return value
+
+
+def _stop(pool: AsyncVectorEnv[Any, Any, Any]) -> None:
+    """The pool's own ``close`` raises or hangs if a worker is dead or stuck."""
+    pool.closed = True
+    pipes = [pipe for pipe in pool.parent_pipes if pipe is not None]
+    for pipe in pipes:
+        with contextlib.suppress(OSError):
+            pipe.send(("close", None))
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in pool.processes:
+        process.join(max(0.0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+    for pipe in pipes:
+        pipe.close()
+    pool.error_queue.close()
