@@ -1,0 +1,8 @@
+"""TensorDict transforms for the boundary between a simulator and a learner."""
+
+from torchrl_devicekit.transforms.device_cast import DeviceCast
+from torchrl_devicekit.transforms.double_to_float import DoubleToFloat
+from torchrl_devicekit.transforms.float_action import FloatAction
+from torchrl_devicekit.transforms.normalize_observation import NormalizeObservation
+
+__all__ = ["DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation"]

@@ -1,0 +1,238 @@
+"""``DeviceCast``: the one place where data crosses between the host and a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+import torchrl.envs as stock
+from tensordict import TensorDictBase
+from tensordict.nn import dispatch
+from torchrl.data import Composite, TensorSpec
+from torchrl.envs import EnvBase, Transform
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.devices import HOST, DeviceLike, resolve_device, supported_dtypes
+from torchrl_devicekit.dtypes import NARROW, Key, convert_tensor
+from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.specs import move_spec
+from torchrl_devicekit.transfer import Mirror, move, move_tensordict, require_dtype
+from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, neighbours, place, require_keys
+
+# Classes known to read nothing from a step's input but what their specs declare.
+_PACKAGE = __name__.split(".")[0]
+_SELF_CONTAINED = (
+    *(stock.GymEnv, stock.ActionMask, stock.CatFrames, stock.CatTensors, stock.FlattenObservation, stock.GrayScale),
+    *(stock.InitTracker, stock.ObservationNorm, stock.Resize, stock.RewardClipping, stock.RewardScaling),
+    *(stock.RewardSum, stock.StepCounter, stock.TargetReturn, stock.TensorDictPrimer, stock.TimeMaxPool),
+    *(stock.ToTensorImage, stock.TrajCounter, stock.VecNormV2),
+)
+
+
+@dataclass
+class _Sides:
+    """What the cast needs to know of its env at each step."""
+
+    host: torch.device
+    #: The top-level keys that the host side reads; ``None`` if it holds code that might read any.
+    wanted: list[str] | None
+    followed: bool
+    counters: dict[Key, TensorSpec]
+
+
+class DeviceCast(stock.DeviceCastTransform):
+    """Moves data and specs to ``device`` and inputs and reset masks back; keeps each transform's state on its side.
+
+    The arguments are those of the stock ``DeviceCastTransform``. Tensors cross in one copy a dtype, and those that
+    are in place already are not copied. A dtype that the device lacks is an error that names the key.
+
+    >>> from torchrl_devicekit import GymnasiumEnv
+    >>> GymnasiumEnv("Pendulum-v1").append_transform(DeviceCast("cpu")).reset().device
+    device(type='cpu')
+    """
+
+    def __init__(
+        self,
+        device: DeviceLike,
+        orig_device: DeviceLike | None = None,
+        *,
+        in_keys: Sequence[Key] | None = None,
+        out_keys: Sequence[Key] | None = None,
+        in_keys_inv: Sequence[Key] | None = None,
+        out_keys_inv: Sequence[Key] | None = None,
+    ) -> None:
+        super().__init__(
+            resolve_device(device),
+            orig_device,
+            in_keys=in_keys,
+            out_keys=out_keys,
+            in_keys_inv=in_keys_inv,
+            out_keys_inv=out_keys_inv,
+        )
+        #: Whether it moves the whole env, as opposed to some keys.
+        self.whole = not self.in_keys and not self.in_keys_inv
+        #: Whether float64 state after it becomes float32 even on a device that could hold it.
+        self.narrows_state = False
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        """Forget what it knew of its env; TorchRL calls this whenever the env's transforms change."""
+        super().empty_cache()
+        #: A new object after each such change.
+        self.epoch = object()
+        self.mirror = Mirror()
+        self._input: TensorDictBase | None = None
+
+    def clone(self) -> DeviceCast:
+        """A copy that belongs to no env."""
+        clone = super().clone()
+        clone.empty_cache()
+        return clone
+
+    def set_container(self, container: Transform | EnvBase) -> None:
+        """Join a Compose or an env. TorchRL has just put all its transforms on the base env's device."""
+        super().set_container(container)
+        self.empty_cache()
+        self.place_state()
+
+    def place_state(self) -> None:
+        """Put the state of the transforms before this one on the env's device, and of those after it on its own."""
+        env, before, after = neighbours(self)
+        if env is None or not self.whole:
+            return
+        narrow = self.narrows_state or torch.float64 not in supported_dtypes(self.device)
+        for transform in takewhile(_keeps_device, after):
+            place(transform, self.device, narrow)
+        if all(map(_keeps_device, before)):
+            for transform in before:
+                place(transform, env.base_env.device or HOST, narrow=False)
+
+    @dispatch(source="in_keys", dest="out_keys")
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A new tensordict on the device."""
+        if self.whole:
+            return move_tensordict(tensordict, self.device)
+        return _move_keys(tensordict, self.in_keys, self.out_keys, self.device)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if self.whole and self.parent is not None:
+            return self.mirror.send_tensordict(next_tensordict, self.device)
+        return self.forward(next_tensordict)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        sides = from_parent(self, self._find_sides)
+        host = (self.orig_device or HOST) if sides is None else sides.host
+        if not self.whole:
+            pairs = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
+            sources = [key if key in tensordict.keys(True) else renamed for key, renamed in pairs]
+            return _move_keys(tensordict, sources, self.in_keys_inv, host)
+        if sides is not None:
+            self._input = tensordict if sides.followed else None
+            if sides.wanted is not None:
+                tensordict = tensordict.select(*sides.wanted, strict=False)
+        return move_tensordict(tensordict, host, self.mirror)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        self._hand_across(tensordict, with_additions=True)
+        return self._call(next_tensordict)
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        sides = from_parent(self, self._find_sides)
+        self._input = None
+        if tensordict is None or sides is None:
+            return tensordict
+        if not self.whole:
+            return self._inv_call(tensordict)
+        tensordict = self._inv_call(tensordict)
+        if any(key in tensordict.keys(True) for key in self.parent.reset_keys):
+            # StepCounter would make its zeros on the device and download them without waiting, to read garbage.
+            for key, spec in sides.counters.items():
+                if key not in tensordict.keys(True):
+                    tensordict.set(key, spec.zero())
+        return tensordict
+
+    def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        if tensordict is not None:
+            self._hand_across(tensordict, with_additions=False)
+        return self._call(tensordict_reset)
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        """Move the specs of actions and state."""
+        return self._move_spec(input_spec, "in_keys_inv") or super().transform_input_spec(input_spec)
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Move the specs of observations, rewards and flags."""
+        return self._move_spec(output_spec, "in_keys") or super().transform_output_spec(output_spec)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_input": None}
+
+    def __repr__(self) -> str:
+        names = () if self.whole else ("in_keys", "out_keys", "in_keys_inv", "out_keys_inv")
+        keys = "".join(f", {name}={getattr(self, name)}" for name in names)
+        return f"DeviceCast(device={self.device}, orig_device={self.orig_device}{keys})"
+
+    def _move_spec(self, spec: Composite, argument: str) -> Composite | None:
+        from_parent(self, self._find_sides)
+        if self.whole:
+            return move_spec(spec, self.device)
+        groups = [group for group in spec.values() if group is not None]
+        require_keys(self, argument, getattr(self, argument), [key for group in groups for key in group.keys(True)])
+        for key, leaf in leaf_specs(*groups).items():
+            if key in getattr(self, argument):
+                require_dtype(key, leaf.dtype, self.device)
+        return None
+
+    def _find_sides(self, parent: EnvBase) -> _Sides:
+        self.place_state()  # A stock env's insert_transform puts the newcomer on the outer device.
+        _, before, after = neighbours(self)
+        outputs, wanted = leaf_specs(parent.full_observation_spec), None
+        if all(map(_is_self_contained, (parent.base_env, *before))):
+            added = outputs.keys() - leaf_specs(parent.base_env.full_observation_spec).keys()
+            keys = [*leaf_specs(parent.full_action_spec, parent.full_state_spec), *added, *parent.reset_keys]
+            wanted = list({as_path(key)[0] for key in keys} | {"_step", "next"})
+        counters = [t for t in before if isinstance(t, stock.StepCounter)]
+        zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
+        return _Sides(parent.device or self.orig_device or HOST, wanted, bool(after), zeros)
+
+    def _hand_across(self, tensordict: TensorDictBase, with_additions: bool) -> None:
+        """Turn the host's input into the device's, in place: TorchRL gives every transform that one object."""
+        sides = from_parent(self, self._find_sides)
+        if sides is None or not self.whole or not sides.followed:
+            return
+        outer, self._input = self._input, None
+        entries = {} if outer is None else dict(outer.items())
+        if with_additions and (added := [name for name in tensordict.keys() if name not in entries]):  # noqa: SIM118
+            additions = tensordict.select(*added).named_apply(_narrowed, nested_keys=True, filter_empty=False)
+            entries.update(move_tensordict(additions, self.device).items())
+        tensordict.clear()
+        tensordict.clear_device_()
+        tensordict.update(entries)
+        upstream.declare_device(tensordict, self.device)
+
+
+def _keeps_device(transform: Transform) -> bool:
+    return not isinstance(transform, stock.DeviceCastTransform)
+
+
+def _is_self_contained(part: Transform | EnvBase) -> bool:
+    return type(part) in _SELF_CONTAINED or type(part).__module__.startswith(f"{_PACKAGE}.")
+
+
+def _narrowed(key: Key, value: torch.Tensor) -> torch.Tensor:
+    return convert_tensor(value, NARROW.get(value.dtype, value.dtype), key)
+
+
+def _move_keys(
+    tensordict: TensorDictBase, in_keys: Sequence[Key], out_keys: Sequence[Key], device: torch.device
+) -> TensorDictBase:
+    result = tensordict.copy().clear_device_()
+    values = {out: tensordict.get(key, None) for key, out in zip(in_keys, out_keys, strict=True)}
+    moved = move({key: value for key, value in values.items() if isinstance(value, torch.Tensor)}, device)
+    for key, value in values.items():
+        if value is not None:
+            result.set(key, moved[key] if key in moved else move_tensordict(value, device))
+    return result

@@ -1,0 +1,244 @@
+"""``DoubleToFloat``: float32 outside, the env's own floats inside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torchrl.envs
+from tensordict import LazyStackedTensorDict, TensorDictBase, is_non_tensor, unravel_key
+from tensordict.nn import dispatch
+from torchrl.data import Bounded, Composite, TensorSpec
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.dtypes import (
+    PORTABLE,
+    Array,
+    Key,
+    convert,
+    convert_tensor,
+    float32_bounds,
+    numpy_dtype,
+    to_array,
+)
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import as_key
+from torchrl_devicekit.specs import map_spec, retype
+from torchrl_devicekit.specs.box import bounds
+from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys
+
+_DOUBLE = {torch.float64: torch.float32}
+
+
+@dataclass
+class Plan:
+    """What the specs before the transform ask of it."""
+
+    #: The dtype in which each output leaves.
+    outputs: dict[Key, torch.dtype]
+    #: The dtype in which the env takes each action and state.
+    inputs: dict[Key, torch.dtype]
+    #: Bounds so close that no float32 lies between them: the float32 that stands for them, and the legal value.
+    pinned: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
+
+    def restore(self, key: Key, array: Array) -> Array:
+        """An action or state in the env's dtype."""
+        restored = convert(array, numpy_dtype(self.inputs[key]), key)
+        if key in self.pinned:
+            shown, legal = self.pinned[key]
+            return np.where(array == shown, legal, restored)
+        return restored
+
+
+def _keys(name: str, default: str) -> property:
+    """A key list that is inferred anew whenever the env changes; the stock class keeps its first answer."""
+
+    def get(self: DoubleToFloat) -> list[Key] | None:
+        given = self.__dict__.get(f"_{name}")
+        return getattr(self, default) if given is None else given
+
+    def put(self: DoubleToFloat, keys: Any) -> None:
+        listed = [keys] if isinstance(keys, (str, tuple)) else keys
+        self.__dict__[f"_{name}"] = None if keys is None else [unravel_key(key) for key in listed]
+
+    return property(get, put)
+
+
+class DoubleToFloat(torchrl.envs.DoubleToFloat):
+    """Shows float64 observations, rewards, state and actions as float32, and hands the env its own dtype back.
+
+    The arguments are the stock class's. A finite value that overflows is an error, and so is a key that the specs
+    lack. ``portable`` also turns half floats into float32 and wide unsigned integers into signed ones.
+    With no env around it, as in a replay buffer, it picks its keys as the stock class does.
+
+    >>> from torchrl_devicekit import GymnasiumEnv
+    >>> GymnasiumEnv("Pendulum-v1", reward_dtype=torch.float64).append_transform(DoubleToFloat()).reward_spec.dtype
+    torch.float32
+    """
+
+    in_keys = _keys("in_keys", "_inferred")
+    out_keys = _keys("out_keys", "in_keys")
+    in_keys_inv = _keys("in_keys_inv", "_inferred_inv")
+    out_keys_inv = _keys("out_keys_inv", "in_keys_inv")
+
+    def __init__(
+        self,
+        in_keys: Sequence[Key] | None = None,
+        out_keys: Sequence[Key] | None = None,
+        in_keys_inv: Sequence[Key] | None = None,
+        out_keys_inv: Sequence[Key] | None = None,
+        *,
+        portable: bool = False,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self.in_keys_inv = in_keys_inv  # The stock class takes in_keys alone to mean that actions stay float64.
+        self.dtypes = PORTABLE if portable else _DOUBLE
+        for name, keys, renamed in (("keys", in_keys, out_keys), ("keys_inv", in_keys_inv, out_keys_inv)):
+            given, targets = self.__dict__.get(f"_in_{name}"), self.__dict__.get(f"_out_{name}")
+            if keys is not None and renamed is not None and len(given or ()) != len(targets or ()):
+                raise DeviceKitError(f"in_{name} is {given} and out_{name} is {targets}, expected equal lengths.")
+
+    @property
+    def plan(self) -> Plan | None:
+        """What it converts in its env; ``None`` outside one."""
+        return from_parent(self, self._make_plan)
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether it was given any keys, as opposed to finding them in the specs."""
+        return any(
+            self.__dict__.get(f"_{name}") is not None for name in ("in_keys", "out_keys", "in_keys_inv", "out_keys_inv")
+        )
+
+    @property
+    def _inferred(self) -> list[Key] | None:
+        return None if self.plan is None else list(self.plan.outputs)
+
+    @property
+    def _inferred_inv(self) -> list[Key] | None:
+        if self.plan is None:
+            return None if self.__dict__.get("_in_keys") is None else []
+        return list(self.plan.inputs)
+
+    @dispatch(source="in_keys", dest="out_keys")
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Convert the entries of ``tensordict`` in place."""
+        return self._call(tensordict)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if self.__dict__.get("_in_keys") is None and self.__dict__.get("_out_keys") is None:
+            # By the data, not the specs: a stock transform can turn float32 into float64 without saying so.
+            self._narrow_all(next_tensordict, ())
+            return next_tensordict
+        if self.in_keys is None:
+            raise DeviceKitError("DoubleToFloat has out_keys but no in_keys, and no env to find them in. Pass both.")
+        for in_key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            value = next_tensordict.get(in_key, None)
+            if value is not None:
+                next_tensordict.set(out_key, convert_tensor(value, self.dtypes.get(value.dtype, torch.float32), in_key))
+            elif not self.missing_tolerance:
+                raise KeyError(f"{self}: {in_key!r} is not among {list(next_tensordict.keys(True, True))}.")
+        return next_tensordict
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        plan = self.plan
+        if plan is None:
+            return super()._inv_call(tensordict)
+        for in_key, out_key in zip(self.in_keys_inv, self.out_keys_inv, strict=True):
+            value = tensordict.get(out_key, None)
+            if value is not None and in_key in plan.pinned:
+                tensordict.set(in_key, torch.from_numpy(plan.restore(in_key, to_array(value))).to(value.device))
+            elif value is not None:
+                tensordict.set(in_key, convert_tensor(value, plan.inputs[in_key], in_key))
+        return tensordict
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        return tensordict if tensordict is None or self.plan is None else self._inv_call(tensordict)
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        """Narrow actions, with bounds rounded inward, and state."""
+        if self.in_keys_inv is None:
+            raise NotImplementedError("DoubleToFloat needs an env or in_keys_inv to transform an input spec.")
+        input_spec = input_spec.clone()
+        for name, inward in (("full_action_spec", True), ("full_state_spec", False)):
+            if input_spec[name] is not None:
+                input_spec[name] = self._narrow_spec(input_spec[name], self.in_keys_inv, self.out_keys_inv, inward)
+        return input_spec
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Narrow observations and rewards."""
+        output_spec = output_spec.clone()
+        for name in ("full_observation_spec", "full_reward_spec"):
+            output_spec[name] = self.transform_observation_spec(output_spec[name])
+        return output_spec
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        """Narrow a group of outputs, with bounds rounded as the data is."""
+        if self.in_keys is None:
+            raise NotImplementedError("DoubleToFloat needs an env or in_keys to transform an output spec.")
+        return self._narrow_spec(observation_spec, self.in_keys, self.out_keys, inward=False)
+
+    def __repr__(self) -> str:
+        if self.has_keys:
+            return super().__repr__()
+        return f"DoubleToFloat({'portable=True' if self.dtypes != _DOUBLE else ''})"
+
+    def _narrow_all(self, tensordict: TensorDictBase, path: tuple[str, ...]) -> None:
+        if is_non_tensor(tensordict):
+            return
+        if isinstance(tensordict, LazyStackedTensorDict):
+            for part in tensordict.tensordicts:
+                self._narrow_all(part, path)
+            return
+        for name, value in list(tensordict.items()):
+            if not isinstance(value, torch.Tensor):
+                self._narrow_all(value, (*path, name))
+            elif value.dtype in self.dtypes:
+                tensordict.set(name, convert_tensor(value, self.dtypes[value.dtype], as_key((*path, name))))
+
+    def _narrow_spec(self, spec: Composite, in_keys: list[Key], out_keys: list[Key], inward: bool) -> Composite:
+        def narrow(key: Key, leaf: TensorSpec) -> TensorSpec:
+            return retype(leaf, self.dtypes[leaf.dtype], key, inward=inward) if leaf.dtype in self.dtypes else leaf
+
+        targets = dict(zip(in_keys, out_keys, strict=True))
+        result = map_spec(spec, lambda key, leaf: narrow(key, leaf) if targets.get(key) == key else leaf)
+        for key, leaf in leaf_specs(spec).items():
+            if targets.get(key, key) != key:
+                result[targets[key]] = narrow(key, leaf).clone()
+        return result
+
+    def _make_plan(self, parent: EnvBase) -> Plan:
+        outputs = leaf_specs(parent.full_observation_spec, parent.full_reward_spec)
+        actions, state = leaf_specs(parent.full_action_spec), leaf_specs(parent.full_state_spec)
+        out_keys = self._choose("in_keys", outputs)
+        # A state key that is also an output must have one dtype in both specs.
+        paired = {key: spec for key, spec in state.items() if key in out_keys or key not in outputs}
+        inputs = {**state, **actions}
+        given = self.__dict__.get("_in_keys_inv") is not None
+        plan = Plan(
+            {key: self.dtypes.get(outputs[key].dtype, torch.float32) for key in out_keys},
+            {key: inputs[key].dtype for key in self._choose("in_keys_inv", inputs if given else {**paired, **actions})},
+        )
+        for key in plan.inputs.keys() & actions.keys():
+            if isinstance(actions[key], Bounded) and actions[key].dtype == torch.float64:
+                low, high = bounds(actions[key])
+                shown = float32_bounds(low, high, inward=True)[0]
+                if (outside := np.isfinite(shown) & ((shown < low) | (shown > high))).any():
+                    plan.pinned[key] = np.where(outside, shown, np.nan), low
+        return plan
+
+    def _choose(self, argument: str, specs: dict[Key, TensorSpec]) -> list[Key]:
+        given = self.__dict__.get(f"_{argument}")
+        if given is None:
+            return [key for key, spec in specs.items() if spec.dtype in self.dtypes]
+        require_keys(self, argument, given, specs)
+        for key in given:
+            if specs[key].dtype not in (torch.float32, *self.dtypes):
+                raise DeviceKitError(
+                    f"DoubleToFloat has {key!r} in {argument}, which is {specs[key].dtype}; expected float64. "
+                    "Leave it out, or use FloatAction for an action."
+                )
+        return given

@@ -1,0 +1,105 @@
+"""A running mean and variance for each element of an observation, in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from torchrl_devicekit.dtypes import FLOAT32, FLOAT64, Array, Key, convert, locate
+from torchrl_devicekit.errors import DeviceKitError
+
+FIELDS = ("count", "origin", "mean", "m2")
+
+# Makes 0 / 0 come out as 0 for a constant element. A usual epsilon would flatten data whose scale is small.
+_TINY = 1e-290
+
+
+class Moments:
+    """Welford's algorithm, about the first value seen, so that a large mean costs no precision.
+
+    ``mean`` is measured from ``origin``, and ``m2`` is the sum of squared deviations from the mean. ``count`` is one
+    number until a NaN or an infinity, which is left out, makes the elements differ.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.count: float | Array = 0.0
+        self.origin, self.mean, self.m2 = (np.zeros(shape, FLOAT64) for _ in range(3))
+
+    def observe(self, values: Array, key: Key) -> Array:
+        """Add one sample, or a batch of them along the first dimension, and return it standardised."""
+        if type(self.count) is float and self.count:
+            delta = values - self.origin - self.mean
+            if math.isfinite(np.vdot(delta, delta)):
+                single = delta.ndim == self.mean.ndim
+                self.count += 1 if single else len(delta)
+                shift = (delta if single else delta.sum(0)) / self.count
+                self.mean += shift
+                centred = delta - shift
+                self.m2 += delta * centred if single else (delta * centred).sum(0)
+                # A sample that is part of the statistics lies within sqrt(count) deviations: it cannot overflow.
+                return np.asarray(centred / np.sqrt(self.m2 / self.count + _TINY), FLOAT32)
+        self.add(values.reshape(-1, *self.mean.shape), key)
+        return self.standardise(values, key)
+
+    def add(self, rows: Array, key: Key) -> None:
+        """Add a batch of samples, leaving out the values that are not finite."""
+        if not len(rows):
+            return
+        rows = rows.astype(FLOAT64)
+        finite = np.isfinite(rows)
+        first = np.take_along_axis(rows, finite.argmax(0)[None], 0)[0]
+        origin = np.where((self.count == 0) & finite.any(0), first, self.origin)
+        count = self.count + finite.sum(0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            delta = np.where(finite, rows - origin - self.mean, 0)
+            shift = delta.sum(0) / np.maximum(count, 1)
+            m2 = self.m2 + (delta * (delta - shift)).sum(0)
+        if not np.isfinite(m2).all():
+            raise DeviceKitError(
+                f"{key!r} holds {locate(rows[-1], ~np.isfinite(m2))}, and its variance overflows float64; "
+                "expected a spread below 1e150. Rescale it in the env."
+            )
+        self._set(count, origin, self.mean + shift, m2)
+
+    def standardise(self, values: Array, key: Key) -> Array:
+        """``values`` in deviations from the mean, as float32. An element that never varied is only shifted."""
+        deviation = np.sqrt(self.m2 / np.maximum(self.count, 1))
+        scaled = (values - self.origin - self.mean) / np.where(deviation > 0, deviation, 1)
+        fix = "It is far outside what the statistics have seen: gather them with env.train() first."
+        return convert(np.asarray(scaled), FLOAT32, key, fix)
+
+    def fields(self) -> dict[str, Array]:
+        """A copy of the state, as arrays of the sample's shape."""
+        return {name: np.array(np.broadcast_to(getattr(self, name), self.mean.shape), FLOAT64) for name in FIELDS}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Array]) -> Moments:
+        """The inverse of :meth:`fields`."""
+        moments = cls(fields["mean"].shape)
+        moments._set(*(fields[name] for name in FIELDS))
+        return moments
+
+    def merged(self, branches: Sequence[Moments]) -> Moments:
+        """The statistics of all that ``branches``, each of which began as a copy of this, have seen."""
+        origin = self.origin
+        for part in (*branches, self):
+            origin = np.where(part.count > 0, part.origin, origin)
+        # Each branch contains this one's samples, so all but one copy of those is taken out again.
+        weighted = [(1, branch) for branch in branches] + [(1 - len(branches), self)]
+        terms = [
+            (weight * part.count, np.where(part.count > 0, part.origin - origin + part.mean, 0), weight * part.m2)
+            for weight, part in weighted
+        ]
+        count = sum(n for n, _, _ in terms)
+        mean = sum(n * centre for n, centre, _ in terms) / np.maximum(count, 1)
+        m2 = sum(squares + n * (centre - mean) ** 2 for n, centre, squares in terms)
+        return Moments.from_fields(
+            {"count": np.asarray(count), "origin": origin, "mean": np.asarray(mean), "m2": np.maximum(m2, 0)}
+        )
+
+    def _set(self, count: float | Array, origin: Array, mean: Array, m2: Array) -> None:
+        counts = np.array(count, FLOAT64)
+        self.count = float(counts.flat[0]) if counts.size and (counts == counts.flat[0]).all() else counts
+        self.origin, self.mean, self.m2 = (np.array(value, FLOAT64) for value in (origin, mean, m2))
