@@ -1,0 +1,5 @@
+"""The env that ``make_env`` returns."""
+
+from torchrl_devicekit.env.device_env import DeviceEnv
+
+__all__ = ["DeviceEnv"]
