@@ -17,6 +17,7 @@ REQUIRED = (
     "torch:_C.StorageBase.device",
     "torch:_C.TensorBase.device",
     "torch:_C._DisableTorchDispatch",
+    "torch:_C._accelerator_getAccelerator",
     "torch:_C._construct_storage_from_data_pointer",
     "torch:_C._dispatch_get_all_op_names",
     "torch:_C._dispatch_has_kernel_for_dispatch_key",

@@ -102,7 +102,8 @@ def install(patches: Patches, sim: Simulation) -> None:
     if hasattr(torch.get_device_module, "cache_clear"):
         torch.get_device_module.cache_clear()
         patches.callback(torch.get_device_module.cache_clear)
-    patches.set(torch._C, _get_accelerator=_returns(torch.device(sim.kind)))
+    accelerator = _returns(torch.device(sim.kind))
+    patches.set(torch._C, _get_accelerator=accelerator, _accelerator_getAccelerator=accelerator)
 
 
 def _select(device: Any) -> None:

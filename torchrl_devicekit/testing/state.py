@@ -14,7 +14,8 @@ import torch
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.inflight import InFlight
 
-_LIBRARIES = ("torch.", "tensordict.", "torchrl.", "torchrl_devicekit.testing.", "copy.", "contextlib.")
+# The last three only pass calls on, between frames of the others.
+_LIBRARIES = ("torch.", "tensordict.", "torchrl.", "torchrl_devicekit.testing.", "pyvers.", "copy.", "contextlib.")
 
 
 @dataclass
