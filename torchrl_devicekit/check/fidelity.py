@@ -1,0 +1,96 @@
+"""Rules that hold what was stored against what the simulator emitted and received."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import spaces
+from torchrl.envs import DTypeCastTransform, Transform
+
+from torchrl_devicekit.check.anatomy import CASTS, Branch
+from torchrl_devicekit.check.journal import Journal
+from torchrl_devicekit.check.precision import check_precision
+from torchrl_devicekit.check.taps import Tap
+from torchrl_devicekit.check.trail import Trail
+from torchrl_devicekit.dtypes import Array, Arrays, Key, locate
+from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.specs.spaces import Space
+from torchrl_devicekit.transforms import DoubleToFloat
+
+# A finding with one of these codes already says why a stored value differs.
+_CAUSES = ("reused-buffer", "action-mutated", "illegal-action", "overflow", "dtype-mismatch", "non-finite")
+
+
+def check_stored(journal: Journal, branch: Branch, tap: Tap, trail: Trail, stored: Sequence[Arrays]) -> None:
+    """Compare each key that only casts have touched. Other transforms change values on purpose."""
+    if tap.row is None or not stored or len(tap.log) not in (len(stored), len(stored) + 1):
+        if stored:
+            journal.note("The env's steps do not match the simulator's one for one, so their data was not compared.")
+        return
+    for part in ("action", "after", "before"):
+        for key in getattr(tap.log[0], part):
+            writers = [transform for transform in branch.chain if trail.writes(transform, key)]
+            if journal.has(_CAUSES, key) or not all(isinstance(transform, CASTS) for transform in writers):
+                continue
+            name = ("next", *as_path(key)) if part == "after" else key
+            for step, (transition, row) in enumerate(zip(tap.log, stored, strict=False), 1):
+                truth, value = getattr(transition, part).get(key), row.get(name)
+                if truth is None or value is None or value.ndim < len(tap.row):
+                    continue
+                if problem := _disagreement(np.asarray(value[tap.row]), truth, tap.spaces.get(key), part == "action"):
+                    cast = next((transform for transform in writers if isinstance(transform, DTypeCastTransform)), None)
+                    _report(journal, key, part, step, problem, cast if truth.dtype != value.dtype else None)
+                    break
+
+
+def check_emitted(journal: Journal, branch: Branch | None, tap: Tap, trail: Trail, stored: Sequence[Arrays]) -> None:
+    """Apply the rules of float32 to each float64 key that meets a cast before any transform could rescale it."""
+    for key in tap.log[0].after if tap.log else ():
+        values = [transition.after[key] for transition in tap.log if key in transition.after]
+        kept = stored[0].get(("next", *as_path(key))) if stored else None
+        if not any(value.dtype == np.float64 for value in values) or (kept is not None and kept.dtype == np.float64):
+            continue
+        chain = [] if branch is None else branch.chain
+        first = next((t for t in chain if trail.writes(t, key) and not _only_moves(t)), None)
+        if (first is None or isinstance(first, CASTS)) and len({value.shape for value in values}) == 1:
+            check_precision(journal, key, np.stack(values).astype(np.float64), tap.location)
+
+
+def _only_moves(transform: Transform) -> bool:
+    return isinstance(transform, CASTS) and not isinstance(transform, (DTypeCastTransform, DoubleToFloat))
+
+
+def _report(journal: Journal, key: Key, part: str, step: int, problem: tuple[str, str], cast: Transform | None) -> None:
+    if part == "action":
+        found, expected = f"the simulator received {problem[1]} at step {step}", f"the stored action, {problem[0]}"
+        fix = "A plain cast truncates and wraps around. Use FloatAction, which rounds and clamps, as make_env does."
+    else:
+        found, expected = f"{problem[0]} was stored at step {step}", f"what the simulator emitted, {problem[1]}"
+        fix = "Cast it to a dtype that holds its values."
+    if cast is None:
+        fix = "Something between the simulator and the policy writes into this key. Copy it first, or use make_env."
+    journal.add("wrong-data", key, found, expected, fix, transform=cast)
+
+
+def _disagreement(stored: Array, truth: Array, space: Space | None, is_action: bool) -> tuple[str, str] | None:
+    """The first stored value that no rounding of the true one explains, and the true one."""
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        if stored.size == sizes.sum() != sizes.size:
+            stored = np.array([part.argmax() for part in np.split(stored.ravel(), np.cumsum(sizes)[:-1])])
+        if stored.size == truth.size and (stored.ravel() == truth.ravel() - np.ravel(space.start)).all():
+            return None
+    if stored.size != truth.size or "c" in (stored.dtype.kind, truth.dtype.kind):
+        return None
+    stored = stored.reshape(truth.shape)
+    value = stored.astype(np.float64)
+    if is_action and truth.dtype.kind != "f":
+        if isinstance(space, spaces.Box):
+            value = np.clip(value, space.low, space.high) if space.shape == value.shape else value
+        wrong = np.abs(value - truth) > 0.5 + 1e-6 * np.abs(value)
+    else:
+        floats = [np.finfo(array.dtype) for array in (stored, truth) if array.dtype.kind == "f"]
+        relative, absolute = max([0, *(f.eps for f in floats)]), max([0, *(f.tiny for f in floats)])
+        wrong = ~np.isclose(value, truth.astype(np.float64), rtol=float(relative), atol=float(absolute), equal_nan=True)
+    return (locate(stored, wrong), str(truth[wrong].flat[0].item())) if wrong.any() else None

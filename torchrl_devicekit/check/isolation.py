@@ -1,0 +1,98 @@
+"""The device that a check runs on, and the global state that it puts back."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from torchrl_devicekit.devices import HOST, DeviceLike, detect_device, resolve_device
+from torchrl_devicekit.errors import DeviceKitError
+
+
+class Target:
+    """The device of a check. ``in_reach`` says whether the caller could have put anything on it."""
+
+    def __init__(self, device: torch.device, simulated: bool, in_reach: bool) -> None:
+        self.device, self.simulated, self.in_reach = device, simulated, in_reach
+
+
+@contextlib.contextmanager
+def isolated(device: DeviceLike) -> Iterator[Target]:
+    """Provide ``device``, simulated if it is absent, with seeded generators and no warnings."""
+    from torchrl_devicekit import testing
+
+    kind = _kind(device)
+    running = testing.active()
+    simulated = kind in ("mps", "cuda") and not testing.is_present(kind)
+    starts = simulated and (running is None or running.kind != kind)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(_seeded(None if simulated or kind == "cpu" else kind))
+        if starts:
+            stack.enter_context(testing.simulate(kind))
+        stack.enter_context(_torch_settings())
+        yield Target(HOST if kind == "cpu" else resolve_device(device), simulated, in_reach=not starts)
+
+
+def _kind(device: DeviceLike) -> str:
+    try:
+        if isinstance(device, int):
+            return "cuda"
+        kind = (detect_device() if device == "auto" else torch.device(device)).type
+    except (RuntimeError, TypeError):
+        kind = None
+    if kind not in ("mps", "cuda", "xpu", "cpu"):
+        raise DeviceKitError(f"device={device!r} cannot be checked. Expected 'mps', 'cuda', 'xpu', 'cpu' or 'auto'.")
+    return kind
+
+
+@contextlib.contextmanager
+def _seeded(hardware: str | None) -> Iterator[None]:
+    from torchrl_devicekit import testing
+
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    # An env that calls torch.manual_seed reaches every real device, but those that are not in use have no state yet.
+    started = [kind for kind in ("cuda", "xpu") if testing.is_present(kind) and getattr(torch, kind).is_initialized()]
+    kinds = {kind for kind in (*started, hardware, "mps") if kind and testing.is_present(kind)}
+    backends = [getattr(torch, kind) for kind in kinds]
+    states = [(b, index, b.get_rng_state(index)) for b in backends for index in range(b.device_count())]
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+    for backend in backends:
+        backend.manual_seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        for backend, index, state in states:
+            backend.set_rng_state(state, index)
+
+
+@contextlib.contextmanager
+def _torch_settings() -> Iterator[None]:
+    """Undo what an env function may set. A default device that was simulated would outlive its simulation."""
+    dtype, device, threads = torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()
+    strict, lenient = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        if torch.get_default_device() != device:
+            torch.set_default_device(None if device == HOST else device)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if torch.are_deterministic_algorithms_enabled() != strict:
+            torch.use_deterministic_algorithms(strict, warn_only=lenient)

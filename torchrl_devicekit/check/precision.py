@@ -1,0 +1,53 @@
+"""What float32 does to a simulator's float64 values."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from torchrl_devicekit.check.journal import Journal
+from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, Key, locate
+
+# A change below this share of a value is the simulator's own rounding error.
+_NOISE = 1e-13
+# A change of this size is no rounding error in any usual unit.
+_SIGNAL = 1e-5
+
+
+def check_precision(journal: Journal, key: Key, series: Array, location: str | None) -> None:
+    """Report overflow, and elements most of whose changes vanish. ``series`` has one row a step."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = series.astype(np.float32)
+        overflows = np.isinf(narrow) & np.isfinite(series)
+        if overflows.any():
+            step = int(np.argwhere(overflows)[0][0])
+            found = f"{locate(np.asarray(series[step]), overflows[step])}, which float32 turns into inf"
+            journal.add("overflow", key, found, f"at most {FLOAT32_MAX:.2g}", _fix(key, "Rescale"), location=location)
+        wide, narrow = series.reshape(len(series), -1), narrow.reshape(len(series), -1)
+        change = np.abs(np.diff(wide, axis=0))
+        moved = (change > _NOISE * np.abs(wide[1:])) & np.isfinite(narrow[1:])
+        lost = moved & (narrow[1:] == narrow[:-1])
+        needed = np.maximum(moved.sum(0) / 2, 3)
+        serious = (lost & (change >= _SIGNAL)).sum(0) >= needed
+        # A value that settles loses its last changes, and that is harmless: small ones count only if all are small.
+        flat = np.ptp(narrow, axis=0) <= 8 * np.spacing(np.abs(narrow).max(0))
+        collapsed = serious if serious.any() else (lost.sum(0) >= np.maximum(needed, len(change) / 2)) & flat
+    if collapsed.any():
+        element = int(np.flatnonzero(collapsed)[0])
+        step = int(np.flatnonzero(lost[:, element])[0])
+        index = tuple(int(i) for i in np.unravel_index(element, series.shape[1:]))
+        place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+        journal.add(
+            "precision-loss",
+            key,
+            f"{wide[step, element]} and {wide[step + 1, element]}{place} are one number in float32, "
+            f"which hides {lost[:, element].sum()} of its {moved[:, element].sum()} changes",
+            "distinct values that stay distinct",
+            _fix(key, "Subtract the offset from"),
+            severity="error" if serious.any() else "warning",
+            location=location,
+        )
+
+
+def _fix(key: Key, verb: str) -> str:
+    other = "in a transform before the cast" if key == "reward" else "pass normalize_obs=True to make_env"
+    return f"{verb} it in the env, or {other}."

@@ -1,0 +1,100 @@
+"""From what a user passes for an env to a function that builds it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+from typing import Any
+
+import gymnasium
+import torch
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.check.locate import definition, gym_definition
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.gym.open import not_an_env, open_source
+
+GYM = (gymnasium.Env, VectorEnv)
+
+
+class BadCall(BaseException):
+    """Carries the caller's mistake past the handlers that turn exceptions into findings."""
+
+    def __init__(self, error: DeviceKitError) -> None:
+        self.error = error
+
+
+class Subject:
+    """What is being checked: its ``name``, the user's line that builds it, and the envs built so far."""
+
+    def __init__(self, env: Any) -> None:
+        self.given = env
+        self._built: list[Any] = []
+        self._takes_device = False
+        self.location: str | None = None
+        if isinstance(env, (str, EnvSpec)):
+            self.name = env if isinstance(env, str) else env.id
+        elif isinstance(env, GYM):
+            self.name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
+            self.location = gym_definition(env)
+        elif isinstance(env, EnvBase):
+            self.name = type(env).__name__
+        elif callable(env):
+            named = env.func if isinstance(env, functools.partial) else env
+            self.name = getattr(named, "__name__", type(named).__name__)
+            self.location = definition(env, ("__init__", "__call__"))
+            self._takes_device = _takes_device(env, self.name)
+        else:
+            raise not_an_env(env)
+
+    def build(self, device: torch.device) -> Any:
+        """A Gymnasium or TorchRL env. One of TorchRL's that is built already is copied, since a check moves it."""
+        env = self.given
+        if isinstance(env, GYM):
+            return env
+        if isinstance(env, (str, EnvSpec)):
+            try:
+                env = open_source(env, None, False, 1, [], {}).envs[0]  # type: ignore[attr-defined]
+            except DeviceKitError as error:
+                raise BadCall(error) from None
+        elif isinstance(env, EnvBase):
+            env = _copied(env)
+        else:
+            env = env(device=device) if self._takes_device else env()
+            if not isinstance(env, (*GYM, EnvBase)):
+                raise BadCall(
+                    DeviceKitError(f"{self.name} returned {env!r:.60}, expected a Gymnasium Env or a TorchRL env.")
+                )
+        self._built.append(env)
+        return env
+
+    def close(self) -> None:
+        """Close the envs that were built here. One that has crashed may fail to close, which is no news."""
+        while self._built:
+            with contextlib.suppress(Exception):
+                self._built.pop().close()
+
+
+def _takes_device(function: Any, name: str) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    if required not in ([], ["device"]):
+        raise DeviceKitError(
+            f"{name} needs the arguments {required}, expected none or just 'device'. Wrap it in a function that passes them."
+        )
+    return bool(required)
+
+
+def _copied(env: EnvBase) -> EnvBase:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        message = f"A check works on a copy of a TorchRL env, and this one cannot be copied ({error!r:.80})."
+        raise BadCall(DeviceKitError(f"{message} Pass a function that builds it.")) from None

@@ -1,0 +1,76 @@
+"""Which transform wrote which key: seen as it happens, since a transform need not declare it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchrl.envs import StepCounter, Transform
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.check.anatomy import tensors
+from torchrl_devicekit.check.shadow import shadowed
+from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.transforms import NormalizeObservation
+
+#: The hooks through which an env calls a transform. The last argument of each is the tensordict that it changes.
+HOOKS = ("_step", "_reset", "_inv_call")
+
+
+@dataclass
+class Write:
+    """A transform turned ``before`` into ``after``. They are one tensor if it wrote in place."""
+
+    transform: Transform
+    before: torch.Tensor | None
+    after: torch.Tensor | None
+
+
+class Trail:
+    """The writes of the latest step, by hook and key."""
+
+    def __init__(self) -> None:
+        self.latest: defaultdict[tuple[str, Key], list[Write]] = defaultdict(list)
+        self._ever: set[tuple[int, Key]] = set()
+
+    @contextlib.contextmanager
+    def following(self, transforms: Iterable[Transform]) -> Iterator[None]:
+        """Listen to ``transforms``."""
+        with contextlib.ExitStack() as stack:
+            for transform in {id(transform): transform for transform in transforms}.values():
+                for hook in HOOKS:
+                    stack.enter_context(shadowed(transform, hook, functools.partial(self._listen, transform, hook)))
+            yield
+
+    def writes(self, transform: Transform, key: Key) -> bool:
+        """Whether ``transform`` has written ``key``, or says that it does."""
+        declared = [*(transform.out_keys or ()), *(transform.in_keys_inv or ())]
+        if isinstance(transform, StepCounter):
+            declared += ["done", "truncated"]
+        elif isinstance(transform, NormalizeObservation):
+            declared += transform.targets.values()  # On make_env's fast path its hooks are never called.
+        return (id(transform), key) in self._ever or key in declared
+
+    def blame(self, hook: str, key: Key, is_bad: Callable[[torch.Tensor], bool]) -> Transform | None:
+        """The transform after which ``key`` was bad to the end, or ``None`` if it came so from the base env."""
+        for write in reversed(self.latest.get((hook, key), ())):
+            if write.before is None or write.before is write.after or not is_bad(write.before):
+                return write.transform
+        return None
+
+    def _listen(self, transform: Transform, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before = tensors(args[-1] if args else None)
+        versions = {key: upstream.version(value) for key, value in before.items()}
+        result = original(*args, **kwargs)
+        after = tensors(result)
+        for key in {**before, **after}:
+            old, new = before.get(key), after.get(key)
+            if old is not new or (new is not None and upstream.version(new) != versions[key]):
+                self.latest[hook, key].append(Write(transform, old, new))
+                self._ever.add((id(transform), key))
+        return result

@@ -1,0 +1,61 @@
+"""The ``devicekit`` command. Torch is imported only once the arguments are known to be good."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from torchrl_devicekit import __version__
+from torchrl_devicekit.errors import DeviceKitError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code, which is 2 for bad usage."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return importlib.import_module(f"{__name__}.{arguments.command}").main(arguments)
+    except DeviceKitError as error:
+        print(f"devicekit {arguments.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="devicekit", description="Find Mac and GPU bugs without a Mac or a GPU.")
+    parser.add_argument("--version", action="version", version=f"torchrl-devicekit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{info,check,run}")
+
+    summary = "show versions, the device that is picked and why, and its dtypes"
+    commands.add_parser("info", help=summary, description=summary)
+
+    summary = "run an env on a device, simulated if it is absent, and report its faults"
+    check = commands.add_parser(
+        "check", help=summary, description=summary, epilog="Exit code: 0 ok, 1 faults, 2 bad usage."
+    )
+    check.add_argument("env", metavar="ID|module:callable", help="a Gymnasium id, or a function that returns an env")
+    check.add_argument("--device", default="mps", help="mps (the default), cuda, xpu, cpu or auto")
+    check.add_argument("--steps", type=_positive, default=200, metavar="N", help="steps in each run (default: 200)")
+    check.add_argument("--policy", metavar="module:name", help="a policy, or a function that returns one")
+    check.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else on stdout")
+
+    summary = "run an unmodified script on a simulated device"
+    run = commands.add_parser("run", help=summary, description=summary, epilog="The exit code is the script's.")
+    run.add_argument("--simulate", required=True, choices=("mps", "cuda"), help="the device to simulate")
+    run.add_argument("--profile", action="store_true", help="list the lines that cause most copies and waits")
+    run.add_argument("script", nargs=argparse.PARSER, metavar="script.py [args]", help="the script and its arguments")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a whole number of at least 1")
+    return int(text)

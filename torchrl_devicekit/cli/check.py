@@ -1,0 +1,100 @@
+"""``devicekit check``."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import functools
+import importlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from torchrl_devicekit.errors import DeviceKitError
+
+
+def main(arguments: argparse.Namespace) -> int:
+    """Print the report, and return 0 if it is ok and 1 if not."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    with _stdout_to_stderr():
+        import dataclasses
+
+        from torchrl_devicekit.check import check_env
+        from torchrl_devicekit.check.isolation import isolated
+
+        # The user's module is imported with the device in place: it may pick one, or build on it, as it loads.
+        with isolated(arguments.device):
+            env = _env(arguments.env)
+            policy = None if arguments.policy is None else _attribute(arguments.policy)
+            report = check_env(env, device=arguments.device, policy=policy, steps=arguments.steps)
+        report = dataclasses.replace(report, env=arguments.env)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    return 0 if report.ok else 1
+
+
+def _env(name: str) -> Any:
+    """What ``name`` stands for: an attribute of a module, or an id, perhaps after the module that registers it."""
+    import gymnasium
+
+    path, colon, rest = name.rpartition(":")
+    if not colon:
+        if name.endswith(".py"):
+            raise DeviceKitError(f"{name!r} is a file. Name the function in it that returns the env: {name}:make_env.")
+        return name
+    module = _module(path)
+    registered = any(rest in (spec.id, spec.name) for spec in gymnasium.registry.values())
+    is_id = not re.fullmatch(r"[\w.]*", rest) or (registered and not hasattr(module, rest))
+    return rest if is_id else _attribute(name)
+
+
+def _attribute(name: str) -> Any:
+    path, colon, rest = name.rpartition(":")
+    if not colon:
+        raise DeviceKitError(f"Got {name!r}, expected module:name.")
+    module = _module(path)
+    try:
+        return functools.reduce(getattr, rest.split("."), module)
+    except AttributeError:
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise DeviceKitError(f"{path} has no attribute {rest!r}. It defines: {', '.join(own) or 'nothing'}.") from None
+
+
+def _module(path: str) -> ModuleType:
+    name = path
+    if path.endswith(".py"):
+        if not os.path.isfile(path):
+            raise DeviceKitError(f"Cannot import {path!r}: there is no such file.")
+        folder, name = os.path.split(os.path.abspath(path.removesuffix(".py")))
+        sys.path.insert(0, folder)
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        from torchrl_devicekit.check.locate import line_of, stack_of
+
+        line = line_of(stack_of(error))
+        raise DeviceKitError(
+            f"Cannot import {path!r}: {type(error).__name__}: {error}" + f" (at {line})" * bool(line)
+        ) from None
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By file descriptor too, since simulators print from C and from their workers."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,108 @@
+"""``devicekit run``."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import contextlib
+import linecache
+import os
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torchrl_devicekit.errors import DeviceKitError
+
+if TYPE_CHECKING:
+    from torchrl_devicekit.testing import Simulation
+
+_HOTSPOTS = 15
+
+
+def main(arguments: argparse.Namespace) -> int:
+    """Run the script as ``python`` would, on a simulated device, and return its exit code."""
+    argv = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
+    try:
+        with open(argv[0], "rb") as file:
+            source = file.read()
+    except OSError as error:
+        raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
+    from torchrl_devicekit.testing import simulate
+
+    with simulate(arguments.simulate, profile=arguments.profile) as sim, _as_main(argv) as module:
+        code = _execute(source, module)
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join()
+        if arguments.profile:
+            sys.stdout.flush()
+            print(_profile(sim), file=sys.stderr)
+    return code
+
+
+@contextlib.contextmanager
+def _as_main(argv: list[str]) -> Iterator[types.ModuleType]:
+    """A ``__main__`` with a file and no spec, which is how spawned workers know to import the script."""
+    module = types.ModuleType("__main__")
+    vars(module).update(__file__=os.path.abspath(argv[0]), __builtins__=builtins, __cached__=None)
+    saved = sys.argv, sys.path[0], sys.modules["__main__"]
+    sys.argv, sys.path[0], sys.modules["__main__"] = list(argv), os.path.dirname(os.path.realpath(argv[0])), module
+    try:
+        yield module
+    finally:
+        sys.argv, sys.path[0], sys.modules["__main__"] = saved
+
+
+def _execute(source: bytes, module: types.ModuleType) -> int:
+    try:
+        exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        _hide_own_frames(error, set())
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
+    """Leave the traceback that hardware would give, where a refusal comes from C++ and has no frames."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    kept = None
+    for frame, line, instruction in reversed(list(_entries(error.__traceback__))):
+        name = frame.f_globals.get("__name__", "")
+        if name != __name__ and not name.startswith("torchrl_devicekit.testing."):
+            kept = types.TracebackType(kept, frame, instruction, line)
+    error.__traceback__ = kept
+    for other in (error.__cause__, error.__context__, *getattr(error, "exceptions", ())):
+        _hide_own_frames(other, seen)
+
+
+def _entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameType, int, int]]:
+    while entry is not None:
+        yield entry.tb_frame, entry.tb_lineno, entry.tb_lasti
+        entry = entry.tb_next
+
+
+def _profile(sim: Simulation) -> str:
+    counts, spots = sim.counts, sim.hotspots()
+    lines = [
+        f"\nTraffic with the simulated {sim.kind} device, workers not included: {counts.uploads} uploads "
+        f"({counts.bytes_up:,} bytes), {counts.downloads} downloads ({counts.bytes_down:,} bytes), {counts.waits} waits"
+    ]
+    if spots:
+        lines.append(f"{'uploads':>9}{'downloads':>11}{'waits':>9}  line")
+    for spot in spots[:_HOTSPOTS]:
+        place = f"{spot.filename.removeprefix(os.getcwd() + os.sep)}:{spot.lineno}"
+        source = linecache.getline(spot.filename, spot.lineno).strip()
+        lines.append(f"{spot.uploads:>9}{spot.downloads:>11}{spot.waits:>9}  {place}  {source:.80}")
+    if len(spots) > _HOTSPOTS:
+        lines.append(f"and {len(spots) - _HOTSPOTS} quieter lines")
+    return "\n".join(lines)
