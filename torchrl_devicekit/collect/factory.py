@@ -1,0 +1,146 @@
+"""``make_collector``: checks its arguments and picks the collector for them."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torchrl.collectors import BaseCollector, Collector
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.collect.local import LOG, DeviceCollector
+from torchrl_devicekit.collect.ray_pool import RayPool, require_ray
+from torchrl_devicekit.collect.workers import Backend, WorkerCollector, local_pool
+from torchrl_devicekit.devices import is_host, resolve_device
+from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.gym.open import require_count
+
+_DEVICES = ("device", "env_device", "policy_device", "storing_device")
+_RAY = ("address", "ray_init_config", "remote_configs")
+#: The stock options that the package's loop honours. Any other goes to the stock loop, a future one too.
+_WITH_WORKERS = frozenset(
+    {"auto_register_policy_transforms", "compact_obs", "exploration_type", "init_random_frames", "max_frames_per_traj"}
+    | {"policy_factory", "post_collect_hook", "postproc", "pre_collect_hook", "replay_buffer", "reset_at_each_iter"}
+    | {"set_truncated", "split_trajs", "track_traj_ids", "traj_format", "trajs_per_batch", "trust_policy", *_DEVICES}
+)
+_IN_PROCESS = _WITH_WORKERS | {"track_policy_version"}
+
+
+def make_collector(
+    env: EnvBase | Callable[..., EnvBase],
+    policy: Any = None,
+    *,
+    frames_per_batch: int,
+    total_frames: int = -1,
+    act_on: str = "auto",
+    workers: int = 0,
+    backend: str = "local",
+    **collector_kwargs: Any,
+) -> BaseCollector:
+    """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
+
+    With ``act_on="cpu"`` a host copy of the policy acts, made anew for every batch, and the batch crosses once.
+    ``"auto"`` chooses so for a small policy. With ``workers``, ``env`` is a function, each worker builds its host
+    side, and a batch has a first dimension of that size. Other keywords are the stock ``Collector``'s;
+    ``backend="ray"`` also takes ``address``, ``ray_init_config`` and ``remote_configs``.
+
+    >>> from torchrl_devicekit import make_env
+    >>> collector = make_collector(make_env("Pendulum-v1", device="cpu"), None, frames_per_batch=10, total_frames=20)
+    >>> [batch.shape for batch in collector]
+    [torch.Size([10]), torch.Size([10])]
+    """
+    _require_one_of("act_on", act_on, ("auto", "cpu", "device"))
+    _require_one_of("backend", backend, ("local", "ray"))
+    require_count("frames_per_batch", frames_per_batch)
+    require_count("workers", workers, least=0)
+    pool = _backend(backend, workers, {name: collector_kwargs.pop(name) for name in _RAY if name in collector_kwargs})
+    make_kwargs = collector_kwargs.pop("create_env_kwargs", None) or {}
+    options = _given(collector_kwargs)
+    lacking = sorted(options.keys() - (_WITH_WORKERS if workers else _IN_PROCESS))
+    if workers or not lacking:
+        act_on = _with_policy_device(act_on, options)
+    if workers:
+        _refuse_with_workers(env, act_on, lacking)
+    make = env if isinstance(env, EnvBase) or not callable(env) else partial(env, **make_kwargs)
+    built = _build(make, make_kwargs)
+    if policy is None and "policy_factory" in options:
+        policy = options.pop("policy_factory")()
+    options.update(frames_per_batch=frames_per_batch, total_frames=total_frames)
+    if workers:
+        if not isinstance(built, DeviceEnv):
+            raise DeviceKitError(
+                f"The env function returned a {type(built).__name__}, expected what make_env returns, so that "
+                "workers can build its host side alone. Add transforms with its append_transform."
+            )
+        return WorkerCollector(built, make, policy, workers, pool, **options)
+    if not lacking:
+        return DeviceCollector(built, policy, act_on=act_on, **options)
+    message = f"Only the stock Collector has {', '.join(lacking)}, so it is used, and the policy acts where it lives."
+    LOG.info(message)
+    if act_on == "cpu" and not is_host(built.device):
+        warnings.warn(f"{message} Pass policy_device='cpu' for its own host copy.", stacklevel=2)
+    return Collector(built, policy, **options)
+
+
+def _require_one_of(name: str, value: Any, allowed: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise DeviceKitError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}.")
+
+
+def _backend(backend: str, workers: int, ray_options: dict[str, Any]) -> Backend:
+    if backend == "local":
+        if ray_options:
+            raise DeviceKitError(f"{', '.join(ray_options)} is for Ray, but backend is 'local'. Pass backend='ray'.")
+        return local_pool
+    require_ray()
+    if not workers:
+        raise DeviceKitError("backend='ray' needs workers: pass the number of Ray actors, as in workers=2.")
+    return partial(RayPool, **ray_options)
+
+
+def _given(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The stock options that are not at their defaults, with devices as tensors report them."""
+    stock = inspect.signature(Collector.__init__).parameters
+    if unknown := sorted(kwargs.keys() - stock.keys()):
+        raise DeviceKitError(f"make_collector got {', '.join(unknown)}, which Collector does not take. Check the name.")
+    given = {name: value for name, value in kwargs.items() if value is not stock[name].default}
+    return {name: resolve_device(value) if name in _DEVICES else value for name, value in given.items()}
+
+
+def _with_policy_device(act_on: str, options: dict[str, Any]) -> str:
+    """``policy_device`` says where the policy acts. The stock class's host copy would go stale, so it makes none."""
+    device: torch.device | None = options.get("policy_device")
+    if device is None:
+        return act_on
+    meant = "cpu" if is_host(device) else "device"
+    if act_on not in ("auto", meant):
+        raise DeviceKitError(f"act_on={act_on!r} contradicts policy_device={str(device)!r}. Leave one of them out.")
+    if meant == "cpu":
+        del options["policy_device"]
+    return meant
+
+
+def _refuse_with_workers(env: Any, act_on: str, lacking: list[str]) -> None:
+    if isinstance(env, EnvBase):
+        raise DeviceKitError("Workers need envs of their own, but got one env. Pass a function: lambda: make_env(...).")
+    if act_on == "device":
+        raise DeviceKitError("Workers stay on the host, so the policy cannot act on the device. Pass act_on='cpu'.")
+    if lacking:
+        raise DeviceKitError(f"A collector with workers has no {', '.join(lacking)}. Leave it out, or pass workers=0.")
+
+
+def _build(make: Any, make_kwargs: dict[str, Any]) -> EnvBase:
+    if isinstance(make, EnvBase) and make_kwargs:
+        raise DeviceKitError("create_env_kwargs is for an env function, but the env is built already. Leave it out.")
+    env = make() if isinstance(make, partial) else make
+    if not isinstance(env, EnvBase):
+        raise DeviceKitError(
+            f"Got {env!r:.60} ({type(env).__name__}), expected a TorchRL env or a function that returns one. "
+            "Pass it through make_env first."
+        )
+    return env

@@ -1,0 +1,29 @@
+"""Trajectory ids for a whole batch at once, as the stock collector gives them step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from torchrl_devicekit.dtypes import Array
+
+
+def number(current: Array, ended: Array, draw: Callable[[int], Array]) -> tuple[Array, Array]:
+    """The id of each step and each env's id after them, from its id before them and where episodes ``ended``.
+
+    ``draw(n)`` gives ``n`` unused ids, which go out by time and then by env.
+
+    >>> number(np.array([0, 1]), np.array([[0, 1, 0], [1, 0, 0]], bool), lambda n: 2 + np.arange(n))[0]
+    array([[0, 0, 3],
+           [1, 2, 2]])
+    """
+    starts = np.moveaxis(ended, -1, 0)
+    ids = np.zeros((1 + len(starts), *current.shape), np.int64)
+    ids[0] = current
+    if count := np.count_nonzero(starts):
+        ids[1:][starts] = draw(count)
+    times = np.arange(len(ids)).reshape(-1, *[1] * current.ndim)
+    latest = np.maximum.accumulate(np.concatenate([np.zeros_like(ids[:1]), starts * times[1:]]), 0)
+    ids = np.take_along_axis(ids, latest, 0)
+    return np.ascontiguousarray(np.moveaxis(ids[:-1], 0, -1)), ids[-1, ...].copy()
