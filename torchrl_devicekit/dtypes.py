@@ -50,6 +50,11 @@ def to_array(tensor: torch.Tensor) -> Array:
     return (tensor if tensor.dtype in _TO_NUMPY else tensor.float()).numpy(force=True)
 
 
+def marked_rows(mask: torch.Tensor, rows: int) -> Array:
+    """A ``_reset`` or ``_step`` mask as one flag for each env."""
+    return np.asarray(to_array(mask).reshape(rows, -1).any(-1))
+
+
 def downloadable(tensor: torch.Tensor) -> torch.Tensor:
     """``tensor`` without offset or gaps: copies from MPS through such views have come out wrong."""
     if tensor.storage_offset() or not tensor.is_contiguous():
@@ -112,6 +117,8 @@ def to_action(action: Array, low: Array, high: Array, key: Key) -> Array:
     >>> to_action(np.array([0.9, 200.0]), np.int8(-128), np.int8(127), "action")
     array([  1, 127], dtype=int8)
     """
+    if action.dtype.kind == "i" and low.dtype == np.uint64:
+        action = np.asarray(np.maximum(action, 0)).astype(np.uint64)
     if action.dtype.kind in "iu" and low.dtype.kind in "iu" and np.can_cast(action.dtype, low.dtype):
         return np.asarray(np.clip(action.astype(low.dtype), low, high))
     wide = action.astype(FLOAT64)

@@ -130,7 +130,11 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _rebuild(node: Any, tensors: Mapping[Key, torch.Tensor], device: torch.device, prefix: tuple[str, ...]) -> Any:
     if type(node) is not TensorDict:
-        return node.to(device, non_blocking=False)
+        try:
+            return node.to(device, non_blocking=False)
+        except TypeError:
+            node.named_apply(lambda key, leaf: require_dtype(key, leaf.dtype, device), nested_keys=True)
+            raise
     entries = {
         name: tensors[(*prefix, name) if prefix else name]
         if isinstance(value, torch.Tensor)

@@ -22,6 +22,7 @@ Space = spaces.Space[Any]
 
 #: Spaces whose samples change in size or structure.
 RAGGED = (spaces.Sequence, spaces.Graph, spaces.OneOf)
+_ATTRIBUTES = frozenset({"shape", "device", "dtype", "space"})
 
 
 def spec_from_space(
@@ -87,8 +88,18 @@ def unsupported(space: object, key: Key) -> DeviceKitError:
     )
 
 
+def require_settable(path: tuple[str, ...]) -> None:
+    """Raise if a key has a name that ``Composite`` keeps for its own attributes."""
+    for name in _ATTRIBUTES.intersection(path):
+        raise DeviceKitError(
+            f"The key {as_key(path)!r} cannot be used, since a TorchRL spec takes {name!r} for its own attribute. "
+            "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation."
+        )
+
+
 def _tree_spec(space: Space, categorical: bool, path: tuple[str, ...]) -> TensorSpec:
     key = as_key(path) if path else "the space"
+    require_settable(path)
     if not isinstance(space, spaces.Space):
         raise unsupported(space, key)
     children = parts(space)
