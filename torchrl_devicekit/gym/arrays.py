@@ -56,7 +56,7 @@ class ArrayEnv:
         result = self._blank(keep=len(seeds) < self.source.size)
         for index, (observation, info) in self.source.reset(seeds, options, fresh=mask is None):
             self._write(result, index if self.batch else ..., observation, info)
-        self._latest = dict(result)
+        self._latest = _copied(result)
         for name in FLAGS:
             result[name] = np.zeros((*self.batch, 1), bool)
         return result
@@ -97,7 +97,7 @@ class ArrayEnv:
         for index, step in self.source.step(actions):
             observation, rewards[index], ended[index], cut[index], info = _checked(step)
             self._write(result, index, observation, info)
-        self._latest = dict(result)
+        self._latest = _copied(result)
         result["reward"] = convert(np.array(rewards)[:, None], self.reward_dtype, "reward")
         terminated, truncated = np.array(ended).reshape(size, 1), np.array(cut).reshape(size, 1)
         result.update({"done": terminated | truncated, "terminated": terminated, "truncated": truncated})
@@ -105,7 +105,7 @@ class ArrayEnv:
 
     def _blank(self, keep: bool) -> Arrays:
         if keep and self._latest is not None:
-            return {key: array.copy() for key, array in self._latest.items()}
+            return _copied(self._latest)
         return {leaf.key: np.empty(self.batch + leaf.shape, leaf.dtype) for leaf in self.outputs}
 
     def _write(self, result: Arrays, index: Any, observation: Any, info: Mapping[str, Any]) -> None:
@@ -117,6 +117,10 @@ class ArrayEnv:
     def _first_info(self) -> Mapping[str, Any]:
         results = dict(self.source.reset(dict.fromkeys(range(self.source.size)), None, fresh=True))
         return results[0][1]
+
+
+def _copied(arrays: Arrays) -> Arrays:
+    return {key: array.copy() for key, array in arrays.items()}
 
 
 def _checked(step: Step) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:

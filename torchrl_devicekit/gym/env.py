@@ -12,7 +12,7 @@ from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.dtypes import Array, Arrays, Key, numpy_dtype, to_array
+from torchrl_devicekit.dtypes import Array, Arrays, Key, marked_rows, numpy_dtype, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path, nest
 from torchrl_devicekit.gym import info
@@ -115,6 +115,8 @@ class GymnasiumEnv(EnvBase):
             if name.startswith("_") or "arrays" not in self.__dict__ or hasattr(type(self), name):
                 raise
         env = self.gym_env
+        if isinstance(env, list) and name in ("render_mode", "metadata", "spec"):
+            return getattr(env[0], name)
         if env is None or isinstance(env, list):
             if name not in ("observation_space", "action_space"):
                 raise AttributeError(f"A batch of envs has no attribute {name!r}; its gym_env lists them.")
@@ -147,7 +149,7 @@ class GymnasiumEnv(EnvBase):
 
     def _mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
         mask = None if tensordict is None else tensordict.get(key, None)
-        return None if mask is None else to_array(mask).reshape(self.arrays.source.size, -1).any(-1)
+        return None if mask is None else marked_rows(mask, self.arrays.source.size)
 
     def _wrap(self, arrays: Arrays) -> TensorDictBase:
         values = {

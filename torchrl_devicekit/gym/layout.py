@@ -13,7 +13,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_key, as_path
 from torchrl_devicekit.gym.leaves import ArrayLeaf, IndexLeaf, Leaf, TextLeaf
 from torchrl_devicekit.specs import retype
-from torchrl_devicekit.specs.spaces import RAGGED, Space, is_text, leaf_spec, parts, unsupported
+from torchrl_devicekit.specs.spaces import RAGGED, Space, is_text, leaf_spec, parts, require_settable, unsupported
 
 _RESERVED = ("reward", "done", "terminated", "truncated", "next", "collector")
 
@@ -87,6 +87,7 @@ def refuse_collisions(groups: Mapping[str, Iterable[Key]]) -> None:
     for group, keys in groups.items():
         for key in keys:
             path = as_path(key)
+            require_settable(path)
             fix = "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation."
             if any(name.startswith("_") for name in path):
                 raise DeviceKitError(f"The {group} key {key!r} starts with '_', and TorchRL drops such keys. {fix}")

@@ -22,8 +22,11 @@ def as_array(value: Any, key: Key) -> Array:
         return to_array(value)
     if isinstance(value, (list, tuple)) and any(isinstance(item, torch.Tensor) for item in value):
         value = [as_array(item, key) for item in value]
+    if np.ma.is_masked(value):
+        raise DeviceKitError(f"{key!r} holds masked values, expected numbers. Fill them in the env, with filled().")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
+        return np.asarray(array.tolist()) if array.dtype == object else array
     except (ValueError, TypeError, RuntimeError) as error:
         raise DeviceKitError(
             f"{key!r} holds {value!r:.60}, expected a number or a regular array. Convert it in the env."

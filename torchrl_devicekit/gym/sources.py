@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -70,7 +71,7 @@ class Parallel:
 
     def __init__(self, makers: Sequence[Callable[[], Env]], info_names: Sequence[str]) -> None:
         self.size, self.info_names = len(makers), list(info_names)
-        self._workers = Processes([lambda make=make: _Remote(make(), self.info_names) for make in makers])  # type: ignore[misc]
+        self._workers = Processes([functools.partial(_Remote, make, self.info_names) for make in makers])
         try:
             self.observation_space, self.action_space = _common_spaces(self._workers.call_all("spaces"))
         except BaseException:
@@ -96,9 +97,9 @@ class Parallel:
 class _Remote:
     """A worker's env. Only the wanted part of ``info`` is sent: the rest may be large or unpicklable."""
 
-    def __init__(self, env: Env, info_names: Sequence[str]) -> None:
-        self.env, self.info_names = env, info_names
-        self.render, self.close = env.render, env.close
+    def __init__(self, make: Callable[[], Env], info_names: Sequence[str]) -> None:
+        self.env, self.info_names = make(), info_names
+        self.render, self.close = self.env.render, self.env.close
 
     def spaces(self) -> tuple[Space, Space]:
         return _spaces(self.env)
@@ -113,7 +114,8 @@ class _Remote:
         return self._trim(self.env.step(action))
 
     def _trim(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        return *result[:-1], {name: result[-1][name] for name in self.info_names if name in result[-1]}
+        info = result[-1] if isinstance(result[-1], Mapping) else {}
+        return *result[:-1], {name: info[name] for name in self.info_names if name in info}
 
 
 class FrameSkip(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -128,7 +130,7 @@ class FrameSkip(gymnasium.Wrapper[Any, Any, Any, Any]):
         for _ in range(self.repeats):
             observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
             total += number(reward, "reward")
-            if terminated or truncated:
+            if number(terminated, "terminated") or number(truncated, "truncated"):
                 break
         return observation, total, terminated, truncated, info
 
@@ -168,4 +170,4 @@ def _common_spaces(pairs: Sequence[tuple[Space, Space]]) -> tuple[Space, Space]:
 
 
 def _respawn(dumps: Sequence[bytes], info_names: Sequence[str]) -> Parallel:
-    return Parallel([lambda dump=dump: cloudpickle.loads(dump) for dump in dumps], info_names)  # type: ignore[misc]
+    return Parallel([functools.partial(cloudpickle.loads, dump) for dump in dumps], info_names)

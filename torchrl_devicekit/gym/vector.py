@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +26,7 @@ class _ResetOptions(dict[str, Any]):
     """
 
     def __init__(self, options: Mapping[str, Any] | None, mask: Array) -> None:
-        super().__init__(options or {})
+        super().__init__(options or {}, reset_mask=mask)
         self.mask = mask
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,7 +41,20 @@ class _ResetOptions(dict[str, Any]):
         return self.mask
 
     def pop(self, key: str, *default: Any) -> Any:
-        return self.mask if key == "reset_mask" else super().pop(key, *default)
+        return super().pop(key, self.mask) if key == "reset_mask" else super().pop(key, *default)
+
+
+class _Answered:
+    """Stands in for the pipe of an async worker that has made the reset which it is about to be asked for."""
+
+    def __init__(self, result: Reset) -> None:
+        self.result = result
+
+    def send(self, message: Any) -> None:
+        pass
+
+    def recv(self) -> tuple[Reset, bool]:
+        return self.result, True
 
 
 class Vector:
@@ -60,7 +74,7 @@ class Vector:
 
     def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> Iterator[tuple[int, Reset]]:
         wanted = dict(seeds)
-        self._settle_async_workers(wanted)
+        settled = self._settle_async_workers(wanted)
         for index, seed in seeds.items():
             self._ended.discard(index)
             made = self._autoresets.pop(index, None)
@@ -68,7 +82,8 @@ class Vector:
                 del wanted[index]
                 yield index, made
         if wanted:
-            observations, infos = self._reset(wanted, options)
+            with self._answering({i: made for i, made in settled.items() if seeds[i] is None and options is None}):
+                observations, infos = self._reset(wanted, options)
             for index in wanted:
                 yield index, (_row(self.observation_space, observations, index), _info(infos, index))
 
@@ -110,7 +125,7 @@ class Vector:
             options = _ResetOptions(options, mask) if self._stock else {**(options or {}), "reset_mask": mask}
         return self.env.reset(seed=seed, options=options)
 
-    def _keep_autoreset(self, index: int, observation: Any, info: dict[str, Any]) -> Reset:
+    def _keep_autoreset(self, index: int, observation: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if info.get("final_obs") is None:
             raise DeviceKitError(
                 f"Sub-env {index} ended, but info has no 'final_obs', which SAME_STEP autoreset promises; without it "
@@ -121,18 +136,32 @@ class Vector:
         # What a vector wrapper adds about the episode that ended, such as its return, stands beside final_info.
         return final, {**{name: info.pop(name) for name in ("episode",) if name in info}, **final_info}
 
-    def _settle_async_workers(self, indices: Mapping[int, Any]) -> None:
+    def _settle_async_workers(self, indices: Mapping[int, Any]) -> dict[int, Reset]:
         """Without shared memory an async worker still resets at its next step after an explicit reset: take it now."""
         core = self.env.unwrapped
         if not isinstance(core, AsyncVectorEnv) or core.shared_memory or self.mode != AutoresetMode.NEXT_STEP:
-            return
+            return {}
+        settled = {}
         for index in self._ended & indices.keys():
             core.parent_pipes[index].send(("step", None))
             result, success = core.parent_pipes[index].recv()
             if not success:
                 raise DeviceKitError(f"Sub-env {index} failed to reset:\n{core.error_queue.get()[-1]}")
-            if core is self.env:
-                self._autoresets[index] = result[0], result[-1]
+            settled[index] = result[0], result[-1]
+        return settled
+
+    @contextlib.contextmanager
+    def _answering(self, settled: Mapping[int, Reset]) -> Iterator[None]:
+        """Let resets that have been made pass through the vector wrappers, without making them a second time."""
+        pipes: list[Any] = getattr(self.env.unwrapped, "parent_pipes", [])
+        real = {index: pipes[index] for index in settled}
+        try:
+            for index, result in settled.items():
+                pipes[index] = _Answered(result)
+            yield
+        finally:
+            for index, pipe in real.items():
+                pipes[index] = pipe
 
     def _require_partial_resets(self) -> None:
         if self.mode == AutoresetMode.NEXT_STEP and not self._stock:
