@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import Composite, TensorSpec
-from torchrl.envs import Compose, EnvBase, Transform
+from torchrl.envs import Compose, EnvBase, Transform, VecNormV2
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import Key, convert_tensor
+from torchrl_devicekit.dtypes import NARROW, Key, convert_tensor
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.transfer import move_tensordict
 
 T = TypeVar("T")
 
@@ -66,18 +68,33 @@ def require_keys(transform: Transform, argument: str, keys: Iterable[Key], known
 
 def place(transform: Transform, device: torch.device, narrow: bool) -> Transform:
     """Move a transform's state to ``device``; with ``narrow``, its float64 buffers and parameters as float32."""
-    if narrow:
-        for module in transform.modules():
+    for module in transform.modules():
+        if narrow:
             _narrow(module)
+        if isinstance(module, VecNormV2):
+            _place_statistics(module, device, narrow)
     return transform.to(device)
+
+
+def _place_statistics(transform: VecNormV2, device: torch.device, narrow: bool) -> None:
+    """Its own ``to`` leaves them behind. Those in shared memory stay: other processes write to them."""
+    for name, value in list(vars(transform).items()):
+        if isinstance(value, TensorDictBase) and not any(t.is_cpu and t.is_shared() for t in value.values(True, True)):
+            kept = value.named_apply(narrowed, nested_keys=True) if narrow else value
+            setattr(transform, name, move_tensordict(kept, device))
+
+
+def narrowed(key: Key, value: torch.Tensor) -> torch.Tensor:
+    """``value`` in a dtype that every device holds."""
+    return convert_tensor(value, NARROW.get(value.dtype, value.dtype), key)
 
 
 def _narrow(module: nn.Module) -> None:
     state: Iterable[tuple[str, Any]] = [*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)]
     for name, tensor in state:
         if tensor.dtype == torch.float64 and not nn.parameter.is_lazy(tensor):
-            narrowed = convert_tensor(tensor.detach(), torch.float32, f"{type(module).__name__}.{name}")
+            single = convert_tensor(tensor.detach(), torch.float32, f"{type(module).__name__}.{name}")
             if isinstance(tensor, nn.Parameter):
-                tensor.data = narrowed
+                tensor.data = single
             else:
-                setattr(module, name, narrowed)
+                setattr(module, name, single)

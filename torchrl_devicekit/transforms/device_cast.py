@@ -16,11 +16,11 @@ from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.devices import HOST, DeviceLike, resolve_device, supported_dtypes
-from torchrl_devicekit.dtypes import NARROW, Key, convert_tensor
+from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.flat import as_path
 from torchrl_devicekit.specs import move_spec
 from torchrl_devicekit.transfer import Mirror, move, move_tensordict, require_dtype
-from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, neighbours, place, require_keys
+from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, narrowed, neighbours, place, require_keys
 
 # Classes known to read nothing from a step's input but what their specs declare.
 _PACKAGE = __name__.split(".")[0]
@@ -85,6 +85,7 @@ class DeviceCast(stock.DeviceCastTransform):
         self.epoch = object()
         self.mirror = Mirror()
         self._input: TensorDictBase | None = None
+        self._placed = False
 
     def clone(self) -> DeviceCast:
         """A copy that belongs to no env."""
@@ -100,6 +101,7 @@ class DeviceCast(stock.DeviceCastTransform):
 
     def place_state(self) -> None:
         """Put the state of the transforms before this one on the env's device, and of those after it on its own."""
+        self._placed = True
         env, before, after = neighbours(self)
         if env is None or not self.whole:
             return
@@ -159,13 +161,21 @@ class DeviceCast(stock.DeviceCastTransform):
             self._hand_across(tensordict, with_additions=False)
         return self._call(tensordict_reset)
 
+    def transform_env_batch_size(self, batch_size: torch.Size) -> torch.Size:
+        """Leave it as it is. An env asks before nearly anything else, so new transforms find their side in time."""
+        if not self._placed:
+            self.place_state()
+        return batch_size
+
     def transform_input_spec(self, input_spec: Composite) -> Composite:
         """Move the specs of actions and state."""
-        return self._move_spec(input_spec, "in_keys_inv") or super().transform_input_spec(input_spec)
+        moved = self._move_spec(input_spec, "in_keys_inv")
+        return super().transform_input_spec(input_spec) if moved is None else moved
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         """Move the specs of observations, rewards and flags."""
-        return self._move_spec(output_spec, "in_keys") or super().transform_output_spec(output_spec)
+        moved = self._move_spec(output_spec, "in_keys")
+        return super().transform_output_spec(output_spec) if moved is None else moved
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_input": None}
@@ -176,7 +186,8 @@ class DeviceCast(stock.DeviceCastTransform):
         return f"DeviceCast(device={self.device}, orig_device={self.orig_device}{keys})"
 
     def _move_spec(self, spec: Composite, argument: str) -> Composite | None:
-        from_parent(self, self._find_sides)
+        if not self._placed:
+            self.place_state()
         if self.whole:
             return move_spec(spec, self.device)
         groups = [group for group in spec.values() if group is not None]
@@ -206,7 +217,7 @@ class DeviceCast(stock.DeviceCastTransform):
         outer, self._input = self._input, None
         entries = {} if outer is None else dict(outer.items())
         if with_additions and (added := [name for name in tensordict.keys() if name not in entries]):  # noqa: SIM118
-            additions = tensordict.select(*added).named_apply(_narrowed, nested_keys=True, filter_empty=False)
+            additions = tensordict.select(*added).named_apply(narrowed, nested_keys=True, filter_empty=False)
             entries.update(move_tensordict(additions, self.device).items())
         tensordict.clear()
         tensordict.clear_device_()
@@ -220,10 +231,6 @@ def _keeps_device(transform: Transform) -> bool:
 
 def _is_self_contained(part: Transform | EnvBase) -> bool:
     return type(part) in _SELF_CONTAINED or type(part).__module__.startswith(f"{_PACKAGE}.")
-
-
-def _narrowed(key: Key, value: torch.Tensor) -> torch.Tensor:
-    return convert_tensor(value, NARROW.get(value.dtype, value.dtype), key)
 
 
 def _move_keys(

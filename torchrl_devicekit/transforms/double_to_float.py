@@ -160,12 +160,10 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
         """Narrow actions, with bounds rounded inward, and state."""
-        if self.in_keys_inv is None:
-            raise NotImplementedError("DoubleToFloat needs an env or in_keys_inv to transform an input spec.")
         input_spec = input_spec.clone()
         for name, inward in (("full_action_spec", True), ("full_state_spec", False)):
             if input_spec[name] is not None:
-                input_spec[name] = self._narrow_spec(input_spec[name], self.in_keys_inv, self.out_keys_inv, inward)
+                input_spec[name] = self._narrow_spec(input_spec[name], "keys_inv", inward)
         return input_spec
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
@@ -177,9 +175,7 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         """Narrow a group of outputs, with bounds rounded as the data is."""
-        if self.in_keys is None:
-            raise NotImplementedError("DoubleToFloat needs an env or in_keys to transform an output spec.")
-        return self._narrow_spec(observation_spec, self.in_keys, self.out_keys, inward=False)
+        return self._narrow_spec(observation_spec, "keys", inward=False)
 
     def __repr__(self) -> str:
         if self.has_keys:
@@ -199,10 +195,16 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
             elif value.dtype in self.dtypes:
                 tensordict.set(name, convert_tensor(value, self.dtypes[value.dtype], as_key((*path, name))))
 
-    def _narrow_spec(self, spec: Composite, in_keys: list[Key], out_keys: list[Key], inward: bool) -> Composite:
+    def _narrow_spec(self, spec: Composite, keys: str, inward: bool) -> Composite:
         def narrow(key: Key, leaf: TensorSpec) -> TensorSpec:
             return retype(leaf, self.dtypes[leaf.dtype], key, inward=inward) if leaf.dtype in self.dtypes else leaf
 
+        if not self.has_keys and self.container is not None:
+            # Not by the plan: each transform that asks its parent for specs doubles the time to build them.
+            return map_spec(spec, narrow)
+        in_keys, out_keys = getattr(self, f"in_{keys}"), getattr(self, f"out_{keys}")
+        if in_keys is None:
+            raise NotImplementedError(f"DoubleToFloat needs an env or in_{keys} to transform a spec.")
         targets = dict(zip(in_keys, out_keys, strict=True))
         result = map_spec(spec, lambda key, leaf: narrow(key, leaf) if targets.get(key) == key else leaf)
         for key, leaf in leaf_specs(spec).items():

@@ -52,9 +52,9 @@ class FloatAction(Transform):
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         """Make the converted actions float32, with bounds rounded inward."""
-        limits = self.limits
+        keys = self._choose(leaf_specs(action_spec))
         return map_spec(
-            action_spec, lambda key, leaf: retype(leaf, torch.float32, key, inward=True) if key in limits else leaf
+            action_spec, lambda key, leaf: retype(leaf, torch.float32, key, inward=True) if key in keys else leaf
         )
 
     def __repr__(self) -> str:
@@ -62,6 +62,9 @@ class FloatAction(Transform):
 
     def _find_limits(self, parent: EnvBase) -> Limits:
         specs = leaf_specs(parent.full_action_spec)
+        return {key: bounds(specs[key]) for key in self._choose(specs)}
+
+    def _choose(self, specs: dict[Key, TensorSpec]) -> list[Key]:
         require_keys(self, "in_keys_inv", self.in_keys_inv, specs)
         for key in self.in_keys_inv:
             if not is_box(specs[key]):
@@ -69,7 +72,7 @@ class FloatAction(Transform):
                     f"FloatAction has {key!r} in in_keys_inv, which is a {type(specs[key]).__name__}; expected a "
                     "Bounded or Unbounded spec. Leave it out: a choice among categories has no nearest value."
                 )
-        return {key: bounds(specs[key]) for key in self.in_keys_inv or specs if _needs_float(specs[key])}
+        return [key for key in self.in_keys_inv or specs if _needs_float(specs[key])]
 
 
 def legal_action(action: Array, limits: Limits, key: Key) -> Array:

@@ -12,7 +12,7 @@ from torchrl.data import Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import Array, Key, to_array
+from torchrl_devicekit.dtypes import Array, Key, marked_rows, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path
 from torchrl_devicekit.specs.box import is_box
@@ -109,7 +109,7 @@ class NormalizeObservation(Transform):
 
     def _normalise_all(self, tensordict: TensorDictBase, mask: torch.Tensor | None) -> TensorDictBase:
         # The rows that a partial reset or step leaves alone have been counted already.
-        rows = None if mask is None else to_array(mask).reshape(tensordict.batch_size.numel(), -1).any(-1)
+        rows = None if mask is None else marked_rows(mask, tensordict.batch_size.numel())
         rows = None if rows is None or rows.all() else rows
         for in_key, out_key in self.targets.items():
             value = tensordict.get(in_key, None)
