@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -74,8 +75,11 @@ def make_env(
             _refuse_gymnasium_options(info_keys=info_keys, categorical_action_encoding=categorical_action_encoding)
             given = _torchrl_env(env, first, num_envs, parallel, frame_skip)
             base, before, after = _take_apart(given)
-            if isinstance(device, str) and device == "auto" and not is_host(given.device):
-                target = given.device
+            base = _with_device(base)
+            # The outer device, where the env had a cast of its own.
+            own = base.device if is_host(given.device) else given.device
+            if isinstance(device, str) and device == "auto" and not is_host(own):
+                target = own
         else:
             base = GymnasiumEnv(
                 env if first is None else _resumed(env, first, num_envs, parallel),
@@ -127,17 +131,16 @@ def _torchrl_env(env: Any, first: EnvBase | None, num_envs: int | None, parallel
             "count. Pass num_envs and a callable that returns a new env."
         )
     first.close(raise_if_closed=False)
-    make = functools.partial(_member, env, frame_skip, parallel)
+    make = functools.partial(_member, env, frame_skip, parallel, os.getpid())
     if not parallel:
         return SerialEnv(num_envs, make)
-    # With buffers, or metadata from the parent, TorchRL would build an env here, where the accelerator is in reach.
+    # Spawned, since a forked child of a process that has used an accelerator is not safe.
     return ParallelEnv(num_envs, make, mp_start_method="spawn", device=HOST)
 
 
-def _member(make: Callable[[], EnvBase], frame_skip: int, parallel: bool) -> EnvBase:
-    import multiprocessing
-
-    if parallel and multiprocessing.parent_process() is not None:
+def _member(make: Callable[[], EnvBase], frame_skip: int, parallel: bool, parent: int) -> EnvBase:
+    # ParallelEnv also calls this in the parent, to learn the specs.
+    if parallel and os.getpid() != parent:
         stay_on_host()
     env = _skipping(make(), frame_skip)
     if parallel and isinstance(env, DeviceEnv):
@@ -167,13 +170,19 @@ def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]
     chain: list[Transform] = []
     while type(env) in (TransformedEnv, DeviceEnv):
         chain[:0] = [transform.clone() for transform in unnested(env.transform)]
-        skips, env = any(isinstance(transform, FrameSkip) for transform in chain), env.base_env
-        if skips:
-            break
+        env = env.base_env
+        if chain and isinstance(chain[0], FrameSkip):
+            break  # See _skipping.
     casts = [i for i, t in enumerate(chain) if isinstance(t, DeviceCastTransform) and not (t.in_keys or t.in_keys_inv)]
     if not casts:
         return env, chain, []
     return env, chain[: casts[0]], [t for i, t in enumerate(chain) if i > casts[0] and i not in casts]
+
+
+def _with_device(env: EnvBase) -> EnvBase:
+    """Have an env without a device declare that of its specs: transforms would take torch's default for it."""
+    devices = {spec.device for spec in env.specs.values(True, True) if spec is not None} - {None}
+    return env.to(devices.pop()) if env.device is None and len(devices) == 1 else env
 
 
 def _refuse_gymnasium_options(**options: Any) -> None:

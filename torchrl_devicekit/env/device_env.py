@@ -55,7 +55,7 @@ class DeviceEnv(TransformedEnv):
             cast = self.cast
             _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported on both paths.
             pipeline = Pipeline.of(self.base_env, list(unnested(self.transform)))
-            path = pipeline and LeanPath(pipeline, self.device, cast.mirror)
+            path = None if pipeline is None else LeanPath(pipeline, self.device, cast.mirror)
             known = self.__dict__["_lean"] = cast, cast.epoch, path
         return known[2]
 

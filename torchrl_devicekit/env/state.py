@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +26,7 @@ def save(env: TransformedEnv) -> OrderedDict[str, Any]:
     state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device=HOST)}
     state.update(env.transform.state_dict(keep_vars=True))
     state.update({name: counter.state_dict() for name, counter in _counters(env).items()})
+    state = _renamed(state, _labels(env))
     if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := env.base_env.state_dict()):
         state["base_env"] = inner
     return _copied(state, HOST)
@@ -49,6 +50,8 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
 
 
 def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
+    labels = _labels(env)
+    state = _renamed(state, {label: name for name, label in labels.items()})
     state.pop("format_version", None)
     inner = state.pop("base_env", None)
     counts = {name: state.pop(name) for name in _counters(env) if name in state}
@@ -66,11 +69,29 @@ def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
     result = env.transform.load_state_dict(state, strict=False)
     missing = [name for name in result.missing_keys if name not in still_lazy]
     if strict and (missing or result.unexpected_keys):
-        raise DeviceKitError(f"it lacks {missing}, and has {result.unexpected_keys} in excess.")
+        lacking, excess = (list(_renamed(dict.fromkeys(keys), labels)) for keys in (missing, result.unexpected_keys))
+        raise DeviceKitError(f"it lacks {lacking}, and has {excess} in excess.")
     for name, count in counts.items():
         _counters(env)[name].load_state_dict(count)
     if inner is not None:
         env.base_env.load_state_dict(inner)
+
+
+def _labels(env: TransformedEnv) -> dict[str, str]:
+    """Each transform's name in a saved state: by class, so that adding a transform without state renames nothing."""
+    seen: Counter[str] = Counter()
+    labels = {}
+    for index, transform in enumerate(env.transform):
+        kind = type(transform).__name__
+        labels[f"transforms.{index}"] = f"{kind}.{seen[kind]}"
+        seen[kind] += 1
+    return labels
+
+
+def _renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """``state`` with the first two parts of each key replaced as ``names`` says."""
+    heads = {key: ".".join(str(key).split(".")[:2]) for key in state}
+    return {names.get(head, head) + str(key)[len(head) :]: state[key] for key, head in heads.items()}
 
 
 def _counters(env: TransformedEnv) -> dict[str, TrajCounter]:

@@ -1,0 +1,78 @@
+"""An env's saved state."""
+
+import pytest
+import torch
+import torchrl.envs as stock
+from tensordict import TensorDict
+
+import torchrl_devicekit as dk
+from tests import zoo
+from tests.runs import assert_same, counting_policy, roll
+
+
+def make(device, name="nested_dict_obs", **options):
+    return dk.make_env(zoo.ZOO[name], device=device, seed=0, normalize_obs=True, **options)
+
+
+def replay(env):
+    env.set_seed(9)
+    return roll(env, counting_policy(env))
+
+
+def test_state_loads_into_a_fresh_env_on_another_device(accelerator, tmp_path):
+    for source, target in ((accelerator, "cpu"), ("cpu", accelerator)):
+        saved, fresh = make(source), make(target)
+        roll(saved)
+        torch.save(saved.state_dict(), tmp_path / "env.pt")
+        fresh.load_state_dict(torch.load(tmp_path / "env.pt", weights_only=True))
+        assert_same(replay(fresh), replay(saved))
+
+
+def test_statistics_of_a_batch_load_into_an_evaluation_env_with_other_options():
+    training, evaluation = make("cpu", num_envs=3, max_steps=5, transforms=[stock.RewardSum()]), make("cpu")
+    roll(training)
+    evaluation.load_state_dict(training.state_dict())
+    training.set_seed(0)
+    assert torch.equal(evaluation.eval().reset()["goal"], training.eval().reset()["goal"][0])
+
+
+def test_state_shares_no_memory_with_its_source_or_its_destination():
+    source, destination = make("cpu"), make("cpu")
+    roll(source)
+    state = source.state_dict()
+    kept = TensorDict(state).clone()
+    destination.load_state_dict(state)
+    roll(source)
+    roll(destination)
+    assert_same(TensorDict(state), kept)
+
+
+def test_observation_norm_s_state_loads_before_init_stats(accelerator):
+    def build():
+        norm = stock.ObservationNorm(in_keys=["observation"])
+        return dk.make_env(zoo.ZOO["f64_obs"], device=accelerator, transforms=[norm]), norm
+
+    (saved, norm), (fresh, _) = build(), build()
+    norm.init_stats(10)
+    fresh.load_state_dict(saved.state_dict())
+    assert_same(replay(fresh), replay(saved))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: {**state, "format_version": torch.tensor(99)}, "format version 99"),
+        (lambda state: make("cpu", "timestamp_obs").state_dict(), r"shape \(1,\), expected \(3,\)"),
+        (lambda state: dk.make_env("Pendulum-v1", device="cpu").state_dict(), "lacks"),
+        (lambda state: {**state, "weight": torch.ones(1)}, "weight.*in excess"),
+        (lambda state: [state], "Got a list"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(spoil, message):
+    env = make("cpu", "f64_obs")
+    foreign = spoil(env.state_dict())
+    roll(env)
+    before = env.state_dict()
+    with pytest.raises(dk.DeviceKitError, match=message):
+        env.load_state_dict(foreign)
+    assert_same(TensorDict(env.state_dict()), TensorDict(before))
