@@ -1,5 +1,8 @@
 """``make_env``: what it takes for an env, and what each argument does."""
 
+import copy
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -210,3 +213,13 @@ def test_workers_build_the_host_side_of_a_torchrl_env(accelerator):
 def test_a_wrong_argument_is_named(env, options, message):
     with pytest.raises(dk.DeviceKitError, match=message):
         dk.make_env(env, **{"device": "cpu", **options})
+
+
+@pytest.mark.parametrize("base", [lambda: "Pendulum-v1", lambda: GymEnv("Pendulum-v1")], ids=["gymnasium", "torchrl"])
+def test_the_env_remembers_its_last_seed(base):
+    assert dk.make_env(base(), device="cpu").last_seed is None
+    env = dk.make_env(base(), device="cpu", seed=0)
+    assert env.last_seed == 0
+    env.set_seed(7)
+    assert env.last_seed == pickle.loads(pickle.dumps(env)).last_seed == copy.deepcopy(env).last_seed == 7
+    assert dk.make_env(env, device="cpu").last_seed == 7

@@ -70,7 +70,8 @@ def make_env(
         if callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv)):
             refuse_make_kwargs(env, make_kwargs)
             first = env()  # Only what it returns tells which library the function is for.
-        if isinstance(env if first is None else first, EnvBase):
+        built = env if first is None else first
+        if isinstance(built, EnvBase):
             refuse_make_kwargs(env, make_kwargs)
             _refuse_gymnasium_options(info_keys=info_keys, categorical_action_encoding=categorical_action_encoding)
             given = _torchrl_env(env, first, num_envs, parallel, frame_skip)
@@ -92,8 +93,6 @@ def make_env(
                 **make_kwargs,
             )
             before, after = [], []
-        if seed is not None:
-            base.set_seed(seed)
         before += added
         if any(isinstance(transform, DeviceCastTransform) for transform in added):
             raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")
@@ -107,7 +106,12 @@ def make_env(
             before.append(StepCounter(max_steps))
         cast = DeviceCast(target, base.device or HOST)
         cast.narrows_state = True
-        return DeviceEnv(base, Compose(*before, FloatAction(), DoubleToFloat(portable=True), cast, *after))
+        made = DeviceEnv(base, Compose(*before, FloatAction(), DoubleToFloat(portable=True), cast, *after))
+        if seed is not None:
+            made.set_seed(seed)
+        elif isinstance(built, DeviceEnv) and built.base_env is base:
+            made.last_seed = built.last_seed
+        return made
 
 
 def _resumed(make: Callable[[], Any], first: Any, num_envs: int | None, parallel: bool) -> Any:

@@ -33,6 +33,9 @@ class DeviceEnv(TransformedEnv):
     side on which the index falls. While it knows all its transforms, it steps without TorchRL's machinery.
     """
 
+    #: What ``make_env(seed=)`` or ``set_seed`` was last given.
+    last_seed: int | None = None
+
     @property
     def cast(self) -> DeviceCast:
         """The transform that divides the sides."""
@@ -96,6 +99,12 @@ class DeviceEnv(TransformedEnv):
             self.transform.insert(index + offset, part)
         self.empty_cache()
         return self
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the base env and note ``seed`` in ``last_seed``; see ``EnvBase.set_seed``."""
+        following = super().set_seed(seed, static_seed=static_seed)
+        self.last_seed = None if seed is None else int(seed)
+        return following
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         """Start new episodes; see ``EnvBase.reset``. Over Gymnasium it also takes ``seed`` and ``options``."""
