@@ -41,6 +41,9 @@ class DeviceCollector(Collector):
         self.closed = True  # For __del__, if the constructor raises.
         if lives_on_host(policy) and not is_host(env.device) and kwargs.get("device") is None:
             kwargs["policy_device"] = kwargs.get("policy_device") or HOST  # Or the stock trial step would fail.
+        if isinstance(policy, nn.Module) and not any(hasattr(m, "make_tensordict_primer") for m in policy.modules()):
+            # Or the stock class warns that a policy without memory needs an InitTracker.
+            kwargs.setdefault("auto_register_policy_transforms", False)
         super().__init__(env, policy, **kwargs)
         #: ``max_frames_per_traj`` wraps this in a stock env, whose state would lack all of this one's.
         self._given = env

@@ -56,9 +56,10 @@ class WorkerCollector(DeviceCollector):
     ) -> None:
         self.closed, self._pool, self.num_workers = True, None, workers
         _refuse_private_statistics(env)
-        self._seed: int | None = getattr(getattr(env.base_env, "arrays", None), "_seeds", {}).get(0)
+        self._seed: int | None = env.last_seed
         if self._seed is None:
             self._seed = int(torch.randint(2**31, (), device=HOST))
+        _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
         known, before = len(list(unnested(env.transform))), copy.deepcopy(_statistics(env))
         super().__init__(env, policy, **kwargs)
         for normaliser, moments in zip(normalisers(env), before, strict=True):

@@ -1,0 +1,209 @@
+"""PPO on InvertedDoublePendulum, unchanged on Apple MPS, CUDA and the CPU.
+
+MuJoCo simulates on the host in float64, and the networks learn on the accelerator in float32. `make_env` and
+`make_collector` stand between the two; the rest is plain TorchRL.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from tensordict import TensorDictBase
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+from torchrl.envs import EnvBase, ExplorationType, RewardSum, set_exploration_type
+from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+from tqdm import tqdm
+
+import torchrl_devicekit as dk
+from torchrl_devicekit import checkpoint
+
+CHECKPOINT = "checkpoint.pt"
+FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 1}
+
+
+@dataclass
+class Options:
+    device: str = "auto"
+    total_frames: int = 50_000
+    seed: int = 0
+    out: Path = Path("runs/ppo")
+    workers: int = 0
+    backend: str = "local"
+    resume: Path | None = None
+
+    hidden: tuple[int, ...] = (256, 256, 256)
+    lr: float = 3e-4
+    frames_per_batch: int = 1000
+    sub_batch_size: int = 64
+    epochs: int = 10
+    clip_epsilon: float = 0.2
+    gamma: float = 0.99
+    lmbda: float = 0.95
+    entropy_coeff: float = 1e-4
+    max_grad_norm: float = 1.0
+    eval_episodes: int = 10
+
+
+def build_env(device: str, seed: int) -> EnvBase:
+    # Observations are normalised on the host at full precision, and arrive on the device as float32.
+    return dk.make_env(
+        "InvertedDoublePendulum-v5", device=device, normalize_obs=True, transforms=[RewardSum()], seed=seed
+    )
+
+
+def build_networks(env: EnvBase, hidden: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
+    """The policy and the critic, on the env's device."""
+    inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+    mlp = partial(MLP, in_features=inputs, num_cells=hidden, activation_class=nn.Tanh, device=env.device)
+    head = nn.Sequential(mlp(out_features=2 * actions), NormalParamExtractor())
+    policy = ProbabilisticActor(
+        TensorDictModule(head, in_keys=["observation"], out_keys=["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        spec=env.action_spec,
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": env.action_spec.space.low, "high": env.action_spec.space.high},
+        return_log_prob=True,
+    )
+    return policy, ValueOperator(mlp(out_features=1), in_keys=["observation"])
+
+
+def train(options: Options) -> float:
+    """Train, save the checkpoint and the learning curve, and return the evaluation's result."""
+    saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {"frames": 0, "curve": []}
+    frames, curve = saved["frames"], saved["curve"]
+    seed = options.seed + frames  # A resumed run does not replay the first one's episodes.
+    torch.manual_seed(seed)
+
+    env = build_env(options.device, seed)
+    print(f"device: {env.device}")
+    policy, critic = build_networks(env, options.hidden)
+    advantage = GAE(gamma=options.gamma, lmbda=options.lmbda, value_network=critic, average_gae=True, device=env.device)
+    loss = ClipPPOLoss(policy, critic, clip_epsilon=options.clip_epsilon, entropy_coeff=options.entropy_coeff)
+    optimizer = torch.optim.Adam(loss.to(env.device).parameters(), options.lr)
+
+    # Each worker builds the host side of an env of its own, so with workers the collector takes the function.
+    source = partial(build_env, options.device, seed) if options.workers else env
+    collector = dk.make_collector(
+        source, policy, frames_per_batch=options.frames_per_batch, workers=options.workers, backend=options.backend
+    )
+    # The env's state is the normaliser's statistics, over all workers.
+    parts = {"policy": policy, "critic": critic, "optimizer": optimizer, "env": collector.env}
+    try:
+        if options.resume:
+            restore(parts, saved, options.resume)
+            print(f"resumed at frame {frames}")
+        set_aside(options.out / CHECKPOINT, unless=options.resume)
+        save(parts, frames, curve, options.out)
+        batches = iter(collector)
+        with tqdm(total=max(options.total_frames, frames), initial=frames, unit="frame") as progress:
+            while frames < options.total_frames:
+                batch = next(batches)
+                update(batch, advantage, loss, optimizer, options)
+                frames += batch.numel()
+                returns = batch["next", "episode_reward"][batch["next", "done"]]
+                if len(returns):
+                    curve.append((frames, returns.mean().item()))
+                    progress.set_postfix_str(f"return {curve[-1][1]:.0f}", refresh=False)
+                progress.update(batch.numel())
+                save(parts, frames, curve, options.out)
+        statistics = collector.env.state_dict()
+    finally:
+        collector.shutdown()
+        env.close()
+    plot(curve, options.out / "learning_curve.png")
+    return evaluate(policy, statistics, options)
+
+
+def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: Any, options: Options) -> None:
+    """Several epochs of PPO over one batch, all on the device."""
+    for _ in range(options.epochs):
+        with torch.no_grad():
+            steps = advantage(batch).reshape(-1)
+        for indices in torch.randperm(len(steps), device=steps.device).split(options.sub_batch_size):
+            terms = loss(steps[indices])
+            (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+            nn.utils.clip_grad_norm_(loss.parameters(), options.max_grad_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def evaluate(policy: nn.Module, statistics: Any, options: Options) -> float:
+    """The mean return of episodes without exploration."""
+    env = build_env(options.device, options.seed + 1_000_000)
+    env.load_state_dict(statistics)
+    env.eval()  # Freezes the normaliser.
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        returns = [env.rollout(1000, policy)["next", "reward"].sum().item() for _ in range(options.eval_episodes)]
+    env.close()
+    return sum(returns) / len(returns)
+
+
+def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], out: Path) -> None:
+    states = {name: part.state_dict() for name, part in parts.items()}
+    checkpoint.save(out / CHECKPOINT, {**states, "frames": frames, "curve": curve}, **FORMAT)
+
+
+def restore(parts: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
+    # The file's tensors are on the host, and each load_state_dict copies them to where its owner is.
+    for name, part in parts.items():
+        try:
+            part.load_state_dict(saved[name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise dk.DeviceKitError(f"The {name} of the checkpoint {path} does not fit this script: {error}") from error
+
+
+def set_aside(path: Path, unless: Path | None) -> None:
+    """Keep another run's checkpoint under a numbered name."""
+    if path.exists() and not (unless and path.samefile(unless)):
+        names = (path.with_name(f"{path.name}.{number}") for number in range(1, sys.maxsize))
+        print(f"the checkpoint that was there is now {path.rename(next(n for n in names if not n.exists()))}")
+
+
+def plot(curve: list[tuple[int, float]], path: Path) -> None:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([frames for frames, _ in curve], [value for _, value in curve], marker=".")
+    axes.set(title="PPO on InvertedDoublePendulum-v5", xlabel="frames", ylabel="mean return of training episodes")
+    figure.savefig(path, dpi=120)
+
+
+def parse(argv: list[str] | None) -> Options:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default=Options.device, help="auto (the default), mps, cuda or cpu")
+    parser.add_argument("--total-frames", type=int, default=Options.total_frames, help="with those of a resumed run")
+    parser.add_argument("--seed", type=int, default=Options.seed)
+    parser.add_argument("--out", type=Path, default=Options.out, metavar="DIR", help="for the checkpoint and the curve")
+    parser.add_argument("--workers", type=int, default=Options.workers, help="processes that collect; 0 for none")
+    parser.add_argument("--backend", choices=["local", "ray"], default=Options.backend, help="what runs the workers")
+    parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="PATH", help="default: the one in --out")
+    arguments = parser.parse_args(argv)
+    if arguments.total_frames < 1:
+        parser.error(f"--total-frames is {arguments.total_frames}, expected at least 1")
+    if arguments.out.is_file():
+        parser.error(f"--out {arguments.out} is a file, expected a folder")
+    if arguments.resume is True:
+        arguments.resume = arguments.out
+    if arguments.resume and arguments.resume.is_dir():
+        arguments.resume /= CHECKPOINT
+    return Options(**vars(arguments))
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        print(f"eval return: {train(parse(argv)):.1f}")
+    except dk.DeviceKitError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
