@@ -1,8 +1,12 @@
 """An env's saved state."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 import torchrl.envs as stock
+from gymnasium import spaces
 from tensordict import TensorDict
 
 import torchrl_devicekit as dk
@@ -76,3 +80,24 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(spoil, message
     with pytest.raises(dk.DeviceKitError, match=message):
         env.load_state_dict(foreign)
     assert_same(TensorDict(env.state_dict()), TensorDict(before))
+
+
+def ramp(device):
+    """Observations that depend on the step's number alone, and so on no release's random numbers."""
+    space = spaces.Dict(clock=zoo.box(np.float64, shape=(1,)), arm=spaces.Dict(angle=zoo.box(shape=(2,))))
+    env = zoo.Obs(lambda env, _: {"clock": [1.7e9 + env.t / 1024], "arm": {"angle": [env.t**2, 5]}}, space)
+    return dk.make_env(env, device=device, seed=0, normalize_obs=True)
+
+
+def test_a_saved_state_of_format_1_still_loads(accelerator):
+    # The file holds the state_dict() of ramp("cpu") after rollout(3). It is never to be saved anew.
+    state = torch.load(Path(__file__).parents[1] / "data" / "env_state_v1.pt", weights_only=True)
+    assert state["format_version"] == 1
+    steps = np.arange(4.0)
+    for device in ("cpu", accelerator):
+        env = ramp(device)
+        env.load_state_dict(state)
+        found = env.eval().rollout(3)["next"].cpu()
+        for column, seen in ((found["clock"][:, 0], steps), (found["arm", "angle"][:, 0], steps**2)):
+            np.testing.assert_allclose(column, (seen[1:] - seen.mean()) / seen.std(), rtol=1e-6)
+        assert found["arm", "angle"][:, 1].tolist() == [0, 0, 0]
