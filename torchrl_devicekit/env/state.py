@@ -43,7 +43,8 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
     except (RuntimeError, DeviceKitError) as error:
         _load(env, before, strict=False)
         raise DeviceKitError(
-            f"The saved state does not fit this env: {error}\nBuild the env with the arguments of the one that saved it."
+            f"The saved state does not fit this env: {error}\n"
+            "Build the env with the arguments of the one that saved it."
         ) from error
     finally:
         env.empty_cache()  # ObservationNorm's specs depend on its state.
