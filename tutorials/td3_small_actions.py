@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -30,12 +31,12 @@ class Options:
     total_frames: int = 1500
     seed: int = 0
 
-    random_frames: int = 300
+    random_frames: int = 500
     frames_per_batch: int = 100
-    updates_per_batch: int = 25
+    updates_per_batch: int = 40
     batch_size: int = 128
     lr: float = 3e-3
-    gamma: float = 0.8
+    gamma: float = 0.5
 
 
 class Reach(gymnasium.Env):
@@ -72,14 +73,15 @@ class Features(nn.Module):
 def build_networks(env: EnvBase) -> tuple[nn.Module, nn.Module]:
     """The actor and the critic, on the env's device."""
     shape, actions = env.observation_spec["observation"].shape, env.action_spec.shape[-1]
+    mlp = partial(MLP, num_cells=[64, 64], activation_class=nn.ReLU)
     features = TensorDictModule(Features(len(shape)), ["observation"], ["features"])
     actor = TensorDictSequential(
         features,
-        TensorDictModule(MLP(shape.numel(), actions, num_cells=[64, 64]), ["features"], ["action"]),
+        TensorDictModule(mlp(shape.numel(), actions), ["features"], ["action"]),
         TanhModule(["action"], spec=env.action_spec),
         selected_out_keys=["action"],
     )
-    value = ValueOperator(MLP(shape.numel() + actions, 1, num_cells=[64, 64]), ["features", "action"])
+    value = ValueOperator(mlp(shape.numel() + actions, 1), ["features", "action"])
     return actor.to(env.device), TensorDictSequential(features, value).to(env.device)
 
 
@@ -98,10 +100,12 @@ def train(env: EnvBase, actor: nn.Module, critic: nn.Module, options: Options) -
     )
     for batch in collector:
         buffer.extend(batch)
-        for _ in range(options.updates_per_batch if len(buffer) >= options.random_frames else 0):
+        for update in range(options.updates_per_batch):
             sample = buffer.sample(options.batch_size)
-            critic_loss, actor_loss = loss.value_loss(sample)[0], loss.actor_loss(sample)[0]
-            (critic_loss + actor_loss).backward()
+            loss.value_loss(sample)[0].backward()
+            # The actor learns half as often, and not before the critic has something to teach.
+            if update % 2 == 0 and len(buffer) >= options.random_frames:
+                loss.actor_loss(sample)[0].backward()
             optimizer.step()
             optimizer.zero_grad()
             targets.step()

@@ -57,6 +57,9 @@ class Worker(DeviceCollector):
             env = env.append_transform(transform)
         super().__init__(env, **{**kwargs, "track_traj_ids": False})
 
+    def __repr__(self) -> str:
+        return "Worker"  # Ray starts each line that an actor prints with this.
+
     def ready(self) -> None:
         """Answer, which shows that the env has been built."""
 
