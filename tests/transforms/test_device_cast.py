@@ -34,10 +34,13 @@ def test_counters_on_both_sides_give_the_data_of_an_env_without_a_cast(accelerat
     assert_same(found, data(), tolerance=1e-6)
 
 
-def test_state_is_put_on_its_side_however_the_transform_arrives(accelerator):
+@pytest.mark.parametrize("nested", [False, True])
+def test_state_is_put_on_its_side_however_the_transform_arrives(accelerator, nested):
     norms = [stock.ObservationNorm(torch.zeros(3), torch.ones(3), ["observation"]) for _ in range(4)]
-    env = TransformedEnv(GymEnv("Pendulum-v1"), Compose(norms[0], dk.DeviceCast(accelerator), norms[1]))
-    env.insert_transform(0, norms[2]).append_transform(norms[3])
+    cast = Compose(dk.DeviceCast(accelerator)) if nested else dk.DeviceCast(accelerator)
+    env = TransformedEnv(GymEnv("Pendulum-v1"), Compose(norms[0], cast, norms[1]))
+    env.append_transform(norms[3]).insert_transform(0, norms[2])
+    assert env.observation_spec.device == accelerator
     check_env_specs(env)
     assert [norm.loc.device for norm in norms] == [CPU, accelerator] * 2
 

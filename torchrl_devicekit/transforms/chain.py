@@ -28,14 +28,19 @@ def unnested(transform: Transform) -> Iterator[Transform]:
         yield transform
 
 
+def outermost(transform: Transform) -> Transform:
+    """The outermost Compose around ``transform``, or else itself."""
+    while isinstance(holder := upstream.holder(transform), Transform):
+        transform = holder
+    return transform
+
+
 def neighbours(transform: Transform) -> tuple[EnvBase | None, list[Transform], list[Transform]]:
     """The env that holds ``transform``, if any, and the transforms before and after it."""
-    root = transform
-    while isinstance(holder := upstream.holder(root), Transform):
-        root = holder
+    root = outermost(transform)
     chain = list(unnested(root))
     index = next((index for index, other in enumerate(chain) if other is transform), len(chain))
-    return holder, chain[:index], chain[index + 1 :]
+    return upstream.holder(root), chain[:index], chain[index + 1 :]
 
 
 def from_parent(transform: Transform, derive: Callable[[EnvBase], T]) -> T | None:

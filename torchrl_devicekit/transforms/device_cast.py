@@ -11,6 +11,7 @@ import torch
 import torchrl.envs as stock
 from tensordict import TensorDictBase
 from tensordict.nn import dispatch
+from torch import nn
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
@@ -20,7 +21,16 @@ from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.flat import as_path
 from torchrl_devicekit.specs import move_spec
 from torchrl_devicekit.transfer import Mirror, move, move_tensordict, require_dtype
-from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, narrowed, neighbours, place, require_keys
+from torchrl_devicekit.transforms.chain import (
+    from_parent,
+    leaf_specs,
+    narrowed,
+    neighbours,
+    outermost,
+    place,
+    require_keys,
+    unnested,
+)
 
 # Classes known to read nothing from a step's input but what their specs declare.
 _PACKAGE = __name__.split(".")[0]
@@ -85,7 +95,6 @@ class DeviceCast(stock.DeviceCastTransform):
         self.epoch = object()
         self.mirror = Mirror()
         self._input: TensorDictBase | None = None
-        self._placed = False
 
     def clone(self) -> DeviceCast:
         """A copy that belongs to no env."""
@@ -97,11 +106,13 @@ class DeviceCast(stock.DeviceCastTransform):
         """Join a Compose or an env. TorchRL has just put all its transforms on the base env's device."""
         super().set_container(container)
         self.empty_cache()
+        root = outermost(self)
+        if isinstance(root, stock.Compose) and type(root.transforms) is nn.ModuleList:
+            root.transforms = _Chain(root.transforms)
         self.place_state()
 
     def place_state(self) -> None:
         """Put the state of the transforms before this one on the env's device, and of those after it on its own."""
-        self._placed = True
         env, before, after = neighbours(self)
         if env is None or not self.whole:
             return
@@ -161,12 +172,6 @@ class DeviceCast(stock.DeviceCastTransform):
             self._hand_across(tensordict, with_additions=False)
         return self._call(tensordict_reset)
 
-    def transform_env_batch_size(self, batch_size: torch.Size) -> torch.Size:
-        """Leave it as it is. An env asks before nearly anything else, so new transforms find their side in time."""
-        if not self._placed:
-            self.place_state()
-        return batch_size
-
     def transform_input_spec(self, input_spec: Composite) -> Composite:
         """Move the specs of actions and state."""
         moved = self._move_spec(input_spec, "in_keys_inv")
@@ -186,8 +191,6 @@ class DeviceCast(stock.DeviceCastTransform):
         return f"DeviceCast(device={self.device}, orig_device={self.orig_device}{keys})"
 
     def _move_spec(self, spec: Composite, argument: str) -> Composite | None:
-        if not self._placed:
-            self.place_state()
         if self.whole:
             return move_spec(spec, self.device)
         groups = [group for group in spec.values() if group is not None]
@@ -198,7 +201,7 @@ class DeviceCast(stock.DeviceCastTransform):
         return None
 
     def _find_sides(self, parent: EnvBase) -> _Sides:
-        self.place_state()  # A stock env's insert_transform puts the newcomer on the outer device.
+        self.place_state()
         _, before, after = neighbours(self)
         outputs, wanted = leaf_specs(parent.full_observation_spec), None
         if all(map(_is_self_contained, (parent.base_env, *before))):
@@ -223,6 +226,20 @@ class DeviceCast(stock.DeviceCastTransform):
         tensordict.clear_device_()
         tensordict.update(entries)
         upstream.declare_device(tensordict, self.device)
+
+
+class _Chain(nn.ModuleList):
+    """The list in a Compose that holds a cast.
+
+    A stock env puts an inserted transform on the outer device, whatever its side, and tells no other transform.
+    """
+
+    def insert(self, index: int, module: nn.Module) -> None:
+        super().insert(index, module)
+        for part in self:
+            for transform in unnested(part):
+                if isinstance(transform, DeviceCast):
+                    transform.place_state()
 
 
 def _keeps_device(transform: Transform) -> bool:
