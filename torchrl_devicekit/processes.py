@@ -62,12 +62,7 @@ class Processes:
             answers = self._pool.step_wait()[-1]["answer"]
             return {index: _open(index, answers[index]) for index in arguments}
         except (EOFError, ConnectionError) as error:
-            dead = multiprocessing.connection.wait([process.sentinel for process in self._pool.processes], 1)
-            names = [
-                f"Worker {index} (pid {process.pid}, exit code {process.exitcode})"
-                for index, process in enumerate(self._pool.processes)
-                if process.sentinel in dead and process.join(1) is None
-            ]
+            names = self._name_the_dead()
             self._kill()
             raise WorkerError(
                 f"{', '.join(names) or 'A worker'} died without an answer. It crashed or was killed; "
@@ -95,6 +90,15 @@ class Processes:
             if ready & sentinels or not (ready or all(process.is_alive() for process in self._pool.processes)):
                 raise EOFError
             waiting -= ready
+
+    def _name_the_dead(self) -> list[str]:
+        ended = multiprocessing.connection.wait([process.sentinel for process in self._pool.processes], 1)
+        names = []
+        for index, process in enumerate(self._pool.processes):
+            if process.sentinel in ended:
+                process.join(1)  # The sentinel closes a moment before the exit code is there.
+                names.append(f"Worker {index} (pid {process.pid}, exit code {process.exitcode})")
+        return names
 
     def _kill(self) -> None:
         for process in self._pool.processes:
@@ -144,7 +148,7 @@ def _open(index: int, answer: bytes) -> Any:
     return value
 
 
-def _stop(pool: AsyncVectorEnv[Any, Any, Any]) -> None:
+def _stop(pool: AsyncVectorEnv) -> None:
     """The pool's own ``close`` raises or hangs if a worker is dead or stuck."""
     pool.closed = True
     pipes = [pipe for pipe in pool.parent_pipes if pipe is not None]

@@ -1,5 +1,7 @@
 """Every env of the zoo stores what a plain Gymnasium loop sees, on every device and on both paths."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -34,7 +36,9 @@ def assert_carried(name, device, categorical):
         plain.assert_replays(fresh, data, 3, categorical=categorical, info_keys=zoo.INFO_KEYS.get(name, ()))
         for ours, theirs in zip(plain.members(env.gym_env), fresh, strict=True):
             np.testing.assert_equal(ours.actions, theirs.actions)
-    check_env_specs(make(name, device, categorical))
+    # A NaN is stored as it is, and it lies outside the Box that this env declares.
+    with pytest.raises(AssertionError, match="spec check failed") if name == "nan_obs" else nullcontext():
+        check_env_specs(make(name, device, categorical))
 
 
 @pytest.mark.parametrize(("name", "categorical"), CASES)

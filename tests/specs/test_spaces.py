@@ -9,6 +9,8 @@ from torchrl.data import Categorical, Composite, MultiCategorical, MultiOneHot, 
 import torchrl_devicekit as dk
 from tests.zoo import F64_MAX, box
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 F32_MAX = float(np.finfo(np.float32).max)
 BOXES = {
     "tenth": box(np.float64, -0.1, 0.1),

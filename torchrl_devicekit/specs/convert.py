@@ -17,6 +17,8 @@ from torchrl_devicekit.specs.box import bounds, box_spec, is_box
 from torchrl_devicekit.transfer import require_dtype
 
 _OUTPUTS = {"full_observation_spec", "full_reward_spec", "full_state_spec"}
+# Not a Python float, which NumPy would cast to the float16 that it is compared with, and overflow.
+_REACH = np.float64(FLOAT32_MAX)
 
 
 def safe_spec(spec: TensorSpec, device: DeviceLike) -> TensorSpec:
@@ -86,7 +88,7 @@ def retype(leaf: TensorSpec, dtype: torch.dtype, key: Key, *, inward: bool) -> T
         return Unbounded(leaf.shape, device=leaf.device, dtype=dtype, domain=leaf.domain)
     low, high = bounds(leaf)
     if dtype == torch.float32:
-        if inward and (beyond := (low > FLOAT32_MAX) | (high < -FLOAT32_MAX)).any():
+        if inward and (beyond := (low > _REACH) | (high < -_REACH)).any():
             raise DeviceKitError(
                 f"{key!r} starts at {locate(low, beyond)}, so no float32 lies within its bounds. Rescale it in the env."
             )
