@@ -1,5 +1,7 @@
 """Envs, transforms and policies with one planted fault each, as users write them."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform, TransformedEnv
 
 from tests.zoo import ZooEnv, box
+from torchrl_devicekit import make_env
 
 
 class Walk(EnvBase):
@@ -58,7 +61,7 @@ class LateMask(Transform):
 
     def _apply_transform(self, observation):
         self.calls += 1
-        return observation * self.mask if self.calls > 15 else observation  # The fault.
+        return observation * self.mask if self.calls > 15 else observation  # The late fault.
 
 
 class HalveInPlace(Transform):
@@ -99,6 +102,31 @@ class Everything(gymnasium.Env):
         self.state[:] = np.sin(self.t)
         observation = {"huge": np.full(3, 1e39), "state": self.state, "late": np.full(3, self.t // 5, np.float32)}
         return observation, float("nan") if self.t > 8 else 0.0, False, False, {}
+
+
+def spoil_an_upload(transform, observation):
+    source = torch.ones(3)
+    gain = source.to(observation.device, non_blocking=True)  # The spoiled upload.
+    source.zero_()
+    return observation * gain
+
+
+def line(text):
+    """The location of the one line in this file that holds ``text``."""
+    (number,) = (n for n, source in enumerate(Path(__file__).read_text().splitlines(), 1) if text in source)
+    return f"{__file__}:{number}"
+
+
+def summary(report):
+    return {(finding.severity, finding.code, finding.key, finding.transform) for finding in report.findings}
+
+
+def carried(*on_device, env=ZooEnv, device="mps", **options):
+    """``make_env`` with transforms on the device side."""
+    made = make_env(env, device=device, **options)
+    for transform in on_device:
+        made.append_transform(transform)
+    return made
 
 
 def wrapped(env, device="cpu"):

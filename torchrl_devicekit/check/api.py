@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import gymnasium
@@ -121,16 +122,26 @@ class _Check:
         return crashes
 
     def _collect(self, env: EnvBase, policy: Any, bare: bool) -> None:
+        moves = is_host(env.device) and not is_host(self.device)
+        crash = self._try_collector(env, policy, bare)
+        if crash and moves:
+            # State that the first run made on the host may be to blame, and a user's Collector gets a new env.
+            with contextlib.suppress(Exception, SystemExit):
+                env = self.subject.build(self.device)
+                crash = self._try_collector(env, policy, bare)
+        if crash is None:
+            with self._stage(self.journal.when):
+                static.check_state(self.journal, env, self.device)
+        elif isinstance(env, DeviceEnv) or not explain_move(self.journal, env, crash):
+            explain(self.journal, self.device, crash)
+
+    def _try_collector(self, env: EnvBase, policy: Any, bare: bool) -> Crash | None:
         self.journal.when = f"under Collector(device={self.device.type!r})"
         try:
             Driver(self.journal, env, Actor(env, self.device, policy), bare).collect(self.steps, self.device)
         except (Exception, SystemExit) as error:
-            crash = Crash(error)
-            if isinstance(env, DeviceEnv) or not explain_move(self.journal, env, crash):
-                explain(self.journal, self.device, crash)
-        else:
-            with self._stage(self.journal.when):
-                static.check_state(self.journal, env, self.device)
+            return Crash(error)
+        return None
 
     def _look_underneath(self, env: Any) -> None:
         if isinstance(env, gymnasium.Env):

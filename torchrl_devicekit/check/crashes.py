@@ -28,9 +28,14 @@ _MIXED = re.compile(
     r"|is on cpu but|Input type \(.*\) and weight type|device type for generator|Passed CPU tensor to MPS",
 )
 _ABSENT = re.compile(r"not compiled with \w+ enabled|not linked with support|no NVIDIA driver|' is not available")
+_UNLOADED = re.compile(r'loading state_dict.*transforms\.\d+\.(loc|scale)", whose dimensions .*Size\(\[0\]\)')
 # Findings about a value, which also say why the package then refused it.
 _VALUE_CODES = ("dtype-mismatch", "shape-mismatch", "key-mismatch", "out-of-bounds", "overflow", "illegal-action")
 _USE_OURS = "Use make_env, or torchrl_devicekit.DeviceCast in place of the stock cast."
+_NAME_THE_DEVICE = (
+    "The stock DeviceCastTransform does not send inputs back to an env without a device. "
+    "Pass device='cpu' to the base env, or use make_env."
+)
 
 
 class Crash:
@@ -51,6 +56,14 @@ class Crash:
         self.transform = self.doer if isinstance(self.doer, Transform) else None
         self.gym_env = next((env for o in self.owners if isinstance(o, EnvBase) and (env := held_gym_env(o))), None)
         self.resetting = any(name in ("_reset", "reset") for name in self.functions)
+
+    @property
+    def by_user(self) -> bool:
+        """Whether the user's code did the work that failed, and did not just put TorchRL's parts together."""
+        for entry in users_frames(self.stack)[:1]:
+            depth = self.stack.index(entry)
+            return not any(isinstance(owner, (Transform, EnvBase)) for owner in self.owners[:depth])
+        return False
 
     def values(self, name: str | None = None) -> Iterator[Any]:
         """The frames' variables, innermost first, out to the innermost transform or env."""
@@ -123,7 +136,7 @@ def explain(journal: Journal, device: torch.device, crash: Crash) -> None:
             add("unsupported-dtype", key, "a dtype that TorchRL's wrapper knows", fix)
     elif isinstance(crash.error, DeviceKitError):
         _explain_refusal(journal, crash)
-    elif isinstance(crash.transform, ObservationNorm) and not crash.transform.initialized:
+    elif (isinstance(crash.transform, ObservationNorm) and not crash.transform.initialized) or _UNLOADED.search(text):
         fix = (
             "ObservationNorm needs init_stats on float data before it can step or load a state. "
             "make_env(normalize_obs=True) needs neither."
@@ -132,7 +145,12 @@ def explain(journal: Journal, device: torch.device, crash: Crash) -> None:
     elif re.search(r"same dtype|expected (scalar type|m1 and m2)|should be the same", text) and crash.in_policy:
         fix = "Give the policy float32 weights and inputs: make_env narrows floats, but integers need a .float()."
         add("policy-dtype", None, "inputs in the dtype of the policy's weights", fix)
-    elif not (crash.location is None and journal.has(_VALUE_CODES)):
+    elif "rand_action method from the base env" in text:
+        fix = "Keep one flat TransformedEnv, with append_transform, or sample from env.full_action_spec."
+        add("crash", None, "random actions in the outer env's spec", fix, crash.found.partition(" To call")[0])
+    elif isinstance(crash.error, KeyError) and crash.key() and journal.has(["unknown-key"], crash.key(), None):
+        add("unknown-key", crash.key(), "a key that the env has", static.CORRECT_THE_KEY)
+    elif not (crash.location is None and journal.has(_VALUE_CODES)) and not journal.just_found("illegal-action"):
         whose = "policy" if crash.in_policy else "env"
         fix = f"Correct the {whose} at that line." if crash.location else f"Correct how the {whose} is built."
         add("crash", crash.key(), f"no exception from the {whose}", fix)
@@ -141,15 +159,15 @@ def explain(journal: Journal, device: torch.device, crash: Crash) -> None:
 def explain_move(journal: Journal, env: EnvBase, crash: Crash) -> bool:
     """Report a crash that comes of ``.to()`` taking an env's host side along. Return whether it was one."""
     base, chain = peel(env)
-    if not isinstance(env, TransformedEnv) or not any(isinstance(transform, CASTS) for transform in chain):
+    if crash.in_policy or not isinstance(env, TransformedEnv) or not any(isinstance(transform, CASTS) for transform in chain):
         return False
-    wide = "float64" in crash.text and "to" in crash.functions and not journal.has(["float64"])
+    wide = "float64" in crash.text and not crash.by_user and not journal.has(["float64"])
     if not wide and not any(map(is_crossing, chain)) and not isinstance(crash.error, DeviceKitError):
         return False
     keys = _float64_keys(crash) if wide else []
     journal.add(
         "moved-env",
-        keys[0] if keys else None,
+        keys[0] if keys else crash.key(),
         f"env.to(device) moved {type(base).__name__} and every transform off the host. {crash.found}",
         "an env that survives .to(), which a Collector calls for device=, env_device= or max_frames_per_traj=",
         "Build the env with make_env, whose .to() leaves the host side alone, or pass none of those arguments.",
@@ -163,10 +181,10 @@ def _explain_float64(journal: Journal, crash: Crash) -> None:
     fix = static.NARROW_FIRST
     if crash.in_policy:
         fix = "Keep the policy's weights and constants in float32."
-    elif (
-        crash.location and crash.owners[[f for f, _ in crash.stack].index(users_frames(crash.stack)[0][0])] is not None
-    ):
+    elif crash.by_user:
         fix = "Convert it to float32 before it reaches the device. NumPy's arrays are float64 unless told otherwise."
+    elif _skips_inverse_cast(crash):
+        fix = _NAME_THE_DEVICE
     elif crash.resetting and crash.doer is not None and crash.transform is None and crash.doer.batch_size:
         fix = "A partial reset of a stock batch pulls its float64 onto the device. Use make_env(env, num_envs=N)."
     elif "to" in crash.functions and "__init__" in crash.functions and isinstance(crash.doer, EnvBase):
@@ -241,16 +259,29 @@ def _explain_mixed(crash: Crash) -> tuple[Key | None, str, str]:
         return "_reset", expected, _USE_OURS
     if name is not None and not stock_after:
         return name, "state on the device of its data", static.misplaced_state_fix(registered and transform is not None)
-    if casts and any(cast.orig_device is None for cast in casts) and peel(outer[0])[0].device is None:
-        expected = (
-            "inputs on the host: the stock DeviceCastTransform does not cast them back for an env without a device"
-        )
-        return crash.key(), expected, "Pass device='cpu' to the base env, or use make_env."
-    if stock_before and crash.location is None:
+    if _skips_inverse_cast(crash):
+        return crash.key(), "inputs on the host", _NAME_THE_DEVICE
+    for state, tensor, kept in state_of(transform) if stock_before or stock_after else ():
+        if kept and tensor.ndim and tensor.is_cpu == bool(stock_before):
+            return state, "state on the device of its data", static.misplaced_state_fix(registered=True)
+    if stock_before and not crash.by_user:
         expected = "its input on the device: after a stock DeviceCastTransform, a transform gets the host's copy"
         return crash.key(), expected, _USE_OURS
     fix = "Create new tensors on the data's device, as torch.zeros_like(x) or device=x.device do."
+    if not crash.by_user and crash.doer is not None:
+        fix = (
+            f"{type(crash.doer).__name__} holds something that .to() does not move. "
+            "Keep it on the host, as make_env(env, transforms=[...]) does."
+        )
     return crash.key(), "all operands on one device", fix
+
+
+def _skips_inverse_cast(crash: Crash) -> bool:
+    """Whether a step failed in an env whose stock cast leaves its inputs on the device."""
+    envs = [peel(owner) for owner in crash.owners if isinstance(owner, TransformedEnv)]
+    return "_step" in crash.functions and any(
+        base.device is None and any(map(_is_stock_crossing, chain)) for base, chain in envs
+    )
 
 
 def _is_stock_crossing(transform: Transform) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase
+from torchrl.envs import AutoResetTransform, EnvBase, VecGymEnvTransform
 
 from torchrl_devicekit.check import fidelity
 from torchrl_devicekit.check.anatomy import branches, peel, tensors
@@ -27,6 +27,8 @@ from torchrl_devicekit.flat import as_path
 #: While no episode has ended, stepping goes on to this many times ``steps``.
 PATIENCE = 5
 _AFTER_RESET = 3
+# These stand over simulators that reset themselves, and cannot end an episode on request.
+_SELF_RESETTING = (AutoResetTransform, VecGymEnvTransform)
 
 
 class Driver:
@@ -111,11 +113,10 @@ class Driver:
                 yield
             finally:
                 stack.close()
-                stage, self.journal.when = self.journal.when, when
-                for branch, tap in tapped:
-                    fidelity.check_emitted(self.journal, branch, tap, self.trail, self._stored)
-                    fidelity.check_stored(self.journal, branch, tap, self.trail, self._stored)
-                self.journal.when = stage
+                with self.journal.at(when):
+                    for branch, tap in tapped:
+                        fidelity.check_emitted(self.journal, branch, tap, self.trail, self._stored)
+                        fidelity.check_stored(self.journal, branch, tap, self.trail, self._stored)
 
     def _step(
         self, rules: DataRules, state: TensorDictBase, seen: Arrays, kept: list[Any]
@@ -145,6 +146,8 @@ class Driver:
 
     def _force_reset(self, state: TensorDictBase) -> TensorDictBase:
         """End the first env's episode, as its own flags would."""
+        if any(isinstance(transform, _SELF_RESETTING) for branch in branches(self.env) for transform in branch.chain):
+            return self.env.reset()
         state = state.copy()
         for key in self.env.done_keys:
             flag = torch.zeros_like(state.get(key))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from torchrl_devicekit.check.locate import definition
 from torchrl_devicekit.check.report import Finding, Severity
@@ -20,6 +21,7 @@ class Journal:
         self.episodes = 0
         self.notes: list[str] = []
         self._findings: dict[tuple[object, ...], Finding] = {}
+        self._last_seen: dict[str, str] = {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -39,6 +41,7 @@ class Journal:
         location: str | None = None,
     ) -> None:
         """Record a finding, unless one as severe is there for the same code, key and transform."""
+        self._last_seen[code] = self.when
         name = None if transform is None else type(transform).__name__
         identity = (code, key, name, location if key is None else None)
         known = self._findings.get(identity)
@@ -52,6 +55,19 @@ class Journal:
             finding.code in codes and key in (None, finding.key) and severity in (None, finding.severity)
             for finding in self._findings.values()
         )
+
+    def just_found(self, code: str) -> bool:
+        """Whether a fault with ``code`` has shown at this very point of the check."""
+        return self._last_seen.get(code) == self.when
+
+    @contextlib.contextmanager
+    def at(self, when: str) -> Iterator[None]:
+        """Date the block's findings ``when``, and then go back to the point that the check had reached."""
+        reached, self.when = self.when, when
+        try:
+            yield
+        finally:
+            self.when = reached
 
     def note(self, text: str) -> None:
         """Record something that is no fault."""

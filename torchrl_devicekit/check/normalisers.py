@@ -33,6 +33,10 @@ class NormaliserRules:
 
     def finish(self, chain: list[Transform]) -> None:
         """Report what the run has shown."""
+        with self.journal.at("in the steps taken"):
+            self._finish(chain)
+
+    def _finish(self, chain: list[Transform]) -> None:
         for (transform, key), pairs in self._seen.items():
             if len(pairs) >= _LEAST_STEPS:
                 self._check_spread(transform, key, *map(np.stack, zip(*pairs, strict=True)))

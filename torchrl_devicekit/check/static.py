@@ -18,6 +18,7 @@ NARROW_FIRST = (
     "Build the env with make_env, which narrows on the host and then moves. "
     "By hand: keep the base env on the CPU, and put a DoubleToFloat without keys before the device cast."
 )
+CORRECT_THE_KEY = "Correct the key, or move the cast after the transform that adds it."
 _DOUBLES = (torch.float64, torch.complex128)
 
 
@@ -127,8 +128,8 @@ def misplaced_state_fix(registered: bool) -> str:
     """How to get a transform's tensor to its data."""
     if registered:
         return (
-            "A stock TransformedEnv puts all transforms on the base env's device, also those after a cast. "
-            "Use make_env(...).append_transform, or torchrl_devicekit.DeviceCast."
+            "A stock TransformedEnv places a transform without regard to which side of the cast it is on. "
+            "Use make_env: its transforms= run on the host, and append_transform adds on the device."
         )
     return "Register it with register_buffer, so that it moves with its module, or create it on the data's device."
 
@@ -140,9 +141,8 @@ def check_keys(journal: Journal, env: EnvBase) -> None:
             known = all_specs(transform.parent)
             for key in (*(transform.in_keys or ()), *(transform.in_keys_inv or ())):
                 if key not in known:
-                    fix = "Correct the key, or move the cast after the transform that adds it."
                     found, expected = "a key that no spec before it has", f"one of {list(known)}"
-                    journal.add("unknown-key", key, found, expected, fix, severity="warning", transform=transform)
+                    journal.add("unknown-key", key, found, expected, CORRECT_THE_KEY, severity="warning", transform=transform)
 
 
 def check_saved_state(journal: Journal, env: EnvBase) -> None:
@@ -152,11 +152,14 @@ def check_saved_state(journal: Journal, env: EnvBase) -> None:
     if not holders:
         return
     saved = [value for value in env.state_dict().values() if isinstance(value, torch.Tensor)]
+    lost: dict[Transform, list[str]] = {}
     for transform, name, tensor in holders:
         if not any(value.shape == tensor.shape and torch.equal(value.cpu(), tensor.cpu()) for value in saved):
-            found, expected = "state that env.state_dict() leaves out", "all state in a checkpoint"
-            fix = "Keep one flat TransformedEnv: use append_transform instead of wrapping it again."
-            journal.add("state-lost", name, found, expected, fix, severity="warning", transform=transform)
+            lost.setdefault(transform, []).append(name)
+    for transform, names in lost.items():
+        found, expected = f"env.state_dict() leaves out {', '.join(names)}", "all state in a checkpoint"
+        fix = "Keep one flat TransformedEnv: use append_transform instead of wrapping it again."
+        journal.add("state-lost", None, found, expected, fix, severity="warning", transform=transform)
 
 
 def _introducer(env: EnvBase, key: Key, dtype: torch.dtype) -> Transform | None:

@@ -111,7 +111,7 @@ class GymTap(Tap):
         for key, value in received.items():
             space = self.spaces[key]
             problem = spaces.outside(space, value) if value.shape == space.shape else None
-            if problem and not self.journal.has(["illegal-action"], key):
+            if problem:
                 fix = "The wrapper or a transform misreads the action space. Build the env with make_env."
                 self.journal.add("illegal-action", key, f"the simulator received {problem[0]}", problem[1], fix)
         return received
