@@ -1,11 +1,11 @@
 """Sound envs of many builds get no finding."""
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import wrappers
 from gymnasium.spaces import Dict, Discrete
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torchrl import envs
 from torchrl.data import Unbounded
 
@@ -48,7 +48,9 @@ SOUND = {
     "stock on the device": lambda: stack(wrapped(ZooEnv(), "mps"), envs.StepCounter(5), envs.RewardSum()),
     "stock without a device": lambda: stack(envs.GymEnv("CartPole-v1"), envs.StepCounter(5), envs.InitTracker()),
     "stock batch": lambda: envs.SerialEnv(2, lambda: wrapped(ZooEnv())),
-    "stock batch that resets itself": lambda: envs.GymWrapper(gymnasium.make_vec("CartPole-v1", 2, "sync")),
+    "stock batch that resets itself": lambda: envs.GymWrapper(
+        SyncVectorEnv([ZooEnv] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    ),
     "Gymnasium's wrappers": lambda: wrappers.FrameStackObservation(wrappers.NormalizeObservation(ZooEnv()), 3),
 }
 

@@ -38,13 +38,20 @@ _NAME_THE_DEVICE = (
 )
 
 
+def _message(error: BaseException) -> str:
+    try:
+        return " ".join(str(error).split())
+    except Exception:
+        return ""
+
+
 class Crash:
     """An exception, with what its frames tell."""
 
     def __init__(self, error: BaseException) -> None:
         self.error, self.stack = error, stack_of(error)
-        self.text = " ".join(f"{error} {error.__cause__ or ''}".split())
-        self.found = f"{type(error).__name__}: {' '.join(str(error).split()):.300}".removesuffix(": ")
+        self.text = " ".join(_message(part) for part in (error, error.__cause__) if part is not None)
+        self.found = f"{type(error).__name__}: {_message(error):.300}".removesuffix(": ")
         self.location = line_of(self.stack)
         self.functions = [frame.f_code.co_name for frame, _ in self.stack]
         self.owners = [frame.f_locals.get("self") for frame, _ in self.stack]
@@ -99,7 +106,13 @@ def reporting(journal: Journal, device: torch.device, when: str) -> Iterator[lis
 
 def explain(journal: Journal, device: torch.device, crash: Crash) -> None:
     """Add the finding that a crash amounts to, unless an earlier one says why it happened."""
+    try:
+        _explain(journal, device, crash)
+    except Exception:  # A crash may leave its objects half built, so that reading them fails too.
+        _explain_plainly(journal, crash, None)
 
+
+def _explain(journal: Journal, device: torch.device, crash: Crash) -> None:
     def add(code: str, key: Key | None, expected: str, fix: str, found: str = crash.found) -> None:
         journal.add(code, key, found, expected, fix, transform=crash.transform, location=crash.location)
 
@@ -148,18 +161,27 @@ def explain(journal: Journal, device: torch.device, crash: Crash) -> None:
     elif "rand_action method from the base env" in text:
         fix = "Keep one flat TransformedEnv, with append_transform, or sample from env.full_action_spec."
         add("crash", None, "random actions in the outer env's spec", fix, crash.found.partition(" To call")[0])
-    elif isinstance(crash.error, KeyError) and crash.key() and journal.has(["unknown-key"], crash.key(), None):
+    elif isinstance(crash.error, KeyError) and isinstance(crash.transform, CASTS):
         add("unknown-key", crash.key(), "a key that the env has", static.CORRECT_THE_KEY)
     elif not (crash.location is None and journal.has(_VALUE_CODES)) and not journal.just_found("illegal-action"):
-        whose = "policy" if crash.in_policy else "env"
-        fix = f"Correct the {whose} at that line." if crash.location else f"Correct how the {whose} is built."
-        add("crash", crash.key(), f"no exception from the {whose}", fix)
+        _explain_plainly(journal, crash, crash.key())
+
+
+def _explain_plainly(journal: Journal, crash: Crash, key: Key | None) -> None:
+    whose = "policy" if crash.in_policy else "env"
+    fix = f"Correct the {whose} at that line." if crash.location else f"Correct how the {whose} is built."
+    expected = f"no exception from the {whose}"
+    journal.add("crash", key, crash.found, expected, fix, transform=crash.transform, location=crash.location)
 
 
 def explain_move(journal: Journal, env: EnvBase, crash: Crash) -> bool:
     """Report a crash that comes of ``.to()`` taking an env's host side along. Return whether it was one."""
     base, chain = peel(env)
-    if crash.in_policy or not isinstance(env, TransformedEnv) or not any(isinstance(transform, CASTS) for transform in chain):
+    if (
+        crash.in_policy
+        or not isinstance(env, TransformedEnv)
+        or not any(isinstance(transform, CASTS) for transform in chain)
+    ):
         return False
     wide = "float64" in crash.text and not crash.by_user and not journal.has(["float64"])
     if not wide and not any(map(is_crossing, chain)) and not isinstance(crash.error, DeviceKitError):
@@ -278,7 +300,7 @@ def _explain_mixed(crash: Crash) -> tuple[Key | None, str, str]:
 
 def _skips_inverse_cast(crash: Crash) -> bool:
     """Whether a step failed in an env whose stock cast leaves its inputs on the device."""
-    envs = [peel(owner) for owner in crash.owners if isinstance(owner, TransformedEnv)]
+    envs = (peel(owner) for owner in crash.owners if isinstance(owner, TransformedEnv))
     return "_step" in crash.functions and any(
         base.device is None and any(map(_is_stock_crossing, chain)) for base, chain in envs
     )
@@ -290,13 +312,13 @@ def _is_stock_crossing(transform: Transform) -> bool:
 
 def _explain_refusal(journal: Journal, crash: Crash) -> None:
     """The package's own errors are a fault and then a fix, and start with the key if there is one."""
-    message = " ".join(str(crash.error).split())
+    message = _message(crash.error)
     key = next(
         (value for value in crash.values("key") if isinstance(value, (str, tuple)) and repr(value) in message), None
     )
     found, _, fix = message.partition(". ")
     found, _, expected = found.partition(", expected ")
-    if key is not None and journal.has([*_VALUE_CODES, "non-finite"], key):
+    if journal.just_found("key-mismatch") or (key is not None and journal.has([*_VALUE_CODES, "non-finite"], key)):
         return
     code = "overflow" if "overflows" in found else "refused"
     expected = expected or ("a value that fits" if code == "overflow" else "an env that torchrl_devicekit can carry")

@@ -41,7 +41,8 @@ class Journal:
         location: str | None = None,
     ) -> None:
         """Record a finding, unless one as severe is there for the same code, key and transform."""
-        self._last_seen[code] = self.when
+        if severity == "error":
+            self._last_seen[code] = self.when
         name = None if transform is None else type(transform).__name__
         identity = (code, key, name, location if key is None else None)
         known = self._findings.get(identity)
@@ -57,7 +58,7 @@ class Journal:
         )
 
     def just_found(self, code: str) -> bool:
-        """Whether a fault with ``code`` has shown at this very point of the check."""
+        """Whether an error with ``code`` has shown at this very point of the check."""
         return self._last_seen.get(code) == self.when
 
     @contextlib.contextmanager

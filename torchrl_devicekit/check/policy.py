@@ -16,6 +16,7 @@ from torchrl_devicekit.check.anatomy import state_of
 from torchrl_devicekit.check.isolation import Target
 from torchrl_devicekit.check.journal import Journal
 from torchrl_devicekit.check.locate import definition
+from torchrl_devicekit.check.subject import BadCall
 from torchrl_devicekit.devices import is_host
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -57,7 +58,10 @@ def prepare(journal: Journal, policy: Any, target: Target, env: EnvBase) -> Any:
     built = builds_policy(policy)
     if built:
         policy = policy()
-        require_policy(policy)
+        if not callable(policy):
+            raise BadCall(
+                DeviceKitError(f"The policy function returned {policy!r:.60}, expected a module or a function.")
+            )
     module = policy if isinstance(policy, nn.Module) else getattr(policy, "__self__", None)
     if not isinstance(module, nn.Module):
         return policy

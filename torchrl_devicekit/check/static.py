@@ -142,7 +142,9 @@ def check_keys(journal: Journal, env: EnvBase) -> None:
             for key in (*(transform.in_keys or ()), *(transform.in_keys_inv or ())):
                 if key not in known:
                     found, expected = "a key that no spec before it has", f"one of {list(known)}"
-                    journal.add("unknown-key", key, found, expected, CORRECT_THE_KEY, severity="warning", transform=transform)
+                    journal.add(
+                        "unknown-key", key, found, expected, CORRECT_THE_KEY, severity="warning", transform=transform
+                    )
 
 
 def check_saved_state(journal: Journal, env: EnvBase) -> None:

@@ -20,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code, which is 2 for bad usage."""
     arguments = _parser().parse_args(argv)
+    arguments.owns_process = argv is None
     try:
         return importlib.import_module(f"{__name__}.{arguments.command}").main(arguments)
     except DeviceKitError as error:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import builtins
 import contextlib
 import linecache
 import os
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -31,15 +31,15 @@ def main(arguments: argparse.Namespace) -> int:
         raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
     from torchrl_devicekit.testing import simulate
 
-    with simulate(arguments.simulate, profile=arguments.profile) as sim, _as_main(argv) as module:
-        code = _execute(source, module)
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread():
-                thread.join()
+    with contextlib.ExitStack() as stack:
+        sim = stack.enter_context(simulate(arguments.simulate, profile=arguments.profile))
+        module = stack.enter_context(_as_main(argv))
         if arguments.profile:
-            sys.stdout.flush()
-            print(_profile(sim), file=sys.stderr)
-    return code
+            stack.callback(_show_profile, sim)
+        if arguments.owns_process:
+            # The script's threads and exit handlers run on after its last line, and they need the device too.
+            atexit.register(stack.pop_all().close)
+        return _execute(source, module)
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ def _entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameTyp
         entry = entry.tb_next
 
 
-def _profile(sim: Simulation) -> str:
+def _show_profile(sim: Simulation) -> None:
     counts, spots = sim.counts, sim.hotspots()
     lines = [
         f"\nTraffic with the simulated {sim.kind} device, workers not included: {counts.uploads} uploads "
@@ -105,4 +105,5 @@ def _profile(sim: Simulation) -> str:
         lines.append(f"{spot.uploads:>9}{spot.downloads:>11}{spot.waits:>9}  {place}  {source:.80}")
     if len(spots) > _HOTSPOTS:
         lines.append(f"and {len(spots) - _HOTSPOTS} quieter lines")
-    return "\n".join(lines)
+    sys.stdout.flush()
+    print("\n".join(lines), file=sys.stderr)
