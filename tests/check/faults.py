@@ -1,5 +1,6 @@
 """Envs, transforms and policies with one planted fault each, as users write them."""
 
+import multiprocessing
 from pathlib import Path
 
 import gymnasium
@@ -109,6 +110,13 @@ def spoil_an_upload(transform, observation):
     gain = source.to(observation.device, non_blocking=True)  # The spoiled upload.
     source.zero_()
     return observation * gain
+
+
+def send_to_a_logger(transform, observation):
+    sender, receiver = multiprocessing.Pipe()
+    with sender, receiver:
+        sender.send(observation)
+    return observation
 
 
 def line(text):

@@ -80,7 +80,7 @@ def test_a_finding_reads_in_full_and_survives_json():
 
 @pytest.mark.parametrize("device", ["mps", "cuda"])
 def test_it_runs_inside_a_simulation_of_either_kind(simulation, device):
-    if device == simulation.kind:
+    if device == simulation.kind or testing.is_present(device):
         assert check_env(carried(device=device), device=device, steps=6).findings == []
     else:
         with pytest.raises(DeviceKitError, match=simulation.kind):

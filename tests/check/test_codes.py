@@ -23,8 +23,10 @@ from tests.check.faults import Apply, Walk, carried, doubles, line, stack, summa
 from tests.zoo import ZOO, Obs, ZooEnv, box
 from torchrl_devicekit import check_env
 from torchrl_devicekit.check import CODES
+from torchrl_devicekit.testing import is_present
 
 OBS = "observation"
+SIMULATED_ONLY = pytest.mark.skipif(is_present("mps"), reason="Hardware does not report a spoiled upload.")
 
 
 def applying(function):
@@ -60,7 +62,7 @@ PLANTED = {
     "wrong-device": plant(lambda: carried(faults.LateMask()), "mask", "LateMask"),
     "numpy-on-device": plant(applying(lambda _, x: torch.as_tensor(np.tanh(x.numpy()))), OBS, "Apply"),
     "moved-env": plant(lambda: stack(doubles(), DoubleToFloat(), DeviceCastTransform("mps", "cpu")), "action"),
-    "unshareable": plant(lambda: Walk("mps", emit=lambda _, x: x.clone().share_memory_())),
+    "unshareable": plant(applying(faults.send_to_a_logger)),
     "unsafe-copy": plant(applying(faults.spoil_an_upload)),
     "policy-device": plant(ZooEnv, "0.weight", policy=lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh())),
     "dtype-mismatch": plant(applying(lambda _, x: x.half()), OBS, "Apply"),
@@ -93,7 +95,7 @@ def test_no_rule_uses_a_code_that_is_not_listed():
     assert set(re.findall(r'(?:add|Misfit)\(\s*"([\w-]+)"', sources)) <= set(CODES)
 
 
-@pytest.mark.parametrize("code", PLANTED)
+@pytest.mark.parametrize("code", [pytest.param(c, marks=[SIMULATED_ONLY] * (c == "unsafe-copy")) for c in PLANTED])
 def test_a_planted_fault_gets_its_code_and_no_other(code):
     env, options, severity, key, transform = PLANTED[code]
     report = check_env(env, **{"steps": 20, **options})
@@ -106,7 +108,7 @@ def test_a_planted_fault_gets_its_code_and_no_other(code):
     ("env", "source"),
     [
         (PLANTED["wrong-device"][0], "# The late fault."),
-        (PLANTED["unsafe-copy"][0], "# The spoiled upload."),
+        pytest.param(PLANTED["unsafe-copy"][0], "# The spoiled upload.", marks=SIMULATED_ONLY),
         (PLANTED["action-mutated"][0], "def _inv_apply_transform"),
         (PLANTED["reused-buffer"][0], "def _step"),
         (faults.Breaks, "raise ZeroDivisionError"),

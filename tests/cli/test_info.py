@@ -7,7 +7,6 @@ from importlib import metadata
 import pytest
 
 from torchrl_devicekit import __version__
-from torchrl_devicekit.testing import simulate
 
 
 def rows(text):
@@ -24,10 +23,10 @@ def test_info_gives_versions_and_obeys_the_variable(devicekit, monkeypatch):
     assert "float64" in shown["dtypes"].split()
 
 
-def test_info_on_a_mac_says_what_mps_lacks(devicekit, monkeypatch):
+@pytest.mark.parametrize("simulation", ["mps"], indirect=True)
+def test_info_on_a_mac_says_what_mps_lacks(simulation, devicekit, monkeypatch):
     monkeypatch.delenv("TORCHRL_DEVICEKIT_DEVICE", raising=False)
-    with simulate("mps"):
-        shown = rows(devicekit("info")[1])
+    shown = rows(devicekit("info")[1])
     assert shown["device"].startswith("mps") and "first available" in shown["device"]
     assert "float64" in shown["lacks"].split()
     assert "float64" not in shown["dtypes"].split()
