@@ -1,4 +1,4 @@
-"""Box specs whose ``rand()`` is finite whatever their bounds."""
+"""Box specs whose ``rand()`` is finite and varied whatever their bounds."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torchrl
 from torchrl.data import Bounded, BoundedContinuous, TensorSpec, Unbounded
+from torchrl.data.tensor_specs import BoundedDiscrete
 
 from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, to_array
+from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, to_action, to_array
+
+_STOCK_SAMPLES_INTEGERS = torch.torch_version.TorchVersion(torchrl.__version__) >= (0, 15)
 
 
 class _KeepClass(type(Bounded)):  # type: ignore[misc]
@@ -42,6 +46,22 @@ class OpenBounded(BoundedContinuous, metaclass=_KeepClass):
         return OpenBounded(moved.space.low, moved.space.high, moved.shape, moved.device, moved.dtype)
 
 
+class IntegerBounded(BoundedDiscrete, metaclass=_KeepClass):
+    """An integer ``Bounded`` for TorchRL before 0.15, whose ``rand()`` overflows and never gives the upper bound."""
+
+    def rand(self, shape: Sequence[int] | None = None) -> torch.Tensor:
+        low, high = bounds(self)
+        uniform = torch.rand((*(shape or ()), *low.shape), dtype=torch.float64, device=HOST).numpy()
+        value = np.asarray((low - 0.5) * (1 - uniform) + (high + 0.5) * uniform)
+        return torch.from_numpy(to_action(value, low, high, "the sample")).to(self.device)
+
+    def to(self, dest: Any) -> TensorSpec:
+        moved = super().to(dest)
+        if moved is self or moved.dtype.is_floating_point:
+            return moved
+        return IntegerBounded(moved.space.low, moved.space.high, moved.shape, moved.device, moved.dtype)
+
+
 def box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
     """The host spec for these bounds, which ``dtype`` must be able to hold."""
     kind = Bounded
@@ -54,6 +74,8 @@ def box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dtype) 
             return Unbounded(torch.Size(shape), device=HOST, dtype=dtype)
         if not (high / 2 - low / 2 <= torch.finfo(dtype).max / 2).all():
             kind = OpenBounded
+    elif not dtype.is_complex and not _STOCK_SAMPLES_INTEGERS:
+        kind = IntegerBounded
     low_tensor, high_tensor = (torch.from_numpy(np.array(bound)).to(dtype) for bound in (low, high))
     return kind(low_tensor, high_tensor, shape=torch.Size(shape), device=HOST, dtype=dtype)
 
