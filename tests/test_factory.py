@@ -12,11 +12,9 @@ from torchrl.envs import Compose, GymEnv, SerialEnv, TransformedEnv, check_env_s
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
-from tests.runs import assert_on, assert_same, collect, counting_policy, roll
+from tests.runs import MPS_ONLY, assert_on, assert_same, collect, counting_policy, roll
 from tests.torchrl_envs import Walk
 from torchrl_devicekit import testing
-
-MPS_ONLY = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 def test_it_picks_the_accelerator_and_returns_a_transformed_env(accelerator):

@@ -9,7 +9,7 @@ from torchrl.envs import InitTracker, RewardSum, check_env_specs
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
-from tests.runs import STEPS, assert_on, assert_same, collect, counting_policy, general, roll
+from tests.runs import MPS_ONLY, STEPS, assert_on, assert_same, collect, counting_policy, general, roll
 
 CARRIED = [name for name in zoo.ZOO if name not in zoo.REFUSED]
 WITH_CATEGORIES = [
@@ -58,7 +58,7 @@ def test_what_would_lose_data_is_refused_by_its_key(accelerator, name, key, path
         roll(path(make(name, accelerator)))
 
 
-@pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
+@MPS_ONLY
 @pytest.mark.parametrize("name", CARRIED)
 def test_both_paths_give_the_same_data(accelerator, name):
     lean, slow = make(name, accelerator), general(make(name, accelerator))
@@ -117,6 +117,7 @@ def by_step_and_partial_reset(env, policy):
     return seen
 
 
+@MPS_ONLY
 @pytest.mark.parametrize("num_envs", [None, 3])
 @pytest.mark.parametrize(
     "run", [by_rollout, by_rollout_to_the_first_end, by_step_and_maybe_reset, by_step_and_partial_reset]

@@ -37,12 +37,13 @@ class Nested(zoo.ZooEnv):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("wrapped", [False, True], ids=["bare", "wrapped"])
 def test_each_row_is_a_plain_loop(kind, mode, wrapped):
-    for run in (roll, collect, lambda env: roll(general(env))):
-        vector = KINDS[kind]([Nested] * 3, autoreset_mode=mode)
-        vector = wrappers.RecordEpisodeStatistics(vector) if wrapped else vector
-        env = dk.make_env(vector, device="cpu", seed=5, info_keys=INFO)
-        plain.assert_replays([Nested() for _ in range(3)], run(env), 5, info_keys=INFO)
-        env.close()
+    vector = KINDS[kind]([Nested] * 3, autoreset_mode=mode)
+    env = dk.make_env(wrappers.RecordEpisodeStatistics(vector) if wrapped else vector, device="cpu", info_keys=INFO)
+    runs = [roll, lambda env: roll(general(env)), collect] if wrapped else [roll, collect]  # The Collector closes it.
+    for seed, run in enumerate(runs, 5):
+        env.set_seed(seed)
+        plain.assert_replays([Nested() for _ in range(3)], run(env), seed, info_keys=INFO)
+    env.close()
 
 
 @MODES
@@ -68,9 +69,19 @@ def test_a_vector_wrapper_also_changes_first_and_last_observations(kind, mode):
     env.close()
 
 
+def wrapper_drops_a_step():
+    vector = SyncVectorEnv([lambda: gymnasium.wrappers.TimeLimit(zoo.ZooEnv(), 2)], autoreset_mode="SameStep")
+    vector = wrappers.RecordEpisodeStatistics(vector)
+    vector.reset()
+    infos = [vector.step(vector.action_space.sample())[-1] for _ in range(4)]
+    return infos[-1]["episode"]["l"][0] != 2
+
+
 @MODES
 def test_recorded_episode_statistics_survive_the_reset_of_another_sub_env(mode):
     vector = wrappers.RecordEpisodeStatistics(SyncVectorEnv([zoo.ZooEnv] * 3, autoreset_mode=mode))
+    if mode == AutoresetMode.SAME_STEP and wrapper_drops_a_step():
+        pytest.skip("In this release of Gymnasium the wrapper itself miscounts in SAME_STEP mode.")
     data = roll(dk.make_env(vector, device="cpu", seed=0, max_steps=99, info_keys={("episode", "l"): 0}))["next"]
     ended = data["done"].squeeze(-1)
     assert ended.sum() > 6

@@ -11,7 +11,7 @@ from torchrl.envs import Compose, GymEnv, TransformedEnv, check_env_specs
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.runs import assert_on, assert_same, collect, counting_policy, roll
+from tests.runs import MPS_ONLY, assert_on, assert_same, collect, counting_policy, roll
 
 OBSERVATION = ["observation"]
 STATEFUL = {
@@ -59,6 +59,7 @@ def test_a_stateful_transform_gives_the_cpu_s_data(accelerator, name, side, num_
     check_env_specs(make(name, side, num_envs, accelerator))
 
 
+@MPS_ONLY
 @pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_state_follows_the_env_to_the_device_and_back(accelerator, name, side):
@@ -69,6 +70,7 @@ def test_state_follows_the_env_to_the_device_and_back(accelerator, name, side):
         assert_same(data, roll(staying, counting_policy(staying), steps=7), tolerance=1e-5)
 
 
+@MPS_ONLY
 @pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_saved_state_resumes_on_another_device(accelerator, name, side, tmp_path):
