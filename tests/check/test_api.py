@@ -197,3 +197,22 @@ def test_a_policys_unregistered_tensor_is_named_and_the_env_is_still_checked():
 def test_a_float_policy_that_is_given_bytes_is_reported():
     report = check_env(lambda: ZooEnv(faults.box(np.uint8, 0, 255)), policy=lambda: actor().to("mps"), steps=6)
     assert [finding.code for finding in report.findings] == ["policy-dtype"]
+
+
+def test_a_policy_whose_action_stops_the_env_is_blamed_at_its_own_line():
+    def policy():
+        return nn.Linear(3, 5).to("mps")
+
+    report = check_env(lambda: carried(Apply(lambda self, x: x * 9 if self.calls > 3 else x)), policy=policy, steps=6)
+    assert [finding.code for finding in report.findings] == ["illegal-action", "out-of-bounds"]
+    assert report.findings[0].location == f"{__file__}:{policy.__code__.co_firstlineno}"
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+def test_an_env_of_the_old_gym_api_gets_one_finding_at_that_method(method):
+    def old(self, *args, **kwargs):
+        return getattr(ZooEnv, method)(self, *args, **kwargs)[:-1]
+
+    (finding,) = check_env(type("Old", (ZooEnv,), {method: old}), steps=6).findings
+    assert (finding.code, finding.location) == ("refused", f"{__file__}:{old.__code__.co_firstlineno}")
+    assert "info)" in finding.expected

@@ -62,7 +62,7 @@ PLANTED = {
     "wrong-device": plant(lambda: carried(faults.LateMask()), "mask", "LateMask"),
     "numpy-on-device": plant(applying(lambda _, x: torch.as_tensor(np.tanh(x.numpy()))), OBS, "Apply"),
     "moved-env": plant(lambda: stack(doubles(), DoubleToFloat(), DeviceCastTransform("mps", "cpu")), "action"),
-    "unshareable": plant(applying(faults.send_to_a_logger)),
+    "unshareable": plant(applying(faults.send_to_a_logger), None, "Apply"),
     "unsafe-copy": plant(applying(faults.spoil_an_upload)),
     "policy-device": plant(ZooEnv, "0.weight", policy=lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh())),
     "dtype-mismatch": plant(applying(lambda _, x: x.half()), OBS, "Apply"),

@@ -1,9 +1,13 @@
 """``devicekit check``."""
 
 import json
+import re
+from pathlib import Path
 
 import gymnasium
 import pytest
+
+from torchrl_devicekit.testing import is_present
 
 ENVS = """
     import os
@@ -103,3 +107,11 @@ def test_a_bad_name_gets_one_line(devicekit, write, monkeypatch, argv, words):
     code, out, err = devicekit("check", *argv)
     assert (code, out, len(err.splitlines())) == (2, "", 1)
     assert words in err
+
+
+@pytest.mark.skipif(is_present("mps"), reason="The docs show a simulated device.")
+def test_the_report_in_the_docs_is_real(devicekit, write):
+    docs = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
+    source, shown = re.search(r"`my_env.py`:\s+```python\n(.*?)```\s+```console\n.*?\n(.*?)```", docs, re.S).groups()
+    write("my_env.py", source)
+    assert devicekit("check", "my_env:make")[:2] == (1, shown)

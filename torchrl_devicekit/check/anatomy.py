@@ -14,6 +14,7 @@ from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Seria
 
 from torchrl_devicekit.devices import HOST
 from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
 from torchrl_devicekit.transforms.chain import unnested
 
@@ -69,8 +70,11 @@ def is_crossing(transform: object) -> bool:
 
 
 def held_gym_env(holder: object) -> Any:
-    """The Gymnasium env among an object's attributes, where TorchRL's wrappers keep theirs under a private name."""
-    values = getattr(holder, "__dict__", {}).values()
+    """The first Gymnasium env that a wrapper holds. TorchRL's keep theirs under a private name."""
+    values = [*getattr(holder, "__dict__", {}).values()]
+    if isinstance(holder, GymnasiumEnv):
+        held = getattr(holder, "gym_env", None)  # Absent if it crashed while it was built.
+        values = held if isinstance(held, list) else [held]
     return next((value for value in values if isinstance(value, (gymnasium.Env, VectorEnv))), None)
 
 

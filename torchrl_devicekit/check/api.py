@@ -77,15 +77,15 @@ class _Check:
         return reporting(self.journal, self.device, when)
 
     def _check_gymnasium(self, env: Any) -> None:
-        self.journal.home = gym_definition(env) or self.journal.home
+        self.journal.home = self.journal.home or gym_definition(env, "__init__")
         with self._stage("in its spaces") as crashes:
             carried = make_env(env, device=self.device)
         with self._stage("in its spaces"):
             prefix = "single_" if isinstance(env, VectorEnv) else ""
-            declared = [getattr(env, f"{prefix}{name}_space", None) for name in ("observation", "action")]
-            if None in declared:
+            observations, actions = (getattr(env, f"{prefix}{name}_space", None) for name in ("observation", "action"))
+            if observations is None or actions is None:
                 return
-            spaces.check_declared(self.journal, *declared, gym_definition(env, "__init__"))  # type: ignore[call-arg]
+            spaces.check_declared(self.journal, observations, actions, gym_definition(env, "__init__"))
         if crashes or not self._check_torchrl(carried, bare=True):
             self._look_underneath(env)
         if isinstance(env.unwrapped, AsyncVectorEnv):
@@ -105,7 +105,7 @@ class _Check:
         with self._stage("while placing the policy"):
             policy = prepare(journal, self.policy, self.target, env)
         crashes = self._step_through(env, policy, bare)
-        if crashes and crashes[0].in_policy:
+        if crashes and policy is not None and (crashes[0].in_policy or journal.just_found("illegal-action")):
             journal.note("The policy failed, so the env was run with random actions.")
             policy = None
             crashes = self._step_through(env, policy, bare)

@@ -15,7 +15,7 @@ from torchrl.envs import Compose, EnvBase, ObservationNorm, Transform, Transform
 from torchrl_devicekit.check import spaces, static
 from torchrl_devicekit.check.anatomy import CASTS, held_gym_env, is_crossing, peel, state_of, tensors
 from torchrl_devicekit.check.journal import Journal
-from torchrl_devicekit.check.locate import line_of, stack_of, users_frames
+from torchrl_devicekit.check.locate import gym_definition, line_of, stack_of, users_frames
 from torchrl_devicekit.check.policy import Actor, prepare
 from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
@@ -63,6 +63,15 @@ class Crash:
         self.transform = self.doer if isinstance(self.doer, Transform) else None
         self.gym_env = next((env for o in self.owners if isinstance(o, EnvBase) and (env := held_gym_env(o))), None)
         self.resetting = any(name in ("_reset", "reset") for name in self.functions)
+
+    def report(self, journal: Journal, code: str, key: Key | None, found: str, expected: str, fix: str) -> None:
+        """Add a finding at the user's line that raised, or else at their method whose result was refused."""
+        location = self.location
+        if location is None and self.transform is None and (self.resetting or "_step" in self.functions):
+            location = gym_definition(self.gym_env, "reset" if self.resetting else "step")
+        journal.add(
+            code, key, found, expected, fix, transform=self.transform, location=location, of_policy=self.in_policy
+        )
 
     @property
     def by_user(self) -> bool:
@@ -114,7 +123,7 @@ def explain(journal: Journal, device: torch.device, crash: Crash) -> None:
 
 def _explain(journal: Journal, device: torch.device, crash: Crash) -> None:
     def add(code: str, key: Key | None, expected: str, fix: str, found: str = crash.found) -> None:
-        journal.add(code, key, found, expected, fix, transform=crash.transform, location=crash.location)
+        crash.report(journal, code, key, found, expected, fix)
 
     text = crash.text
     if "MPS" in text and "float64" in text:
@@ -171,7 +180,7 @@ def _explain_plainly(journal: Journal, crash: Crash, key: Key | None) -> None:
     whose = "policy" if crash.in_policy else "env"
     fix = f"Correct the {whose} at that line." if crash.location else f"Correct how the {whose} is built."
     expected = f"no exception from the {whose}"
-    journal.add("crash", key, crash.found, expected, fix, transform=crash.transform, location=crash.location)
+    crash.report(journal, "crash", key, crash.found, expected, fix)
 
 
 def explain_move(journal: Journal, env: EnvBase, crash: Crash) -> bool:
@@ -217,13 +226,12 @@ def _explain_float64(journal: Journal, crash: Crash) -> None:
             continue
         if key is None or not journal.has(["float64"], key):
             expected = "float32: MPS has no float64"
-            journal.add("float64", key, crash.found, expected, fix, transform=crash.transform, location=crash.location)
+            crash.report(journal, "float64", key, crash.found, expected, fix)
 
 
 def _float64_keys(crash: Crash) -> list[Any]:
-    if crash.transform is not None:
-        if state := [name for name, tensor, _ in state_of(crash.transform) if tensor.dtype == torch.float64]:
-            return state
+    if state := [name for name, tensor, _ in state_of(crash.transform) if tensor.dtype == torch.float64]:
+        return state
     keys: list[Key] = []
     for value in crash.values():
         if isinstance(value, (TensorDictBase, Composite)):
@@ -317,9 +325,12 @@ def _explain_refusal(journal: Journal, crash: Crash) -> None:
         (value for value in crash.values("key") if isinstance(value, (str, tuple)) and repr(value) in message), None
     )
     found, _, fix = message.partition(". ")
-    found, _, expected = found.partition(", expected ")
+    found, *wanted = re.split("[,;] expected ", found.removesuffix("."), maxsplit=1)
+    expected = "".join(wanted)
+    if not expected and fix.startswith("Expected "):
+        expected, _, fix = fix.removeprefix("Expected ").removesuffix(".").partition(". ")
     if journal.just_found("key-mismatch") or (key is not None and journal.has([*_VALUE_CODES, "non-finite"], key)):
         return
     code = "overflow" if "overflows" in found else "refused"
     expected = expected or ("a value that fits" if code == "overflow" else "an env that torchrl_devicekit can carry")
-    journal.add(code, key, found, expected, fix or "See what was found.", location=crash.location)
+    crash.report(journal, code, key, found, expected, fix or "Change the env to give what is expected.")

@@ -25,13 +25,11 @@ _REDECLARE = "Make the spec and the data agree. A transform that changes a key m
 
 
 class DataRules:
-    """Checks the tensordicts of one env. ``policy_at`` is the policy's line, and ``sampled`` that there is no policy."""
+    """Checks the tensordicts of one env. ``sampled`` says that there is no policy."""
 
-    def __init__(
-        self, journal: Journal, env: EnvBase, device: torch.device, trail: Trail, sampled: bool, policy_at: str | None
-    ) -> None:
+    def __init__(self, journal: Journal, env: EnvBase, device: torch.device, trail: Trail, sampled: bool) -> None:
         self.journal, self.env, self.device, self.trail = journal, env, device, trail
-        self.sampled, self.policy_at = sampled, policy_at
+        self.sampled = sampled
         self.base = peel(env)[0]
         self.observations = _tensor_specs(env.full_observation_spec, env.full_done_spec)
         self.outputs = {**self.observations, **_tensor_specs(env.full_reward_spec)}
@@ -78,7 +76,7 @@ class DataRules:
                 found, expected = f"the policy wrote {value.dtype}", f"{spec.dtype}, as the spec declares"
                 fix = "Make the policy produce the spec's dtype, or let make_env convert it."
                 self.journal.add(
-                    "dtype-mismatch", key, found, expected, fix, severity="warning", location=self.policy_at
+                    "dtype-mismatch", key, found, expected, fix, severity="warning", of_policy=not self.sampled
                 )
         return arrays
 
@@ -97,7 +95,7 @@ class DataRules:
             found = f"the action spec's own sample: {found}"
             fix = "Give the spec finite bounds that float32 can hold, or use make_env, whose specs sample legally."
         if self.sampled or not self.journal.has(["non-finite"]):
-            self.journal.add("illegal-action", key, found, expected, fix, location=self.policy_at)
+            self.journal.add("illegal-action", key, found, expected, fix, of_policy=not self.sampled)
 
     def _check_form(self, hook: str, key: Key, value: torch.Tensor, spec: TensorSpec) -> None:
         if value.dtype != spec.dtype:
@@ -133,14 +131,13 @@ class DataRules:
                 fix = "Use NormalizeObservation, whose statistics survive a NaN."
                 found = "one NaN has entered its statistics, so every later value is NaN"
                 self.journal.add("bad-normaliser", key, found, "finite statistics", fix, transform=culprit)
-        elif array.shape == spec.shape and (problem := self._outside(key, array, spec)):
-            if not self.journal.has(["out-of-bounds"], key):
-                fix = "Widen the spec, or clip the value. A transform that rescales a key must also transform its spec."
+        elif (problem := self._outside(key, array, spec)) and not self.journal.has(["out-of-bounds"], key):
+            fix = "Widen the spec, or clip the value. A transform that rescales a key must also transform its spec."
 
-                def is_bad(tensor: torch.Tensor) -> bool:
-                    return tensor.shape == spec.shape and self._outside(key, to_array(tensor), spec) is not None
+            def is_bad(tensor: torch.Tensor) -> bool:
+                return self._outside(key, to_array(tensor), spec) is not None
 
-                self._add("out-of-bounds", hook, key, is_bad, *problem, fix)
+            self._add("out-of-bounds", hook, key, is_bad, *problem, fix)
 
     def _check_undeclared(self, key: Key, value: torch.Tensor) -> None:
         self._check_dtype("_step", key, value)
@@ -175,8 +172,10 @@ class DataRules:
 
     def _outside(self, key: Key, array: Array, spec: TensorSpec) -> tuple[str, str] | None:
         bounds = self._bounds[key]
-        problem = None if bounds is None or array.shape != spec.shape else beyond(array, *bounds)
-        if problem is None and bounds is not None and not isinstance(spec, Bounded) and array.dtype.kind == "f":
+        if bounds is None or array.shape != spec.shape:
+            return None
+        problem = beyond(array, *bounds)
+        if problem is None and not isinstance(spec, Bounded) and array.dtype.kind == "f":
             fractions = array != np.rint(array)
             problem = (locate(array, fractions), "whole numbers") if fractions.any() else None
         if (

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
@@ -85,15 +86,14 @@ class Driver:
             collector.shutdown(close_env=False)
 
     def _take_batch(self, rules: DataRules, batch: TensorDictBase, length: int) -> None:
-        arrays, lead = snapshot(batch), (slice(None),) * len(self.env.batch_size)
+        arrays, axis = snapshot(batch), len(self.env.batch_size)
         for time in range(length):
-            self._stored.append({key: array[(*lead, time)] for key, array in arrays.items()})
+            self._stored.append({key: np.asarray(array.take(time, axis)) for key, array in arrays.items()})
             self._count(self._stored[-1])
         rules.check_batch(batch, arrays)
 
     def _rules(self) -> DataRules:
-        actor = self.actor
-        return DataRules(self.journal, self.env, actor.device, self.trail, actor.sampled, actor.location)
+        return DataRules(self.journal, self.env, self.actor.device, self.trail, self.actor.sampled)
 
     @contextlib.contextmanager
     def _recording(self, when: str) -> Iterator[None]:
@@ -197,7 +197,10 @@ def plain_loop(journal: Journal, env: Any, steps: int) -> None:
             env.reset(seed=0)
             for step in range(1, steps + 1):
                 journal.when = f"at step {step} of a plain Gymnasium loop"
-                _, _, terminated, truncated, _ = env.step(actions.sample())
+                result = env.step(actions.sample())
+                if not isinstance(result, (tuple, list)) or len(result) != 5:
+                    return  # GymnasiumEnv refuses that, and says why.
+                terminated, truncated = result[2:4]
                 journal.steps += 1
                 if terminated or truncated:
                     journal.episodes += 1

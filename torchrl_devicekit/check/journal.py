@@ -16,6 +16,8 @@ class Journal:
     def __init__(self, home: str | None) -> None:
         #: The user's line to name when none is nearer: where the env is built.
         self.home = home
+        #: The same for the policy's faults.
+        self.policy_home: str | None = None
         self.when = "while building the env"
         self.steps = 0
         self.episodes = 0
@@ -39,6 +41,7 @@ class Journal:
         severity: Severity = "error",
         transform: object = None,
         location: str | None = None,
+        of_policy: bool = False,
     ) -> None:
         """Record a finding, unless one as severe is there for the same code, key and transform."""
         if severity == "error":
@@ -47,7 +50,7 @@ class Journal:
         identity = (code, key, name, location if key is None else None)
         known = self._findings.get(identity)
         if known is None or (known.severity, severity) == ("warning", "error"):
-            location = location or definition(transform) or self.home
+            location = location or (self.policy_home if of_policy else definition(transform) or self.home)
             self._findings[identity] = Finding(code, severity, key, name, location, found, expected, fix, self.when)
 
     def has(self, codes: Iterable[str], key: Key | None = None, severity: Severity | None = "error") -> bool:

@@ -27,7 +27,7 @@ def is_users(module: str | None, filename: str) -> bool:
 def stack_of(error: BaseException) -> Stack:
     """The frames that ``error`` passed through, innermost first, and before them those of its cause."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    return frames if error.__cause__ in (None, error) else [*stack_of(error.__cause__), *frames]  # type: ignore[arg-type]
+    return frames if error.__cause__ in (None, error) else [*stack_of(error.__cause__), *frames]
 
 
 def users_frames(stack: Stack) -> Stack:
@@ -45,6 +45,7 @@ def definition(thing: Any, methods: Sequence[str] = _TRANSFORM_HOOKS) -> str | N
     """Where the user defined a function, or the first of an object's ``methods`` that is theirs."""
     while isinstance(thing, functools.partial):
         thing = thing.func
+    candidates: list[Any]
     if inspect.isroutine(thing):
         candidates = [thing]
     else:
@@ -56,7 +57,7 @@ def definition(thing: Any, methods: Sequence[str] = _TRANSFORM_HOOKS) -> str | N
     for candidate in candidates:
         function = inspect.unwrap(candidate) if callable(candidate) else None
         code = getattr(function, "__code__", None)
-        if code is not None and is_users(function.__module__, code.co_filename):  # type: ignore[union-attr]
+        if code is not None and is_users(function.__module__, code.co_filename):
             return f"{code.co_filename}:{code.co_firstlineno}"
     return None
 

@@ -27,7 +27,6 @@ class Actor:
     def __init__(self, env: EnvBase, device: torch.device, policy: Any = None) -> None:
         self.env, self.device, self.sampled = env, device, policy is None
         self.policy = None if policy is None else upstream.as_policy(policy, env, False)
-        self.location = None if policy is None else policy_definition(policy)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.policy is None:
@@ -56,8 +55,10 @@ def require_policy(policy: Any) -> None:
 def prepare(journal: Journal, policy: Any, target: Target, env: EnvBase) -> Any:
     """The policy on the device: a module is copied and moved, and reported if it was elsewhere."""
     built = builds_policy(policy)
+    journal.policy_home = policy_definition(policy)
     if built:
         policy = policy()
+        journal.policy_home = policy_definition(policy) or journal.policy_home
         if not callable(policy):
             raise BadCall(
                 DeviceKitError(f"The policy function returned {policy!r:.60}, expected a module or a function.")
@@ -65,7 +66,6 @@ def prepare(journal: Journal, policy: Any, target: Target, env: EnvBase) -> Any:
     module = policy if isinstance(policy, nn.Module) else getattr(policy, "__self__", None)
     if not isinstance(module, nn.Module):
         return policy
-    location = policy_definition(policy)
     state = [(name, tensor) for name, tensor, registered in state_of(module) if registered]
     away = [(name, tensor) for name, tensor in state if tensor.device.type != target.device.type]
     # A policy that is on the host together with its env is in the right place: a Collector moves both.
@@ -81,7 +81,7 @@ def prepare(journal: Journal, policy: Any, target: Target, env: EnvBase) -> Any:
             f"{target.device}, where the env's data is",
             fix,
             severity="error" if could else "warning",
-            location=location,
+            of_policy=True,
         )
     policy = policy if built else _copied(policy, module)
     (policy if isinstance(policy, nn.Module) else policy.__self__).to(target.device)

@@ -23,7 +23,7 @@ CODES = (
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. ``transform`` is a class name, ``location`` is ``file:line``, and ``when`` says where it first showed."""
+    """One fault. ``transform`` is a class name, ``location`` is ``file:line``, and ``when`` is its first showing."""
 
     code: str
     severity: Severity

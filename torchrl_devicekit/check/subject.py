@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.check.locate import definition, gym_definition
+from torchrl_devicekit.check.locate import definition
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.open import not_an_env, open_source
 
@@ -40,7 +40,6 @@ class Subject:
             self.name = env if isinstance(env, str) else env.id
         elif isinstance(env, GYM):
             self.name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
-            self.location = gym_definition(env)
         elif isinstance(env, EnvBase):
             self.name = type(env).__name__
         elif callable(env):
@@ -87,7 +86,8 @@ def _takes_device(function: Any, name: str) -> bool:
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     if required not in ([], ["device"]):
         raise DeviceKitError(
-            f"{name} needs the arguments {required}, expected none or just 'device'. Wrap it in a function that passes them."
+            f"{name} needs the arguments {required}, expected none or just 'device'. "
+            "Wrap it in a function that passes them."
         )
     return bool(required)
 

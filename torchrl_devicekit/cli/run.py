@@ -100,7 +100,8 @@ def _show_profile(sim: Simulation) -> None:
     if spots:
         lines.append(f"{'uploads':>9}{'downloads':>11}{'waits':>9}  line")
     for spot in spots[:_HOTSPOTS]:
-        place = f"{spot.filename.removeprefix(os.getcwd() + os.sep)}:{spot.lineno}"
+        path = spot.filename.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+        place = f"{path}:{spot.lineno}"
         source = linecache.getline(spot.filename, spot.lineno).strip()
         lines.append(f"{spot.uploads:>9}{spot.downloads:>11}{spot.waits:>9}  {place}  {source:.80}")
     if len(spots) > _HOTSPOTS:
