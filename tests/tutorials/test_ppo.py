@@ -1,0 +1,82 @@
+import contextlib
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchrl_devicekit as dk
+from tests.tutorials.running import load, run
+from tutorials import ppo_mps
+
+#: Written by the tutorial on the CPU, with these options, after 400 frames.
+SAMPLE = Path(__file__).with_name("ppo_checkpoint_v1.pt")
+SMALL = {"hidden": (8,), "frames_per_batch": 200, "epochs": 1, "eval_episodes": 1}
+COUNT = "NormalizeObservation.0.observation.count"
+ON_MPS = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
+
+
+def train(device, out, total_frames, **options):
+    simulated = device != "cpu" and not dk.testing.is_present(device)
+    with dk.testing.simulate(device) if simulated else contextlib.nullcontext():
+        ppo_mps.train(ppo_mps.Options(device=device, out=out, total_frames=total_frames, **SMALL, **options))
+    return load(out)
+
+
+def assert_same_state(found, expected):
+    assert found.keys() == expected.keys()
+    assert found["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
+    torch.testing.assert_close(found["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
+    for part in ("policy", "critic", "env", "frames", "curve"):
+        torch.testing.assert_close(found[part], expected[part], rtol=0, atol=0)
+
+
+@ON_MPS
+def test_it_runs_to_its_end_on_the_detected_device(accelerator, tmp_path, capsys):
+    output = run("ppo_mps", capsys, "--total-frames", 1000, "--out", tmp_path)
+    assert output[0] == f"device: {accelerator}"
+    assert float(output[-1].removeprefix("eval return: ")) > 0
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+    assert load(tmp_path)["frames"] == 1000
+
+
+@pytest.mark.parametrize("first, second", [("mps", "cuda"), ("cuda", "cpu"), ("cpu", "mps"), ("cuda", "mps")])
+def test_a_run_resumes_on_another_device(first, second, tmp_path):
+    saved = train(first, tmp_path / "a", 200)
+    resume = tmp_path / "a" / "checkpoint.pt"
+    assert_same_state(train(second, tmp_path / "b", 200, resume=resume), saved)
+    later = train(second, tmp_path / "a", 400, resume=resume)
+    assert later["frames"] == 400
+    assert later["curve"][:1] == saved["curve"]
+    assert later["optimizer"]["state"][0]["step"] == 2 * saved["optimizer"]["state"][0]["step"]
+    assert (later["env"][COUNT] >= saved["env"][COUNT] + 200).all()
+    assert sorted(path.name for path in resume.parent.iterdir()) == ["checkpoint.pt", "learning_curve.png"]
+
+
+def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
+    assert_same_state(train("mps", tmp_path, 400, resume=SAMPLE), torch.load(SAMPLE, weights_only=True))
+
+
+def test_workers_continue_the_statistics_of_a_run_without_them(tmp_path):
+    gathered = train("mps", tmp_path, 800, resume=SAMPLE, workers=2)["env"][COUNT]
+    assert (gathered >= torch.load(SAMPLE, weights_only=True)["env"][COUNT] + 400).all()
+
+
+def test_a_new_run_keeps_the_checkpoint_that_was_there(tmp_path):
+    shutil.copy(SAMPLE, tmp_path / "checkpoint.pt")
+    assert train("cpu", tmp_path, 200)["frames"] == 200
+    assert (tmp_path / "checkpoint.pt.1").read_bytes() == SAMPLE.read_bytes()
+
+
+@pytest.mark.parametrize("size, message", [(3000, "truncated"), (None, "policy of the checkpoint .* does not fit")])
+def test_a_bad_checkpoint_is_an_error_and_stays_as_it_is(size, message, tmp_path):
+    (path := tmp_path / "checkpoint.pt").write_bytes(content := SAMPLE.read_bytes()[:size])
+    with pytest.raises(SystemExit, match=message):
+        ppo_mps.main(["--device", "cpu", "--out", str(tmp_path), "--resume"])
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == content
+
+
+def test_a_device_that_is_absent_is_an_error(tmp_path):
+    with pytest.raises(SystemExit, match="xpu"):
+        ppo_mps.main(["--device", "xpu", "--out", str(tmp_path)])
