@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,9 @@ class Worker(DeviceCollector):
     def __repr__(self) -> str:
         return "Worker"  # Ray starts each line that an actor prints with this.
 
+    def __bool__(self) -> bool:
+        return True  # Ray asks as it reports an error, and the stock __len__ raises for an endless collector.
+
     def ready(self) -> None:
         """Answer, which shows that the env has been built."""
 
@@ -73,7 +77,7 @@ class Worker(DeviceCollector):
             own.copy_(given)
         parts = normalisers(self.env)
         for normaliser, moments, gathering in zip(parts, request.statistics, request.gathering, strict=True):
-            normaliser.train(gathering).moments.update(moments)
+            normaliser.train(gathering).moments.update(copy.deepcopy(moments))  # Ray gives read-only arrays.
         if request.seed is not None:
             self.set_seed(request.seed)
             # The env function may have seeded these, alike in every worker.
