@@ -14,6 +14,7 @@ from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Seria
 
 from torchrl_devicekit.devices import HOST
 from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
 from torchrl_devicekit.transforms.chain import unnested
@@ -71,6 +72,8 @@ def is_crossing(transform: object) -> bool:
 
 def held_gym_env(holder: object) -> Any:
     """The first Gymnasium env that a wrapper holds. TorchRL's keep theirs under a private name."""
+    if isinstance(holder, DeviceEnv):  # Its fast path steps the simulator without a call to the base env.
+        holder = getattr(holder, "base_env", None)
     values = [*getattr(holder, "__dict__", {}).values()]
     if isinstance(holder, GymnasiumEnv):
         held = getattr(holder, "gym_env", None)  # Absent if it crashed while it was built.

@@ -67,7 +67,7 @@ class Crash:
     def report(self, journal: Journal, code: str, key: Key | None, found: str, expected: str, fix: str) -> None:
         """Add a finding at the user's line that raised, or else at their method whose result was refused."""
         location = self.location
-        if location is None and self.transform is None and (self.resetting or "_step" in self.functions):
+        if location is None and self.transform is None and (self.resetting or {"step", "_step"} & {*self.functions}):
             location = gym_definition(self.gym_env, "reset" if self.resetting else "step")
         journal.add(
             code, key, found, expected, fix, transform=self.transform, location=location, of_policy=self.in_policy
