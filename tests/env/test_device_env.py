@@ -165,7 +165,11 @@ SOURCES = [
 ]
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    ("source", "accelerator"),
+    [*((source, "mps") for source in SOURCES), ("torch_outputs", "cuda"), ("device_transforms", "cuda")],
+    indirect=["accelerator"],
+)
 def test_neither_the_thread_nor_the_default_device_matters(accelerator, source):
     def work(run, device):
         env = busy(source, device)
