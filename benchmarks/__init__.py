@@ -1,0 +1,1 @@
+"""Benchmarks; run them with ``scripts/benchmark``."""

@@ -1,0 +1,72 @@
+"""Compares torchrl_devicekit with stock TorchRL, Stable-Baselines3 and a hand-written loop."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import torchrl_devicekit as dk
+from benchmarks import crossings, growth, speed, workers
+from benchmarks.tasks import IMAGE, Task
+from torchrl_devicekit.devices import resolve_device
+
+PARTS = ("speed", "crossings", "growth", "memory", "workers", "soak")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1], help="default: all but the soak")
+    parser.add_argument("--device", default="cpu", help="where the policy lives and the batches go")
+    parser.add_argument(
+        "--envs", nargs="+", default=["Pendulum-v1", "InvertedDoublePendulum-v5", "HalfCheetah-v5", IMAGE]
+    )
+    parser.add_argument("--num-envs", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--frames", type=int, default=2000, help="in a batch")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--soak-frames", type=int, default=1_000_000)
+    parser.add_argument("--ray", action="store_true", help="also compare Ray, and soak on it")
+    parser.add_argument("--plot", type=Path, default=Path("runs/benchmark.png"))
+    options = parser.parse_args(argv)
+    if options.repeats < 1 or min(options.num_envs) < 1 or any(options.frames % n for n in [*options.num_envs, 10]):
+        parser.error("expected --repeats of at least 1, and --frames that is a multiple of 10 and of each --num-envs")
+    try:
+        device = resolve_device(options.device)
+    except dk.DeviceKitError as error:
+        sys.exit(f"error: {error}")
+
+    torch.set_num_threads(1)
+    print(_machine(device))
+    pendulum = Task("Pendulum-v1", 1, options.frames, device)
+    if "speed" in options.parts:
+        tasks = [Task(name, count, options.frames, device) for name in options.envs for count in options.num_envs]
+        speed.run(tasks, options.repeats, options.plot)
+    if "crossings" in options.parts:
+        crossings.run(Task("Pendulum-v1", 1, min(options.frames, 1000), device))
+    if "growth" in options.parts:
+        growth.time_a_frame(pendulum, options.repeats)
+    if "memory" in options.parts:
+        growth.peak_memory(options.frames, device)
+    if "workers" in options.parts:
+        workers.compare(options.frames, options.repeats, device, options.ray)
+    if "soak" in options.parts:
+        workers.soak(options.soak_frames, device, "ray" if options.ray else "local")
+
+
+def _machine(device: torch.device) -> str:
+    described = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    names = (line.partition(": ")[2] for line in described if line.startswith("model name"))
+    hardware = f"{next(names, platform.processor())}, {os.cpu_count()} cores, {platform.system()}"
+    target = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    simulated = " (SIMULATED: its times mean nothing)" if device.type != "cpu" and dk.testing.active() else ""
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchrl", "gymnasium", "stable-baselines3"))
+    return f"{hardware}; device: {target}{simulated}\nPython {platform.python_version()}, {packages}"
+
+
+if __name__ == "__main__":
+    main()
