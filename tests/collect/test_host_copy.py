@@ -1,3 +1,4 @@
+import argparse
 import pickle
 
 import pytest
@@ -34,7 +35,9 @@ def test_what_acting_changes_reaches_the_policy(accelerator):
     def run(act_on):
         torch.manual_seed(0)
         policy = TensorDictModule(Stateful(accelerator), ["observation"], ["action"])
-        collector = dk.make_collector(short_env(num_envs=3), policy, frames_per_batch=30, total_frames=60, act_on=act_on)
+        collector = dk.make_collector(
+            short_env(num_envs=3), policy, frames_per_batch=30, total_frames=60, act_on=act_on
+        )
         return policy.module, list(collector)[-1]
 
     (on_host, host_batch), (on_device, device_batch) = run("cpu"), run("device")
@@ -72,3 +75,12 @@ def test_a_parcel_carries_nothing_of_the_device(accelerator):
     assert (opened.device, opened.name, opened.plain.device) == (torch.device("cpu"), "cpu", torch.device("cpu"))
     assert opened.tied is opened.net[0].weight
     torch.testing.assert_close(opened.state_dict(), {name: value.cpu() for name, value in module.state_dict().items()})
+
+
+def test_names_that_only_look_like_devices_are_left_alone():
+    options = argparse.Namespace(cuda=True, device="cuda:0")
+
+    def describe():
+        return options.cuda, options.device, torch.backends.mps.__name__, torch.cuda.__name__
+
+    assert Parcel(describe).open()() == (True, "cpu", "torch.backends.mps", "torch.cuda")

@@ -24,7 +24,9 @@ def alone_on_loopback():
     assert {name for name, link in psutil.net_if_stats().items() if link.isup} == {"lo"}
     before = children()
     yield
-    assert not ray.is_initialized()
+    left_running = ray.is_initialized()
+    ray.shutdown()
+    assert not left_running
     assert_gone(children() - before)
 
 

@@ -96,7 +96,9 @@ def test_on_the_cpu(num_envs, policy):
 @ON_MPS
 @pytest.mark.parametrize("name", sorted(zoo.ZOO.keys() - zoo.REFUSED.keys() - {"nan_obs", "text_obs"}))
 def test_the_zoo(simulation, name):
-    compare(lambda: short_env(name=name, info_keys=zoo.INFO_KEYS.get(name, ())), lambda env: None, "cpu", total_frames=24)
+    compare(
+        lambda: short_env(name=name, info_keys=zoo.INFO_KEYS.get(name, ())), lambda env: None, "cpu", total_frames=24
+    )
 
 
 @SIDES
@@ -230,7 +232,9 @@ def test_a_replay_buffer_is_filled(simulation, act_on):
 def test_fake_tensordict(simulation, act_on):
     envs = [short_env(num_envs=2) for _ in range(2)]
     ours = dk.make_collector(envs[0], parts.stochastic(envs[0]), frames_per_batch=8, act_on=act_on)
-    assert_same(ours.fake_tensordict(), Collector(envs[1], parts.stochastic(envs[1]), frames_per_batch=8).fake_tensordict())
+    assert_same(
+        ours.fake_tensordict(), Collector(envs[1], parts.stochastic(envs[1]), frames_per_batch=8).fake_tensordict()
+    )
 
 
 @SIDES

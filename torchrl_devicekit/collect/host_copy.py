@@ -6,9 +6,12 @@ a buffer: specs, a distribution's bounds, a remembered device. Pickling finds th
 
 from __future__ import annotations
 
+import importlib
 import io
+import marshal
 import pickle
 import re
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -110,9 +113,18 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._stand_ins = stand_ins
         self._seen: dict[int, tuple[int, Any]] = {}
 
-    def persistent_id(self, value: Any) -> int | None:
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # Whole, or the name in torch.backends.mps would be taken for a device.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)  # cloudpickle fails on torch.backends, a subclass.
+        return super().reducer_override(value)
+
+    def persistent_id(self, value: Any) -> int | list[tuple[Any, bool, Any]] | None:
         if type(value) is str:
-            return self._keep(value, "cpu") if len(value) < 9 and _DEVICE_NAME.fullmatch(value) else None
+            return self._keep(value, "cpu") if _names_device(value) else None
+        if type(value) is dict and any(map(_names_device, value)):  # Nor is the name in args.cuda a device.
+            return [(k.encode(), True, v) if _names_device(k) else (k, False, v) for k, v in value.items()]
         if id(value) in self._stand_ins:
             return self._keep(value, self._stand_ins[id(value)])
         if type(value) is torch.device:
@@ -145,8 +157,10 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(file)
         self._items = items
 
-    def persistent_load(self, index: int) -> Any:
-        return self._items[index]
+    def persistent_load(self, found: int | list[tuple[Any, bool, Any]]) -> Any:
+        if isinstance(found, int):
+            return self._items[found]
+        return {key.decode() if encoded else key: value for key, encoded, value in found}
 
 
 def tensors_of(module: Any) -> list[torch.Tensor]:
@@ -158,6 +172,10 @@ def lives_on_host(policy: Any) -> bool:
     """Whether ``policy`` has weights, all of them on the host."""
     tensors = tensors_of(policy)
     return bool(tensors) and all(tensor.is_cpu for tensor in tensors)
+
+
+def _names_device(value: Any) -> bool:
+    return type(value) is str and len(value) < 9 and _DEVICE_NAME.fullmatch(value) is not None
 
 
 def _action_specs(env: EnvBase | None) -> dict[Key, TensorSpec]:
