@@ -34,7 +34,12 @@ def for_more_steps(simulation, env, policy, steps):
 def test_a_step_uploads_once_a_dtype_and_waits_for_the_action_alone(simulation, num_envs, general):
     env, policy = pendulum(num_envs=num_envs, transforms=[TrajCounter()] * general)
     assert (env.lean is None) == general
-    assert for_more_steps(simulation, env, policy, 20) == [3 * 20, 20, 20, 0]
+    assert for_more_steps(simulation, env, lambda tensordict: policy(tensordict), 20) == [3 * 20, 20, 20, 0]
+
+
+@pytest.mark.parametrize("num_envs", [None, 4])
+def test_a_plain_module_is_sent_only_what_it_reads(simulation, num_envs):
+    assert for_more_steps(simulation, *pendulum(num_envs=num_envs), 20) == [20, 20, 20, 0]
 
 
 @pytest.mark.parametrize("num_envs", [None, 4])

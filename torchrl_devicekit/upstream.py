@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import nn
 from torchrl.data import Choice
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.utils import _make_compatible_policy
@@ -18,6 +19,7 @@ from torchrl.envs.utils import _make_compatible_policy
 Policy = Callable[[TensorDictBase], Any]
 
 _TRANSFORM_MODULE = Transform.__module__
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def default_device_may_be_set() -> bool:
@@ -75,6 +77,38 @@ def is_being_attached() -> bool:
 def as_policy(policy: Any, env: EnvBase, trusted: bool) -> Policy:
     """Wrap a plain module or function as ``EnvBase.rollout`` does."""
     return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
+def only_calls_forward(module: nn.Module) -> bool:
+    """Whether calling ``module`` runs its class's ``forward`` and nothing else: no hook, and no compiled form."""
+    return (
+        type(module).__call__ is nn.Module.__call__
+        and "forward" not in vars(module)
+        and module._compiled_call_impl is None
+        and not any(getattr(module, hooks) or getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
+    )
+
+
+def only_passes_tensors(module: Any) -> bool:
+    """Whether a ``TensorDictModule`` calls its module with its inputs in order, and writes each output in place."""
+    return (
+        only_calls_forward(module)
+        and module.inplace is True
+        and module._kwargs is None
+        and module.method is None
+        and not module.method_kwargs
+        and "_" not in module.out_keys
+    )
+
+
+def only_runs_its_modules(sequence: Any) -> bool:
+    """Whether a ``TensorDictSequential`` runs each of its modules in place, and keeps all that they write."""
+    return (
+        only_calls_forward(sequence)
+        and sequence.inplace is None
+        and not sequence.partial_tolerant
+        and not sequence._select_before_return
+    )
 
 
 def advance(env: EnvBase, stepped: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:

@@ -31,7 +31,9 @@ def alone_on_loopback():
 
 
 def children():
-    return {child.pid for child in psutil.Process().children(recursive=True)}
+    """Without Python's own resource tracker, which the progress bar's lock starts."""
+    found = {child.pid for child in psutil.Process().children(recursive=True)}
+    return found - {p.pid for p in psutil.process_iter(["cmdline"]) if "resource_tracker" in str(p.info["cmdline"])}
 
 
 def test_collection(accelerator):

@@ -124,7 +124,7 @@ def _answers(pending: dict[Any, int], timeout: float | None) -> dict[int, Any]:
         try:
             answers[index] = ray.get(ready[0])
         except ray.exceptions.RayTaskError as error:
-            raise WorkerError(f"Worker {index} failed: {error.cause!r}\n\n{error.traceback_str}") from None
+            raise WorkerError(f"Worker {index} failed: {error.cause!r}\n\n{error}") from None
         except ray.exceptions.RayError as error:
             raise WorkerError(f"Worker {index} died without an answer: {error}") from None
     return answers

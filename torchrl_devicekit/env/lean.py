@@ -10,10 +10,11 @@ from tensordict import TensorDict, TensorDictBase
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.devices import HOST, is_host
-from torchrl_devicekit.dtypes import Arrays, to_array
+from torchrl_devicekit.dtypes import Array, Arrays, to_array
+from torchrl_devicekit.env.direct import DirectPolicy
 from torchrl_devicekit.env.pipeline import Pipeline
 from torchrl_devicekit.env.recorder import Recorder
-from torchrl_devicekit.flat import Flat, flatten, nest
+from torchrl_devicekit.flat import Flat, as_path, flatten, nest
 from torchrl_devicekit.gym.env import require_input
 from torchrl_devicekit.transfer import Mirror
 from torchrl_devicekit.upstream import Policy
@@ -46,17 +47,20 @@ class LeanPath:
 
     def step(self, tensordict: TensorDict) -> TensorDict:
         """As ``EnvBase.step``."""
-        self._set_next(tensordict, self._send(self._advance(flatten(tensordict))))
+        self._set_next(tensordict, self._send(self._advance(flatten(tensordict), {})))
         return tensordict
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
         """As ``EnvBase.step_and_maybe_reset``."""
         row = flatten(tensordict)
-        stepped = self._advance(row)
+        stepped = self._advance(row, {})
         root = self._send(stepped)
         self._set_next(tensordict, root)
         del root["reward"]
-        following = self._restart(row, stepped) if np.count_nonzero(stepped["done"]) else _carry(row, root)
+        done = stepped["done"]
+        following = (
+            self._follow(row, self.pipeline.restart(stepped), done) if np.count_nonzero(done) else _carry(row, root)
+        )
         return tensordict, nest(following, self.batch_size, self.device)
 
     def run(
@@ -64,21 +68,23 @@ class LeanPath:
     ) -> tuple[Recorder, TensorDict | None]:
         """Act for ``steps`` steps. If the run ``continues`` later, also return the input of its next step."""
         recorder = Recorder(self.batch_size, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
-        act = self._actor(policy)
         given = flatten(start if type(start) is TensorDict else start.to_tensordict())
+        direct = DirectPolicy.of(policy, self.batch_size, self.device)
+        act = self._actor(policy) if direct is None else direct
+        # What the policy is known not to touch stays on the host as arrays, and crosses with the result.
+        unseen = [] if direct is None else [key for key in self.pipeline.outputs if as_path(key)[0] not in direct.names]
+        held = self._fetch({key: given.pop(key) for key in unseen}) if all(key in given for key in unseen) else {}
+        shown = [key for key in self.pipeline.outputs if key not in held]
         for remaining in reversed(range(steps)):
             row = act(given)
-            stepped = self._advance(row)
-            recorder.add(row, stepped)
-            done = np.count_nonzero(stepped["done"])
-            if (done and stop_at_done) or not (remaining or continues):
+            stepped = self._advance(row, held)
+            recorder.add(row, held, stepped)
+            done = stepped["done"] if np.count_nonzero(stepped["done"]) else None
+            if (done is not None and stop_at_done) or not (remaining or continues):
                 return recorder, None
-            if done:
-                given = self._restart(row, stepped)
-            else:
-                # The recorder has the reward and the flags; the policy needs no more than what it is shown.
-                del stepped["reward"]
-                given = _carry(row, self._send(stepped))
+            root = stepped if done is None else self.pipeline.restart(stepped)
+            held = {key: root[key] for key in held}
+            given = self._follow(row, {key: root[key] for key in (shown if remaining else self.pipeline.outputs)}, done)
         return recorder, nest(given, self.batch_size, self.device)
 
     def _actor(self, policy: Policy) -> Callable[[Flat], Flat]:
@@ -91,23 +97,27 @@ class LeanPath:
 
         return act
 
-    def _advance(self, row: Flat) -> Arrays:
-        inputs = {key: row[key] if key in row else require_input(row, key) for key in self.pipeline.inputs}
+    def _advance(self, row: Flat, held: Arrays) -> Arrays:
+        read = {
+            key: row[key] if key in row else require_input(row, key) for key in self.pipeline.inputs if key not in held
+        }
+        return self.pipeline.step({**held, **self._fetch(read)})
+
+    def _fetch(self, tensors: Flat) -> Arrays:
         if self._mirror is not None:
-            inputs = self._mirror.fetch(
-                {key: tensor.detach() if tensor.requires_grad else tensor for key, tensor in inputs.items()}, HOST
-            )
-        return self.pipeline.step({key: to_array(tensor) for key, tensor in inputs.items()})
+            tensors = {key: tensor.detach() if tensor.requires_grad else tensor for key, tensor in tensors.items()}
+            tensors = self._mirror.fetch(tensors, HOST)
+        return {key: to_array(tensor) for key, tensor in tensors.items()}
 
     def _send(self, arrays: Arrays) -> Flat:
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         return tensors if self._mirror is None else self._mirror.send(tensors, self.device)
 
-    def _restart(self, row: Flat, stepped: Arrays) -> Flat:
-        root = self.pipeline.restart(stepped)
-        if stepped["done"].all():
+    def _follow(self, row: Flat, root: Arrays, done: Array | None) -> Flat:
+        """The input of the step after ``row``, with new episodes in the envs that ``done`` marks."""
+        if done is None or done.all():
             return _carry(row, self._send(root))
-        sent = self._send({**root, "_reset": stepped["done"].reshape(-1)})
+        sent = self._send({**root, "_reset": done.reshape(-1)})
         ended = sent.pop("_reset")
         following = _carry(row, sent)
         # TorchRL clears what the policy left behind in the envs that start anew.

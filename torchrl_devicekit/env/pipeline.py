@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, Transform
 from torchrl_devicekit.devices import host_default
 from torchrl_devicekit.dtypes import Array, Arrays, Key, convert, numpy_dtype
 from torchrl_devicekit.gym import GymnasiumEnv
-from torchrl_devicekit.gym.arrays import ArrayEnv
+from torchrl_devicekit.gym.arrays import FLAGS, ArrayEnv
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
 from torchrl_devicekit.transforms.float_action import legal_action
 
@@ -22,6 +22,8 @@ class Pipeline:
         self.env = env
         #: The keys that a step reads.
         self.inputs: list[Key] = [leaf.key for leaf in env.actions.leaves]
+        #: The keys that a reset gives. A step gives these and the reward.
+        self.outputs: list[Key] = [*(leaf.key for leaf in env.outputs), *FLAGS]
         self._inverses: list[Callable[[Arrays], None]] = []
         self._steps: list[Callable[[Arrays, Arrays], None]] = []
         self._resets: list[Callable[[Array | None, Arrays], None]] = []
@@ -113,6 +115,7 @@ class Pipeline:
             for in_key, out_key in targets:
                 result[out_key] = normalise(in_key, result[in_key], batch_dims, mask)
 
+        self.outputs += [out_key for _, out_key in targets if out_key not in self.outputs]
         self._steps.append(lambda inputs, result: reset(None, result))
         self._resets.append(reset)
         return True
@@ -148,6 +151,7 @@ class Pipeline:
 
     def _add_constant_at_reset(self, key: Key, value: int, dtype: np.dtype[np.generic]) -> None:
         shape = (*self.env.batch, 1)
+        self.outputs += [key] * (key not in self.outputs)
         self._resets.append(lambda mask, result: result.__setitem__(key, np.full(shape, value, dtype)))
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from torchrl_devicekit.dtypes import Array, Arrays, Key
+from torchrl_devicekit.dtypes import Arrays, Key
 from torchrl_devicekit.flat import Flat, as_path, nest
 
 # Stacking many small tensors at once is several times cheaper than copying each into place.
@@ -22,20 +24,23 @@ class Recorder:
 
     def __init__(self, batch_size: torch.Size, capacity: int) -> None:
         self._batch_size, self._capacity = batch_size, capacity
-        self._time = (slice(None),) * len(batch_size)
+        self._time: tuple[Any, ...] = (slice(None),) * len(batch_size)
         self._length = self._stacked = 0
+        self._held: Arrays = {}
         self._outputs: Arrays = {}
         self._columns: dict[Key, torch.Tensor] = {}
         self._rows: list[Flat] = []
         self._chunk: float = _CHUNK_STEPS
 
-    def add(self, row: Flat, outputs: Arrays) -> None:
-        """Record a step: its root entries, and the env's entries of ``"next"``."""
+    def add(self, row: Flat, held: Arrays, outputs: Arrays) -> None:
+        """Record a step: its root entries, those of them ``held`` on the host, and the env's entries of ``"next"``."""
         if self._length == 0:
-            self._start(row, outputs)
+            self._start(row, held, outputs)
         elif self._length == self._capacity:
             self._grow()
         index = (*self._time, self._length)
+        for key, column in self._held.items():
+            column[index] = held[key]
         for key, column in self._outputs.items():
             column[index] = outputs[key]
         self._length += 1
@@ -43,18 +48,11 @@ class Recorder:
         if len(self._rows) >= self._chunk:
             self._flush()
 
-    @property
-    def done(self) -> Array:
-        """Where episodes ended, by env and time."""
-        return self._outputs["done"][(*self._time, slice(self._length), 0)]
-
     def finish(self) -> TensorDictBase:
         """The steps, with time as the last dimension, each entry on the device where it was kept."""
         self._flush()
-        outputs = {
-            ("next", *as_path(key)): self._trim(torch.from_numpy(column), self._length)
-            for key, column in self._outputs.items()
-        }
+        arrays: Arrays = {**self._held, **{("next", *as_path(key)): array for key, array in self._outputs.items()}}
+        outputs = {key: self._trim(torch.from_numpy(array), self._length) for key, array in arrays.items()}
         columns = {key: self._trim(column, self._stacked) for key, column in self._columns.items()}
         if not self._rows:
             return nest({**columns, **outputs}, torch.Size((*self._batch_size, self._length)), None)
@@ -66,8 +64,9 @@ class Recorder:
         ]
         return TensorDict.maybe_dense_stack(steps, len(self._batch_size))
 
-    def _start(self, row: Flat, outputs: Arrays) -> None:
+    def _start(self, row: Flat, held: Arrays, outputs: Arrays) -> None:
         self._outputs = {key: np.empty(self._shape(array.shape), array.dtype) for key, array in outputs.items()}
+        self._held = {key: np.empty_like(self._outputs[key]) for key in held}
         size = sum(value.numel() * value.element_size() for value in row.values() if isinstance(value, torch.Tensor))
         self._chunk = min(_CHUNK_STEPS, 1 + _CHUNK_BYTES // max(size, 1))
 
@@ -103,6 +102,7 @@ class Recorder:
     def _grow(self) -> None:
         self._capacity *= 2
         axis = len(self._time)
+        self._held = {key: np.concatenate([old, old], axis) for key, old in self._held.items()}
         self._outputs = {key: np.concatenate([old, old], axis) for key, old in self._outputs.items()}
         self._columns = {key: torch.cat([old, old.detach()], axis) for key, old in self._columns.items()}
 

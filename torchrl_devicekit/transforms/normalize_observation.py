@@ -73,7 +73,8 @@ class NormalizeObservation(Transform):
             if mask is None and batch_dims <= 1:
                 return moments.observe(values, key)
             rows = values.reshape(-1, *moments.mean.shape)
-            moments.add(rows if mask is None else rows[mask], key)
+            if mask is None or mask.any():
+                moments.observe(rows if mask is None else rows[mask], key)
         return moments.standardise(values, key)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

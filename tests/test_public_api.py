@@ -1,0 +1,71 @@
+"""The names, arguments and flags that programs may rely on. A release may add to them, and may change none."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+from torchrl.envs import EnvBase, Transform
+
+import torchrl_devicekit as dk
+from torchrl_devicekit import checkpoint, testing
+from tutorials import ppo_mps
+
+ROOT = Path(__file__).parents[1]
+SIGNATURES = {
+    "DeviceCast": ("(device, orig_device=None, *, in_keys=None, out_keys=None, in_keys_inv=None, out_keys_inv=None)"),
+    "DoubleToFloat": ("(in_keys=None, out_keys=None, in_keys_inv=None, out_keys_inv=None, *, portable=False)"),
+    "FloatAction": ("(in_keys_inv=None)"),
+    "GymnasiumEnv": ("(*args, **kwargs)"),
+    "NormalizeObservation": ("(in_keys=None, out_keys=None)"),
+    "check_env": ("(env, *, device='mps', policy=None, steps=200)"),
+    "detect_device": ("()"),
+    "make_collector": (
+        "(env, policy=None, *, frames_per_batch, total_frames=-1, act_on='auto', workers=0, backend='local', "
+        "**collector_kwargs)"
+    ),
+    "make_env": (
+        "(env, *, device='auto', transforms=(), num_envs=None, parallel=False, max_steps=None, "
+        "normalize_obs=False, info_keys=(), seed=None, frame_skip=1, categorical_action_encoding=False, "
+        "**make_kwargs)"
+    ),
+    "safe_spec": ("(spec, device)"),
+    "spec_from_space": ("(space, *, device=None, categorical_action_encoding=False)"),
+    "supported_dtypes": ("(device)"),
+    "testing.simulate": ("(kind, *, profile=False)"),
+    "testing.active": ("()"),
+    "testing.is_present": ("(kind)"),
+    "checkpoint.save": ("(path, state, *, kind, version)"),
+    "checkpoint.load": ("(path, *, kind, version)"),
+}
+
+
+def bare(function):
+    signature = inspect.signature(function)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def test_names():
+    assert set(dk.__all__) == {*(name for name in SIGNATURES if "." not in name), "DeviceKitError", "Report"}
+    assert issubclass(dk.GymnasiumEnv, EnvBase)
+    for transform in (dk.DeviceCast, dk.DoubleToFloat, dk.FloatAction, dk.NormalizeObservation):
+        assert issubclass(transform, Transform)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    module, _, attribute = name.rpartition(".")
+    assert bare(getattr({"": dk, "testing": testing, "checkpoint": checkpoint}[module], attribute)) == SIGNATURES[name]
+
+
+def test_the_ppo_tutorial_s_flags():
+    flags = "--device cpu --total-frames 5 --seed 3 --out a --workers 2 --backend ray --resume b.pt"
+    assert ppo_mps.parse(flags.split()) == ppo_mps.Options("cpu", 5, 3, Path("a"), 2, "ray", Path("b.pt"))
+
+
+@pytest.mark.parametrize("package", ["torchrl", "gymnasium"])
+def test_ci_runs_the_oldest_release_that_is_admitted(package):
+    admitted = re.search(rf'"{package}>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+    tested = re.search(rf"{package}==([\d.]+)", (ROOT / ".ci/oldest.txt").read_text())[1]
+    assert tested in (admitted, f"{admitted}.0")
