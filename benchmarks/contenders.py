@@ -138,7 +138,7 @@ class _RunningNormaliser:
 
 def _storage(task: Task, observations: Any, actions: Any, batch: tuple[int, ...]) -> dict[str, Any]:
     observation = (observations.shape, np.float32 if task.normalised else np.uint8)
-    fields = {"observation": observation, "next": observation, "action": (actions.shape, np.float32)}
+    fields: dict[str, Any] = {"observation": observation, "next": observation, "action": (actions.shape, np.float32)}
     fields |= {"reward": ((), np.float32), "terminated": ((), bool), "truncated": ((), bool)}
     return {name: np.zeros((task.steps, *batch, *shape), dtype) for name, (shape, dtype) in fields.items()}
 

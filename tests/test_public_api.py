@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,16 @@ from tutorials import ppo_mps
 
 ROOT = Path(__file__).parents[1]
 SIGNATURES = {
-    "DeviceCast": ("(device, orig_device=None, *, in_keys=None, out_keys=None, in_keys_inv=None, out_keys_inv=None)"),
-    "DoubleToFloat": ("(in_keys=None, out_keys=None, in_keys_inv=None, out_keys_inv=None, *, portable=False)"),
-    "FloatAction": ("(in_keys_inv=None)"),
-    "GymnasiumEnv": ("(*args, **kwargs)"),
-    "NormalizeObservation": ("(in_keys=None, out_keys=None)"),
-    "check_env": ("(env, *, device='mps', policy=None, steps=200)"),
-    "detect_device": ("()"),
+    "DeviceCast": "(device, orig_device=None, *, in_keys=None, out_keys=None, in_keys_inv=None, out_keys_inv=None)",
+    "DoubleToFloat": "(in_keys=None, out_keys=None, in_keys_inv=None, out_keys_inv=None, *, portable=False)",
+    "FloatAction": "(in_keys_inv=None)",
+    "GymnasiumEnv": (
+        "(env_or_id, *, num_envs=None, parallel=False, info_keys=(), seed=None, frame_skip=1, "
+        "categorical_action_encoding=False, reward_dtype=torch.float32, **make_kwargs)"
+    ),
+    "NormalizeObservation": "(in_keys=None, out_keys=None)",
+    "check_env": "(env, *, device='mps', policy=None, steps=200)",
+    "detect_device": "()",
     "make_collector": (
         "(env, policy=None, *, frames_per_batch, total_frames=-1, act_on='auto', workers=0, backend='local', "
         "**collector_kwargs)"
@@ -29,19 +33,20 @@ SIGNATURES = {
         "normalize_obs=False, info_keys=(), seed=None, frame_skip=1, categorical_action_encoding=False, "
         "**make_kwargs)"
     ),
-    "safe_spec": ("(spec, device)"),
-    "spec_from_space": ("(space, *, device=None, categorical_action_encoding=False)"),
-    "supported_dtypes": ("(device)"),
-    "testing.simulate": ("(kind, *, profile=False)"),
-    "testing.active": ("()"),
-    "testing.is_present": ("(kind)"),
-    "checkpoint.save": ("(path, state, *, kind, version)"),
-    "checkpoint.load": ("(path, *, kind, version)"),
+    "safe_spec": "(spec, device)",
+    "spec_from_space": "(space, *, device=None, categorical_action_encoding=False)",
+    "supported_dtypes": "(device)",
+    "testing.simulate": "(kind, *, profile=False)",
+    "testing.active": "()",
+    "testing.is_present": "(kind)",
+    "checkpoint.save": "(path, state, *, kind, version)",
+    "checkpoint.load": "(path, *, kind, version)",
 }
 
 
 def bare(function):
-    signature = inspect.signature(function)
+    # TorchRL's metaclass hides an env's arguments.
+    signature = inspect.signature(partial(function.__init__, None) if function is dk.GymnasiumEnv else function)
     parameters = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     return str(inspect.Signature(parameters))
 

@@ -79,8 +79,8 @@ def build_networks(env: EnvBase, hidden: tuple[int, ...]) -> tuple[nn.Module, nn
 
 def train(options: Options) -> float:
     """Train, save the checkpoint and the learning curve, and return the evaluation's result."""
-    saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {"frames": 0, "curve": []}
-    frames, curve = saved["frames"], saved["curve"]
+    saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {}
+    frames, curve = saved.get("frames", 0), saved.get("curve", [])
     seed = options.seed + frames  # A resumed run does not replay the first one's episodes.
     torch.manual_seed(seed)
 

@@ -106,7 +106,7 @@ class _ActionSpec(NamedTuple):
     key: Key
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Packer(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, stand_ins: Mapping[int, Any]) -> None:
         super().__init__(file)
         self.items: list[Any] = []

@@ -37,6 +37,10 @@ _IDS = ("collector", "traj_ids")
 class DeviceCollector(Collector):
     """What :func:`make_collector` returns. ``act_on`` tells where the policy acts, and ``act_on_reason`` why."""
 
+    frames_per_batch: int
+    requested_frames_per_batch: int
+    _carrier: TensorDictBase
+
     def __init__(self, env: EnvBase, policy: Any = None, *, act_on: str = "auto", **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         if lives_on_host(policy) and not is_host(env.device) and kwargs.get("device") is None:

@@ -21,7 +21,7 @@ def number(current: Array, ended: Array, draw: Callable[[int], Array]) -> tuple[
     starts = np.moveaxis(ended, -1, 0)
     ids = np.zeros((1 + len(starts), *current.shape), np.int64)
     ids[0] = current
-    if count := np.count_nonzero(starts):
+    if count := int(np.count_nonzero(starts)):
         ids[1:][starts] = draw(count)
     times = np.arange(len(ids)).reshape(-1, *[1] * current.ndim)
     latest = np.maximum.accumulate(np.concatenate([np.zeros_like(ids[:1]), starts * times[1:]]), 0)

@@ -24,6 +24,8 @@ from torchrl_devicekit.processes import Processes
 from torchrl_devicekit.transforms.chain import unnested
 from torchrl_devicekit.upstream import Policy
 
+_FOR_WORKERS = ("max_frames_per_traj", "reset_at_each_iter")
+
 
 class Pool(Protocol):
     """Numbered workers."""
@@ -67,7 +69,7 @@ class WorkerCollector(DeviceCollector):
         self._share_out(kwargs["frames_per_batch"])
         self._running: Array | None = None
         self._send_state = True
-        options = {name: kwargs[name] for name in ("max_frames_per_traj", "reset_at_each_iter") if name in kwargs}
+        options = {name: value for name, value in kwargs.items() if name in _FOR_WORKERS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
         appended = [transform.clone() for transform in unnested(env.transform)][known:]
         try:
