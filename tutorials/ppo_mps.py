@@ -7,6 +7,7 @@ MuJoCo simulates on the host in float64, and the networks learn on the accelerat
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -108,6 +109,10 @@ def train(options: Options) -> float:
         with tqdm(total=max(options.total_frames, frames), initial=frames, unit="frame") as progress:
             while frames < options.total_frames:
                 batch = next(batches)
+                # A cosine decay: at a constant rate, one late update can undo the whole run.
+                optimizer.param_groups[0]["lr"] = (
+                    options.lr * math.cos(math.pi / 2 * frames / options.total_frames) ** 2
+                )
                 update(batch, advantage, loss, optimizer, options)
                 frames += batch.numel()
                 returns = batch["next", "episode_reward"][batch["next", "done"]]
