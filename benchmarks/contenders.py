@@ -43,8 +43,9 @@ def stock_env(task: Task) -> stock.EnvBase:
     return env
 
 
-def policy(task: Task) -> TensorDictModule:
-    return TensorDictModule(task.network(), ["observation"], ["action"])
+def policy(task: Task, on_stock_env: bool = False) -> TensorDictModule:
+    key = "pixels" if on_stock_env and not task.normalised else "observation"
+    return TensorDictModule(task.network(), [key], ["action"])
 
 
 def our_rollout(task: Task) -> Collect:
@@ -53,7 +54,7 @@ def our_rollout(task: Task) -> Collect:
 
 def stock_rollout(task: Task) -> Collect:
     across = task.device.type != "cpu"
-    run = partial(stock_env(task).rollout, task.steps, policy(task), break_when_any_done=False)
+    run = partial(stock_env(task).rollout, task.steps, policy(task, on_stock_env=True), break_when_any_done=False)
     return lambda: run(auto_cast_to_device=across).to(task.device)
 
 
@@ -65,7 +66,8 @@ def stock_collector(task: Task, build: Callable[[Task], stock.EnvBase] = stock_e
     devices = {} if task.device.type == "cpu" else {"policy_device": task.device, "storing_device": task.device}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        return iter(Collector(build(task), policy(task), frames_per_batch=task.frames, **devices)).__next__
+        acting = policy(task, on_stock_env=build is stock_env)
+        return iter(Collector(build(task), acting, frames_per_batch=task.frames, **devices)).__next__
 
 
 def stable_baselines(task: Task) -> Collect:

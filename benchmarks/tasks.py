@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 import torch
 from torch import nn
 
 IMAGE = "Image-v0"
 COSTLY = "Costly-v0"
+
+mujoco.set_mju_user_warning(warnings.warn)  # So that each shows once, and not for every env.
 
 
 class Image(gymnasium.Env[Any, Any]):
