@@ -8,22 +8,34 @@ from tensordict import is_non_tensor
 from torchrl.collectors import Collector
 from torchrl.envs import Transform
 
+from torchrl_devicekit.env.mixed import MixedPath
+
 STEPS = 18  # Two resets or more in every env of the zoo.
 #: For a slow test of what is alike on all devices: MPS refuses the most.
 MPS_ONLY = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 class Unknown(Transform):
-    """Changes nothing, but an env cannot know that, and so takes the general path."""
+    """Changes nothing, but an env cannot know that, and so runs it as TorchRL does."""
 
     def forward(self, tensordict):
         return tensordict
 
 
+class UnknownInverse(Unknown):
+    def _inv_call(self, tensordict):
+        return tensordict
+
+
 def general(env):
     """``env``, made to step through TorchRL's own machinery."""
-    env.append_transform(Unknown())
-    assert env.lean is None
+    assert env.append_transform(UnknownInverse())._path() is None
+    return env
+
+
+def mixed(env):
+    """``env``, made to step leanly up to its cast alone."""
+    assert isinstance(env.append_transform(Unknown())._path(), MixedPath)
     return env
 
 

@@ -7,6 +7,7 @@ from torchrl.envs import CatFrames, TrajCounter
 
 import torchrl_devicekit as dk
 from tests.collect import parts
+from tests.runs import mixed
 
 
 def pendulum(**kwargs):
@@ -47,6 +48,11 @@ def test_a_reset_costs_at_most_as_many_uploads_again(simulation, num_envs):
     uploads, *others = for_more_steps(simulation, *pendulum(num_envs=num_envs, max_steps=5), 20)
     assert uploads <= 3 * (20 + 4)
     assert others == [20, 20, 0]
+
+
+def test_a_device_side_transform_adds_no_crossing(simulation):
+    env, policy = pendulum()
+    assert for_more_steps(simulation, mixed(env), policy, 20) == [3 * 20, 20, 20, 0]
 
 
 def test_partial_resets_read_nothing_back(simulation):

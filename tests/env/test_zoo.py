@@ -9,7 +9,7 @@ from torchrl.envs import InitTracker, RewardSum, check_env_specs
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
-from tests.runs import MPS_ONLY, STEPS, assert_on, assert_same, collect, counting_policy, general, roll
+from tests.runs import MPS_ONLY, STEPS, assert_on, assert_same, collect, counting_policy, general, mixed, roll
 
 CARRIED = [name for name in zoo.ZOO if name not in zoo.REFUSED]
 WITH_CATEGORIES = [
@@ -60,10 +60,12 @@ def test_what_would_lose_data_is_refused_by_its_key(accelerator, name, key, path
 
 @MPS_ONLY
 @pytest.mark.parametrize("name", CARRIED)
-def test_both_paths_give_the_same_data(accelerator, name):
+def test_all_paths_give_the_same_data(accelerator, name):
     lean, slow = make(name, accelerator), general(make(name, accelerator))
     assert (lean.lean is None) == (name == "text_obs")
-    assert_same(roll(lean, counting_policy(lean)), roll(slow, counting_policy(slow)))
+    expected = roll(slow, counting_policy(slow))
+    for env in (lean, mixed(make(name, accelerator))) if lean.lean else (lean,):
+        assert_same(roll(env, counting_policy(env)), expected)
 
 
 def stateful(name, num_envs, device):
@@ -122,10 +124,11 @@ def by_step_and_partial_reset(env, policy):
 @pytest.mark.parametrize(
     "run", [by_rollout, by_rollout_to_the_first_end, by_step_and_maybe_reset, by_step_and_partial_reset]
 )
-def test_both_paths_agree_on_counters_and_on_what_a_policy_leaves_behind(accelerator, run, num_envs):
+def test_all_paths_agree_on_counters_and_on_what_a_policy_leaves_behind(accelerator, run, num_envs):
     lean, slow = stateful("nested_dict_obs", num_envs, accelerator), stateful("nested_dict_obs", num_envs, "cpu")
     assert lean.lean is not None
     expected = run(general(slow), remembering_policy(slow))
-    for found, wanted in zip(run(lean, remembering_policy(lean)), expected, strict=True):
-        assert_on(found, accelerator)
-        assert_same(found, wanted)
+    for env in (lean, mixed(stateful("nested_dict_obs", num_envs, accelerator))):
+        for found, wanted in zip(run(env, remembering_policy(env)), expected, strict=True):
+            assert_on(found, accelerator)
+            assert_same(found, wanted)

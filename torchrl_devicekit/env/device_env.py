@@ -16,6 +16,7 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.devices import HOST, host_default, is_host, resolve_device
 from torchrl_devicekit.env import general, state
 from torchrl_devicekit.env.lean import LeanPath
+from torchrl_devicekit.env.mixed import MixedPath
 from torchrl_devicekit.env.pipeline import Pipeline
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym import GymnasiumEnv
@@ -53,14 +54,8 @@ class DeviceEnv(TransformedEnv):
     @property
     def lean(self) -> LeanPath | None:
         """The fast way to step this env as it now is, if there is one."""
-        known = self.__dict__.get("_lean")
-        if known is None or known[0].epoch is not known[1]:
-            cast = self.cast
-            _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported on both paths.
-            pipeline = Pipeline.of(self.base_env, list(unnested(self.transform)))
-            path = None if pipeline is None else LeanPath(pipeline, self.device, cast.mirror)
-            known = self.__dict__["_lean"] = cast, cast.epoch, path
-        return known[2]
+        path = self._path()
+        return path if type(path) is LeanPath else None
 
     def to(self, *args: Any, **kwargs: Any) -> DeviceEnv:
         """Move the device side, in place. The simulator and the host side stay where they are."""
@@ -201,7 +196,26 @@ class DeviceEnv(TransformedEnv):
         body = "\n".join(lines).replace("\n", "\n    ")
         return f"DeviceEnv(\n    {body}\n)"
 
+    def _path(self) -> LeanPath | MixedPath | None:
+        known = self.__dict__.get("_lean")
+        if known is None or known[0].epoch is not known[1]:
+            cast = self.cast
+            _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported on every path.
+            known = self.__dict__["_lean"] = cast, cast.epoch, self._find_path()
+        return known[2]
+
+    def _find_path(self) -> LeanPath | MixedPath | None:
+        before, after = self.sides()
+        if pipeline := Pipeline.of(self.base_env, [*before, self.cast, *after]):
+            return LeanPath(pipeline, self.device, self.cast.mirror)
+        if all(map(MixedPath.allows, after)) and (pipeline := Pipeline.of(self.base_env, before)):
+            return MixedPath(LeanPath(pipeline, self.cast.device, self.cast.mirror), after)
+        return None
+
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        path = self._path()
+        if type(path) is MixedPath and path.front.accepts(tensordict) and tensordict.device is not None:
+            return path.step(tensordict)
         with self._default_device():
             return super()._step(tensordict)
 

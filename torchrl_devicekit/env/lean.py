@@ -47,15 +47,19 @@ class LeanPath:
 
     def step(self, tensordict: TensorDict) -> TensorDict:
         """As ``EnvBase.step``."""
-        self._set_next(tensordict, self._send(self._advance(flatten(tensordict), {})))
+        upstream.entries(tensordict)["next"] = self.outcome(tensordict)
         return tensordict
+
+    def outcome(self, tensordict: TensorDict) -> TensorDict:
+        """Take a step, and return the entries of ``"next"``."""
+        return self._as_next(tensordict, self._send(self._advance(flatten(tensordict), {})))
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
         """As ``EnvBase.step_and_maybe_reset``."""
         row = flatten(tensordict)
         stepped = self._advance(row, {})
         root = self._send(stepped)
-        self._set_next(tensordict, root)
+        upstream.entries(tensordict)["next"] = self._as_next(tensordict, root)
         del root["reward"]
         done = stepped["done"]
         following = (
@@ -127,12 +131,12 @@ class LeanPath:
                 following[key] = value.masked_fill(ended.view(-1, *[1] * (value.ndim - 1)), 0)
         return following
 
-    def _set_next(self, tensordict: TensorDict, outputs: Flat) -> None:
+    def _as_next(self, tensordict: TensorDict, outputs: Flat) -> TensorDict:
         entries = upstream.entries(tensordict)
         result = nest(outputs, self.batch_size, self.device)
         if "next" in entries:  # A recurrent policy has written its state there.
             result.update(entries["next"].exclude(*outputs))
-        entries["next"] = result
+        return result
 
 
 def _carry(row: Flat, root: Flat) -> Flat:
