@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 from matplotlib.figure import Figure
+from tqdm import tqdm
 
 from benchmarks import table
 from benchmarks.contenders import CONTENDERS, Collect
@@ -45,7 +46,7 @@ def best_seconds(contenders: Mapping[K, Collect], repeats: int, device: torch.de
 
 def run(tasks: Sequence[Task], repeats: int, plot_path: Path) -> None:
     times: Times = {}
-    for task in tasks:
+    for task in tqdm(tasks, unit="env", leave=False, disable=None):
         seconds = best_seconds({name: build(task) for name, build in CONTENDERS.items()}, repeats, task.device)
         times[task] = {name: 1e6 * value / task.frames for name, value in seconds.items()}
     rows = ([task.name, task.envs, *(f"{value:.0f}" for value in row.values())] for task, row in times.items())

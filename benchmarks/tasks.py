@@ -15,7 +15,8 @@ from torch import nn
 IMAGE = "Image-v0"
 COSTLY = "Costly-v0"
 
-mujoco.set_mju_user_warning(warnings.warn)  # So that each shows once, and not for every env.
+mujoco.set_mju_user_warning(warnings.warn)
+warnings.filterwarnings("ignore", "compiler attribute 'settotalmass'")  # Once for every HalfCheetah that is made.
 
 
 class Image(gymnasium.Env[Any, Any]):

@@ -15,6 +15,7 @@ from torch import nn
 from torchrl.modules import Actor, SafeModule, SafeSequential
 
 from torchrl_devicekit import upstream
+from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.flat import Flat, as_path, flatten, nest
 
 
@@ -26,6 +27,12 @@ class DirectPolicy:
         self._steps = [(module, _function(module.module), module.in_keys, module.out_keys) for module in modules]
         #: The top-level names of all that it reads or writes.
         self.names = {as_path(key)[0] for module in modules for key in (*module.in_keys, *module.out_keys)}
+        #: What it writes at every call without reading it first, and so need not be given.
+        self.renewed: set[Key] = set()
+        read: set[str] = set()
+        for module in modules:
+            read.update(as_path(key)[0] for key in module.in_keys)
+            self.renewed.update(key for key in module.out_keys if as_path(key)[0] not in read)
 
     @classmethod
     def of(cls, policy: Any, batch_size: torch.Size, device: torch.device) -> DirectPolicy | None:

@@ -88,7 +88,9 @@ class LeanPath:
                 return recorder, None
             root = stepped if done is None else self.pipeline.restart(stepped)
             held = {key: root[key] for key in held}
-            given = self._follow(row, {key: root[key] for key in (shown if remaining else self.pipeline.outputs)}, done)
+            root = {key: root[key] for key in (shown if remaining else self.pipeline.outputs)}
+            carries = direct is None or not remaining or not direct.renewed >= row.keys() - shown
+            given = self._follow(row, root, done) if carries else self._send(root)
         return recorder, nest(given, self.batch_size, self.device)
 
     def _actor(self, policy: Policy) -> Callable[[Flat], Flat]:

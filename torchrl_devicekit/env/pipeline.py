@@ -8,7 +8,7 @@ import numpy as np
 from torchrl.envs import EnvBase, InitTracker, RewardSum, StepCounter, Transform
 
 from torchrl_devicekit.devices import host_default
-from torchrl_devicekit.dtypes import Array, Arrays, Key, convert, numpy_dtype
+from torchrl_devicekit.dtypes import FLOAT32, Array, Arrays, Key, convert, numpy_dtype
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.gym.arrays import FLAGS, ArrayEnv
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
@@ -113,7 +113,12 @@ class Pipeline:
 
         def reset(mask: Array | None, result: Arrays) -> None:
             for in_key, out_key in targets:
-                result[out_key] = normalise(in_key, result[in_key], batch_dims, mask)
+                values = result[in_key]
+                if mask is None:
+                    result[out_key] = normalise(in_key, values, batch_dims)
+                else:
+                    result[out_key] = np.zeros(values.shape, FLOAT32)
+                    result[out_key][mask] = normalise(in_key, values[mask], batch_dims)
 
         self.outputs += [out_key for _, out_key in targets if out_key not in self.outputs]
         self._steps.append(lambda inputs, result: reset(None, result))

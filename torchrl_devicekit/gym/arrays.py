@@ -88,10 +88,8 @@ class ArrayEnv:
         written = [
             leaf.write(inputs[leaf.key] if mask is None else inputs[leaf.key][rows], (len(indices),)) for leaf in leaves
         ]
-        actions = {
-            index: self.actions.join([leaf.pick(batch, row) for leaf, batch in zip(leaves, written, strict=True)])
-            for row, index in enumerate(indices)
-        }
+        each = self.actions.join_each([leaf.pick_each(batch) for leaf, batch in zip(leaves, written, strict=True)])
+        actions = dict(zip(indices, each, strict=True)) if leaves else {i: self.actions.join([]) for i in indices}
         result = self._blank(keep=mask is not None)
         rewards, ended, cut = [0.0] * size, [False] * size, [False] * size
         for index, step in self.source.step(actions):
@@ -109,8 +107,11 @@ class ArrayEnv:
         return {leaf.key: np.empty(self.batch + leaf.shape, leaf.dtype) for leaf in self.outputs}
 
     def _write(self, result: Arrays, index: Any, observation: Any, info: Mapping[str, Any]) -> None:
-        for leaf, value in zip(self.observations.leaves, self.observations.split(observation), strict=True):
-            leaf.store(result[leaf.key], index, leaf.read(value))
+        if (leaf := self.observations.only) is not None:
+            leaf.store(result[leaf.key], index, leaf.read(observation))
+        else:
+            for leaf, value in zip(self.observations.leaves, self.observations.split(observation), strict=True):
+                leaf.store(result[leaf.key], index, leaf.read(value))
         for entry in self.infos:
             entry.leaf.store(result[entry.leaf.key], index, entry.read(info))
 

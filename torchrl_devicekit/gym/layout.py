@@ -24,15 +24,20 @@ class Layout:
     def __init__(self, space: Space, name: str, categorical: bool) -> None:
         self.space, self.name = space, name
         self.leaves = list(self._leaves(space, () if isinstance(space, spaces.Dict) else (name,), (), categorical))
-        self._plain = parts(space) is None
+        #: The one leaf of a space without parts.
+        self.only = self.leaves[0] if parts(space) is None else None
 
     def split(self, value: Any) -> list[Any]:
         """The value of each leaf in an observation."""
-        return [value] if self._plain else list(self._split(self.space, value, ()))
+        return [value] if self.only else list(self._split(self.space, value, ()))
 
     def join(self, values: list[Any]) -> Any:
         """An action from the value of each leaf."""
-        return values[0] if self._plain else _join(self.space, iter(values))
+        return values[0] if self.only else _join(self.space, iter(values))
+
+    def join_each(self, values: list[Iterable[Any]]) -> Iterable[Any]:
+        """Each env's action, from each leaf's value for each env."""
+        return values[0] if self.only else [_join(self.space, iter(row)) for row in zip(*values, strict=True)]
 
     def _leaves(self, space: Space, path: tuple[str, ...], route: tuple[Any, ...], categorical: bool) -> Iterator[Leaf]:
         key = as_key(path)

@@ -70,6 +70,10 @@ class Leaf:
         """One env's action out of what :meth:`write` gave."""
         return actions if index is ... else actions[index, ...]
 
+    def pick_each(self, actions: Array) -> list[Any]:
+        """Each env's action out of what :meth:`write` gave."""
+        return list(actions) if actions.ndim > 1 else [self.pick(actions, index) for index in range(len(actions))]
+
 
 class ArrayLeaf(Leaf):
     """A Box or a MultiBinary."""

@@ -69,13 +69,15 @@ class NormalizeObservation(Transform):
                 f"{key!r} has shape {values.shape[batch_dims:]}, but its statistics have shape {moments.mean.shape}. "
                 "Use a new NormalizeObservation for each kind of env."
             )
-        if self.training:
-            if mask is None and batch_dims <= 1:
-                return moments.observe(values, key)
-            rows = values.reshape(-1, *moments.mean.shape)
-            if mask is None or mask.any():
-                moments.observe(rows if mask is None else rows[mask], key)
-        return moments.standardise(values, key)
+        if not self.training or (mask is not None and not mask.any()):
+            return moments.standardise(values, key)
+        if mask is None and batch_dims <= 1:
+            return moments.observe(values, key)
+        rows, marked = values.reshape(-1, *moments.mean.shape), slice(None) if mask is None else mask
+        counted = moments.observe(rows[marked], key)
+        result = moments.standardise(rows, key)
+        result[marked] = counted
+        return result.reshape(values.shape)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Standardise the entries of ``tensordict`` in place."""
