@@ -157,7 +157,7 @@ class WorkerCollector(DeviceCollector):
             warnings.warn(
                 f"frames_per_batch={frames} is no multiple of the workers' {envs} envs, so a batch has "
                 f"{self.requested_frames_per_batch} frames.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
