@@ -52,7 +52,7 @@ def run(tasks: Sequence[Task], repeats: int, plot_path: Path) -> None:
     rows = ([task.name, task.envs, *(f"{value:.0f}" for value in row.values())] for task, row in times.items())
     table.show(f"µs a frame, best of {repeats}", ["env", "envs", *CONTENDERS], rows)
     if judged := list(_judge(times)):
-        table.show("Targets", ["env", "envs", "ratio of times", "found", "target", ""], judged)
+        table.show("Targets", ["env", "envs", "ratio of times", "found", "target", "verdict"], judged)
     _plot(times, plot_path)
     print(f"\nPlot: {plot_path}")
 

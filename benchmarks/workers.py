@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import psutil
@@ -12,9 +14,11 @@ import torch
 
 import torchrl_devicekit as dk
 from benchmarks import table
-from benchmarks.contenders import MAX_STEPS, our_env, policy
+from benchmarks.contenders import MAX_STEPS, Collect, hand_written, our_env, policy
 from benchmarks.speed import best_seconds
 from benchmarks.tasks import COSTLY, Task
+
+_kept_loop = cache(hand_written)
 
 
 def compare(frames: int, repeats: int, device: torch.device, with_ray: bool) -> None:
@@ -23,7 +27,9 @@ def compare(frames: int, repeats: int, device: torch.device, with_ray: bool) -> 
     for task in tasks:
         with ExitStack() as stack:
             collectors = _collectors(task, with_ray, stack)
-            seconds = best_seconds({name: iter(c).__next__ for name, c in collectors.items()}, repeats, device)
+            contenders = {name: iter(collector).__next__ for name, collector in collectors.items()}
+            contenders["two hand-written loops"] = _side_by_side(task, stack)
+            seconds = best_seconds(contenders, repeats, device)
         columns.append([f"{1e6 * s / frames:.0f} ({seconds['workers=1'] / s:.2f})" for s in seconds.values()])
     title = f"µs a frame (speed over one worker's), batches of {frames}, best of {repeats}"
     table.show(title, ["", *(task.name for task in tasks)], zip(seconds, *columns, strict=True))
@@ -64,6 +70,19 @@ def _collectors(task: Task, with_ray: bool, stack: ExitStack) -> dict[str, Any]:
         collectors[name] = _collector(task, make, **options)
         stack.callback(collectors[name].shutdown)
     return collectors
+
+
+def _side_by_side(task: Task, stack: ExitStack) -> Collect:
+    """Half a batch in each of two processes that send nothing back: what this machine's second core can give."""
+    half = replace(task, frames=task.frames // 2, device=torch.device("cpu"))
+    pools = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in range(2)]
+    return lambda: [future.result() for future in [pool.submit(_collect_alone, half) for pool in pools]]
+
+
+@torch.no_grad()
+def _collect_alone(task: Task) -> None:
+    torch.set_num_threads(1)
+    _kept_loop(task)()
 
 
 def _collector(task: Task, make: Any, **options: Any) -> Any:

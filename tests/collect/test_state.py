@@ -2,6 +2,7 @@ import io
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import torchrl_devicekit as dk
 from tests.collect import parts
@@ -48,3 +49,17 @@ def test_hooks_run_and_closing_twice_is_fine():
     collector.close()
     with pytest.raises(dk.DeviceKitError, match="shut down"):
         collector.rollout()
+
+
+@pytest.mark.parametrize("form", [lambda module: module, TensorDict.from_module], ids=["module", "tensordict"])
+@pytest.mark.parametrize("home", ["device", "cpu"])
+def test_weights_that_are_handed_over_act_from_the_next_batch(accelerator, form, home):
+    env = short_env()
+    policy, newer = (parts.deterministic(env).to(accelerator if home == "device" else "cpu") for _ in range(2))
+    collector = dk.make_collector(env, policy, frames_per_batch=8, device=accelerator)
+    batches = iter(collector)
+    next(batches)
+    collector.update_policy_weights_()
+    collector.update_policy_weights_(form(newer))
+    batch = next(batches).cpu()
+    torch.testing.assert_close(batch["action"], newer.cpu().module(batch["observation"]))

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
@@ -182,6 +182,16 @@ class DeviceCollector(Collector):
     def _weights_fixed(self) -> AbstractContextManager[object]:
         """Keep ``update_policy_weights_`` waiting while a collector that runs in a thread is in a batch."""
         return getattr(self, "_weight_update_lock", contextlib.nullcontext())  # From TorchRL 0.15.
+
+    def _maybe_fallback_update(self, policy_or_weights: Any = None, *, model_id: str | None = None) -> None:
+        """What ``update_policy_weights_`` does. Without weights that is nothing: each batch takes the policy's own."""
+        if policy_or_weights is None and model_id in (None, "policy"):
+            return
+        if isinstance(policy_or_weights, nn.Module):  # The stock method is documented to take one, and fails on it.
+            policy_or_weights = TensorDict.from_module(policy_or_weights)
+        super()._maybe_fallback_update(policy_or_weights, model_id=model_id)
+        if self._source is not None and model_id in (None, "policy"):
+            self._source.load_state_dict(self.policy.state_dict())  # Or the next batch would undo the update.
 
     def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
         """The stock class keeps a buffer of a whole batch; one step is enough to know its keys."""
