@@ -1,4 +1,7 @@
-"""The package's errors."""
+"""The package's errors, and the fixes that several of them name."""
+
+SPACE_FIX = "Correct the env's space or what it returns."
+ACTION_FIX = "Make the policy produce what the env's action_spec describes."
 
 
 class DeviceKitError(Exception):

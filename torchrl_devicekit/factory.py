@@ -29,7 +29,7 @@ from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.gym.info import InfoKeys
 from torchrl_devicekit.gym.open import refuse_make_kwargs, require_count
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
-from torchrl_devicekit.transforms.chain import unnested
+from torchrl_devicekit.transforms.chain import is_crossing, unnested
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
 
@@ -177,7 +177,7 @@ def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]
         env = env.base_env
         if chain and isinstance(chain[0], FrameSkip):
             break  # See _skipping.
-    casts = [i for i, t in enumerate(chain) if isinstance(t, DeviceCastTransform) and not (t.in_keys or t.in_keys_inv)]
+    casts = [index for index, transform in enumerate(chain) if is_crossing(transform)]
     if not casts:
         return env, chain, []
     return env, chain[: casts[0]], [t for i, t in enumerate(chain) if i > casts[0] and i not in casts]

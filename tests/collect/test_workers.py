@@ -13,8 +13,7 @@ import torchrl_devicekit as dk
 from tests.collect import parts, worker_checks
 from tests.collect.parts import short_env
 from tests.collect.worker_checks import assert_gone
-
-ON_MPS = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
+from tests.runs import MPS_ONLY
 
 INTERRUPTED = """
 import multiprocessing, torchrl_devicekit as dk
@@ -33,7 +32,7 @@ def test_a_killed_worker_is_an_error():
     worker_checks.check_a_killed_worker(torch.device("cpu"))
 
 
-@ON_MPS
+@MPS_ONLY
 def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
     def build(workers):
         torch.manual_seed(0)
@@ -62,7 +61,7 @@ def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
     pooled.shutdown()
 
 
-@ON_MPS
+@MPS_ONLY
 def test_masks_hold_in_a_worker_and_shutdown_ends_it(accelerator):
     def make():
         return short_env(name="info_action_mask", info_keys=["action_mask"]).append_transform(ActionMask())

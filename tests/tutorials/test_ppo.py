@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torchrl_devicekit as dk
+from tests.runs import MPS_ONLY
 from tests.tutorials.running import load, run
 from tutorials import ppo_mps
 
@@ -13,7 +14,6 @@ from tutorials import ppo_mps
 SAMPLE = Path(__file__).with_name("ppo_checkpoint_v1.pt")
 SMALL = {"hidden": (8,), "frames_per_batch": 200, "epochs": 1, "eval_episodes": 1}
 COUNT = "NormalizeObservation.0.observation.count"
-ON_MPS = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 def train(device, out, total_frames, **options):
@@ -31,7 +31,7 @@ def assert_same_state(found, expected):
         torch.testing.assert_close(found[part], expected[part], rtol=0, atol=0)
 
 
-@ON_MPS
+@MPS_ONLY
 def test_it_runs_to_its_end_on_the_detected_device(accelerator, tmp_path, capsys):
     output = run("ppo_mps", capsys, "--total-frames", 1000, "--out", tmp_path)
     assert output[0] == f"device: {accelerator}"

@@ -17,7 +17,7 @@ from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
-from torchrl_devicekit.transforms.chain import unnested
+from torchrl_devicekit.transforms.chain import is_crossing, unnested
 
 #: Transforms that promise to change a value's dtype or device and nothing else.
 CASTS = (DeviceCastTransform, DTypeCastTransform, DoubleToFloat, FloatAction)
@@ -63,11 +63,6 @@ def sides(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
         yield transform, device
         if is_crossing(transform):
             device = torch.device(transform.device)
-
-
-def is_crossing(transform: object) -> bool:
-    """Whether a transform moves the whole env to another device."""
-    return isinstance(transform, DeviceCastTransform) and not (transform.in_keys or transform.in_keys_inv)
 
 
 def held_gym_env(holder: object) -> Any:

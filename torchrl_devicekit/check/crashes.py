@@ -13,7 +13,7 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, ObservationNorm, Transform, TransformedEnv
 
 from torchrl_devicekit.check import spaces, static
-from torchrl_devicekit.check.anatomy import CASTS, held_gym_env, is_crossing, peel, state_of, tensors
+from torchrl_devicekit.check.anatomy import CASTS, held_gym_env, peel, state_of, tensors
 from torchrl_devicekit.check.journal import Journal
 from torchrl_devicekit.check.locate import gym_definition, line_of, stack_of, users_frames
 from torchrl_devicekit.check.policy import Actor, prepare
@@ -21,7 +21,7 @@ from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_key, as_path
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import leaf_specs, neighbours
+from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, neighbours
 
 _MIXED = re.compile(
     r"same device|indices should be either on cpu|Placeholder storage has not been allocated|expected on mps"
@@ -246,11 +246,7 @@ def _gym_keys(crash: Crash, dtypes: tuple[str, ...]) -> list[Key]:
     env = crash.gym_env
     if env is None or "__init__" not in crash.functions:
         return []
-    leaves = {
-        **spaces.leaf_spaces(env.observation_space, "observation"),
-        **spaces.leaf_spaces(env.action_space, "action"),
-    }
-    return [key for key, space in leaves.items() if str(space.dtype) in dtypes]
+    return [key for key, space in spaces.env_leaves(env).items() if str(space.dtype) in dtypes]
 
 
 def _misplaced(crash: Crash) -> tuple[str | None, bool]:

@@ -10,15 +10,14 @@ from gymnasium import spaces
 
 from torchrl_devicekit.check.journal import Journal
 from torchrl_devicekit.check.report import Severity
-from torchrl_devicekit.dtypes import Array, Key, locate
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.dtypes import REDECLARE, Array, Key, locate
+from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 from torchrl_devicekit.flat import as_key
 from torchrl_devicekit.gym.leaves import as_array
 from torchrl_devicekit.specs.spaces import Space, parts
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 FIND_THE_NAN = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."
-_REDECLARE = "Correct the env's space or what it returns."
 
 
 class Misfit(Exception):
@@ -31,6 +30,11 @@ class Misfit(Exception):
 def leaf_spaces(space: Space, name: str) -> dict[Key, Space]:
     """The numeric leaves of a space, keyed as in the tensordict."""
     return {key: leaf for key, leaf, _ in _walk(space, _root(space, name), name, _ABSENT)}
+
+
+def env_leaves(env: Any) -> dict[Key, Space]:
+    """:func:`leaf_spaces` of a Gymnasium env's observations and actions."""
+    return {**leaf_spaces(env.observation_space, "observation"), **leaf_spaces(env.action_space, "action")}
 
 
 def leaf_values(space: Space, name: str, value: Any) -> dict[Key, Array]:
@@ -83,7 +87,7 @@ def check_observation(
         harmless = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
         severity = "warning" if harmless else "error"
         found, expected = f"shape {value.shape}", f"shape {shape}, as its space declares"
-        journal.add("shape-mismatch", key, found, expected, _REDECLARE, severity=severity, location=location)
+        journal.add("shape-mismatch", key, found, expected, SPACE_FIX, severity=severity, location=location)
         if not harmless:
             return
         value = value.reshape(shape)
@@ -95,7 +99,7 @@ def check_observation(
             key,
             f"{value.dtype}" + (f" such as {locate(value, value != np.rint(value))}" if fractional else ""),
             f"{dtype}, as its space declares",
-            "Declare the dtype that the env really uses, or convert the value in the env.",
+            REDECLARE,
             severity="error" if fractional else "warning",
             location=location,
         )

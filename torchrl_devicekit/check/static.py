@@ -6,13 +6,13 @@ import torch
 from torchrl.data import Bounded, TensorSpec, Unbounded
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Transform, TransformedEnv
 
-from torchrl_devicekit.check.anatomy import is_crossing, peel, sides, state_of
+from torchrl_devicekit.check.anatomy import peel, sides, state_of
 from torchrl_devicekit.check.journal import Journal
 from torchrl_devicekit.check.locate import definition
 from torchrl_devicekit.devices import supported_dtypes
 from torchrl_devicekit.dtypes import SIGNED, Key
 from torchrl_devicekit.env import DeviceEnv
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs
 
 NARROW_FIRST = (
     "Build the env with make_env, which narrows on the host and then moves. "

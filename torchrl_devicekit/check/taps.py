@@ -19,6 +19,7 @@ from torchrl_devicekit.check.locate import definition, gym_definition
 from torchrl_devicekit.check.report import Severity
 from torchrl_devicekit.check.shadow import shadowed
 from torchrl_devicekit.dtypes import Arrays, Key, locate, to_array
+from torchrl_devicekit.errors import SPACE_FIX
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.specs.spaces import Space
 
@@ -72,10 +73,7 @@ class GymTap(Tap):
         super().__init__(row, gym_definition(env))
         self.journal, self.env = journal, env
         self.sharing: Severity = "warning" if guarded else "error"
-        self.spaces = {
-            **spaces.leaf_spaces(env.observation_space, "observation"),
-            **spaces.leaf_spaces(env.action_space, "action"),
-        }
+        self.spaces = spaces.env_leaves(env)
         self._latest: Arrays = {}
         self._handed_out: deque[tuple[Callable[[], Arrays], Arrays]] = deque()
 
@@ -187,8 +185,7 @@ class GymTap(Tap):
                 )
 
     def _report(self, misfit: spaces.Misfit, location: str | None) -> None:
-        fix = "Correct the env's space or what it returns."
-        self.journal.add(misfit.code, misfit.key, misfit.found, misfit.expected, fix, location=location)
+        self.journal.add(misfit.code, misfit.key, misfit.found, misfit.expected, SPACE_FIX, location=location)
 
 
 def taps_for(journal: Journal, branch: Branch, bare: bool) -> list[Tap]:

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 from torchrl_devicekit.flat import as_key, as_path
 from torchrl_devicekit.gym.leaves import ArrayLeaf, IndexLeaf, Leaf, TextLeaf
 from torchrl_devicekit.specs import retype
@@ -72,7 +72,7 @@ class Layout:
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.60}"
             raise DeviceKitError(
                 f"{as_key(path) if path else self.name!r} holds {found}, expected the parts "
-                f"{[index for index, _ in children]}. Correct the env's space or what it returns."
+                f"{[index for index, _ in children]}. {SPACE_FIX}"
             )
         for index, child in children:
             yield from self._split(child, value[index], (*path, str(index)))

@@ -10,10 +10,9 @@ from gymnasium import spaces
 from torchrl.data import TensorSpec
 
 from torchrl_devicekit.dtypes import Array, Key, convert, locate, numpy_dtype, refuse_nan, to_array
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
 _INT64 = np.dtype(np.int64)
-_ACTION_FIX = "Make the policy produce what the env's action_spec describes."
 
 
 def as_array(value: Any, key: Key) -> Array:
@@ -55,7 +54,7 @@ class Leaf:
         """``value`` in the spec's shape and dtype. It may share memory with ``value``."""
         if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == self.shape:
             return value
-        fix = self.fix or "Correct the env's space or what it returns."
+        fix = self.fix or SPACE_FIX
         return convert(fit(as_array(value, self.key), self.shape, self.key, fix), self.dtype, self.key, self.fix)
 
     def store(self, batch: Array, index: Any, value: Array) -> None:
@@ -84,11 +83,11 @@ class ArrayLeaf(Leaf):
         self.binary = isinstance(space, spaces.MultiBinary)
 
     def write(self, action: Array, batch: tuple[int, ...]) -> Array:
-        action = fit(action, batch + self.shape, self.key, _ACTION_FIX)
+        action = fit(action, batch + self.shape, self.key, ACTION_FIX)
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if self.binary and (wrong := (action != 0) & (action != 1)).any():
-            raise DeviceKitError(f"{self.key!r} holds {locate(action, wrong)}, expected 0 or 1. {_ACTION_FIX}")
+            raise DeviceKitError(f"{self.key!r} holds {locate(action, wrong)}, expected 0 or 1. {ACTION_FIX}")
         if action.dtype == self.declared:
             return action.copy()
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
@@ -114,9 +113,8 @@ class IndexLeaf(Leaf):
         self.spans = [slice(int(at), int(at + size)) for at, size in zip(self.offsets, self.sizes.ravel(), strict=True)]
 
     def read(self, value: Any) -> Array:
-        fix = "Correct the env's space or what it returns."
-        array = convert(fit(as_array(value, self.key), self.sizes.shape, self.key, fix), _INT64, self.key)
-        self._require_range(array, self.start, fix)
+        array = convert(fit(as_array(value, self.key), self.sizes.shape, self.key, SPACE_FIX), _INT64, self.key)
+        self._require_range(array, self.start, SPACE_FIX)
         index = np.asarray(array - self.start)
         if not self.one_hot:
             return index
@@ -125,7 +123,7 @@ class IndexLeaf(Leaf):
         return result
 
     def write(self, action: Array, batch: tuple[int, ...]) -> Array:
-        action = fit(action, batch + self.shape, self.key, _ACTION_FIX)
+        action = fit(action, batch + self.shape, self.key, ACTION_FIX)
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if self.one_hot:
@@ -133,12 +131,12 @@ class IndexLeaf(Leaf):
             for column, span in enumerate(self.spans):
                 part = action[..., span]
                 if not part.any(-1).all():
-                    raise DeviceKitError(f"{self.key!r} is all zeros, expected a one-hot vector. {_ACTION_FIX}")
+                    raise DeviceKitError(f"{self.key!r} is all zeros, expected a one-hot vector. {ACTION_FIX}")
                 index[..., column] = part.argmax(-1)  # Not exactly one: TorchRL's Q-value actor marks every tie.
             index = index.reshape(batch + self.sizes.shape)
         else:
-            index = convert(action, _INT64, self.key, _ACTION_FIX)
-            self._require_range(index, np.zeros_like(self.start), _ACTION_FIX)
+            index = convert(action, _INT64, self.key, ACTION_FIX)
+            self._require_range(index, np.zeros_like(self.start), ACTION_FIX)
         return np.asarray(index + self.start, dtype=self.declared)
 
     def pick(self, actions: Array, index: Any) -> Any:
@@ -167,9 +165,9 @@ class TextLeaf(Leaf):
         batch[index] = value.item()
 
     def write(self, action: Array, batch: tuple[int, ...]) -> Array:
-        action = fit(action, batch, self.key, _ACTION_FIX)
+        action = fit(action, batch, self.key, ACTION_FIX)
         if not all(isinstance(item, str) for item in action.flat):
-            raise DeviceKitError(f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {_ACTION_FIX}")
+            raise DeviceKitError(f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {ACTION_FIX}")
         return action
 
     def pick(self, actions: Array, index: Any) -> Any:

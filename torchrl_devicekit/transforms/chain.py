@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import Composite, TensorSpec
-from torchrl.envs import Compose, EnvBase, Transform, VecNormV2
+from torchrl.envs import Compose, DeviceCastTransform, EnvBase, Transform, VecNormV2
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import NARROW, Key, convert_tensor
@@ -26,6 +26,11 @@ def unnested(transform: Transform) -> Iterator[Transform]:
             yield from unnested(part)
     else:
         yield transform
+
+
+def is_crossing(transform: object) -> bool:
+    """Whether a transform moves the whole env to another device."""
+    return isinstance(transform, DeviceCastTransform) and not (transform.in_keys or transform.in_keys_inv)
 
 
 def outermost(transform: Transform) -> Transform:

@@ -23,6 +23,7 @@ from torchrl_devicekit.specs import move_spec
 from torchrl_devicekit.transfer import Mirror, move, move_tensordict, require_dtype
 from torchrl_devicekit.transforms.chain import (
     from_parent,
+    is_crossing,
     leaf_specs,
     narrowed,
     neighbours,
@@ -83,7 +84,7 @@ class DeviceCast(stock.DeviceCastTransform):
             out_keys_inv=out_keys_inv,
         )
         #: Whether it moves the whole env, as opposed to some keys.
-        self.whole = not self.in_keys and not self.in_keys_inv
+        self.whole = is_crossing(self)
         #: Whether float64 state after it becomes float32 even on a device that could hold it.
         self.narrows_state = False
         self.empty_cache()

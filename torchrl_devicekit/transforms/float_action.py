@@ -10,7 +10,7 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.dtypes import Array, Key, refuse_nan, to_action, to_array
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds, is_box
 from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys
@@ -82,10 +82,7 @@ def legal_action(action: Array, limits: Limits, key: Key) -> Array:
         action = action.reshape(low.shape) if action.squeeze().shape == low.squeeze().shape else action
     # Clamping would broadcast a wrong shape into a right one.
     if action.shape[max(action.ndim - low.ndim, 0) :] != low.shape:
-        raise DeviceKitError(
-            f"{key!r} has shape {action.shape}, expected shape {low.shape}. "
-            "Make the policy produce what the env's action_spec describes."
-        )
+        raise DeviceKitError(f"{key!r} has shape {action.shape}, expected shape {low.shape}. {ACTION_FIX}")
     return to_action(action, low, high, key)
 
 
