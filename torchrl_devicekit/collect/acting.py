@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
@@ -71,10 +72,8 @@ def _run(env: EnvBase, policy: Policy | None, job: Job) -> Outcome:
         start.update(env.reset())
     policy = env.rand_action if policy is None else policy
     lean = env.lean if isinstance(env, DeviceEnv) else None
-    if lean is None:
-        return general.run(env, policy, start, job.steps, stop_at_done=False, continues=True)
-    recorder, following = lean.run(policy, start, job.steps, stop_at_done=False, continues=True)
-    return recorder.finish(), following
+    run = partial(general.run, env) if lean is None else lean.run
+    return run(policy, start, job.steps, stop_at_done=False, continues=True)
 
 
 def _across(policy: Policy, device: torch.device) -> Policy:

@@ -137,8 +137,7 @@ class DeviceEnv(TransformedEnv):
         if (lean := self.lean) is None:
             steps = general.run(self, act, start, max_steps, stop_at_done=stop, continues=False)[0]
         else:
-            recorder = lean.run(act, start, max_steps, stop_at_done=stop, continues=False)[0]
-            steps = move_tensordict(recorder.finish(), self.device)
+            steps = move_tensordict(lean.run(act, start, max_steps, stop_at_done=stop, continues=False)[0], self.device)
         return steps.refine_names(..., "time")
 
     def any_done(self, tensordict: TensorDictBase) -> bool:

@@ -69,8 +69,8 @@ class LeanPath:
 
     def run(
         self, policy: Policy, start: TensorDictBase, steps: int, *, stop_at_done: bool, continues: bool
-    ) -> tuple[Recorder, TensorDict | None]:
-        """Act for ``steps`` steps. If the run ``continues`` later, also return the input of its next step."""
+    ) -> tuple[TensorDictBase, TensorDictBase | None]:
+        """As :func:`general.run`, but entries of the steps may still be on the host."""
         recorder = Recorder(self.batch_size, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
         given = flatten(start if type(start) is TensorDict else start.to_tensordict())
         direct = DirectPolicy.of(policy, self.batch_size, self.device)
@@ -85,13 +85,13 @@ class LeanPath:
             recorder.add(row, held, stepped)
             done = stepped["done"] if np.count_nonzero(stepped["done"]) else None
             if (done is not None and stop_at_done) or not (remaining or continues):
-                return recorder, None
+                return recorder.finish(), None
             root = stepped if done is None else self.pipeline.restart(stepped)
             held = {key: root[key] for key in held}
             root = {key: root[key] for key in (shown if remaining else self.pipeline.outputs)}
             carries = direct is None or not remaining or not direct.renewed >= row.keys() - shown
             given = self._follow(row, root, done) if carries else self._send(root)
-        return recorder, nest(given, self.batch_size, self.device)
+        return recorder.finish(), nest(given, self.batch_size, self.device)
 
     def _actor(self, policy: Policy) -> Callable[[Flat], Flat]:
         def act(given: Flat) -> Flat:
