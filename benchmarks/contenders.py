@@ -58,8 +58,8 @@ def stock_rollout(task: Task) -> Collect:
     return lambda: run(auto_cast_to_device=across).to(task.device)
 
 
-def our_collector(task: Task, **options: Any) -> Collect:
-    return iter(dk.make_collector(our_env(task), policy(task), frames_per_batch=task.frames, **options)).__next__
+def our_collector(task: Task) -> Collect:
+    return iter(dk.make_collector(our_env(task), policy(task), frames_per_batch=task.frames)).__next__
 
 
 def stock_collector(task: Task, build: Callable[[Task], stock.EnvBase] = stock_env) -> Collect:

@@ -84,12 +84,9 @@ class ArrayEnv:
     def _step_batch(self, inputs: Mapping[Key, Array], mask: Array | None) -> Arrays:
         size, leaves = self.source.size, self.actions.leaves
         indices = list(range(size)) if mask is None else np.flatnonzero(mask).tolist()
-        rows = slice(None) if mask is None else indices
-        written = [
-            leaf.write(inputs[leaf.key] if mask is None else inputs[leaf.key][rows], (len(indices),)) for leaf in leaves
-        ]
-        each = self.actions.join_each([leaf.pick_each(batch) for leaf, batch in zip(leaves, written, strict=True)])
-        actions = dict(zip(indices, each, strict=True)) if leaves else {i: self.actions.join([]) for i in indices}
+        given = inputs if mask is None else {leaf.key: inputs[leaf.key][indices] for leaf in leaves}
+        written = [leaf.pick_each(leaf.write(given[leaf.key], (len(indices),))) for leaf in leaves]
+        actions = dict(zip(indices, self.actions.join_each(written, len(indices)), strict=True))
         result = self._blank(keep=mask is not None)
         rewards, ended, cut = [0.0] * size, [False] * size, [False] * size
         for index, step in self.source.step(actions):

@@ -23,12 +23,12 @@ class InfoEntry:
     """One entry, shaped like ``example``, which also stands in for it when it is absent if it is ``optional``."""
 
     def __init__(self, path: tuple[str, ...], example: Any, optional: bool) -> None:
-        self.leaf = _leaf(path, example)
+        self.path, self.leaf = path, _leaf(path, example)
         self.default = self.leaf.read(example).copy() if optional else None
 
     def read(self, info: Mapping[str, Any]) -> Array:
         """This entry's value in ``info``. It may share memory with it."""
-        value = _look_up(info, self.leaf.route)
+        value = _look_up(info, self.path)
         if value is not _ABSENT:
             return self.leaf.read(value)
         if self.default is None:
@@ -71,7 +71,7 @@ def _entries(path: tuple[str, ...], example: Any, optional: bool) -> Iterator[In
 def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
     key = as_key(path)
     if isinstance(example, str):
-        return TextLeaf(key, path, NonTensor(shape=(), device=HOST, example_data=example))
+        return TextLeaf(key, NonTensor(shape=(), device=HOST, example_data=example))
     array = as_array(example, key)
     dtype = torch_dtype(array.dtype)
     fix = f"Give its shape and dtype with the mapping form, as in info_keys={{{key!r}: 0.0}}."
@@ -79,10 +79,10 @@ def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
         raise DeviceKitError(f"info[{key!r}] is {example!r:.60}, expected a number, an array or a string. {fix}")
     # Gymnasium writes action masks as int8, and TorchRL's ActionMask takes bool alone.
     if dtype == torch.bool or "action_mask" in path[-1]:
-        return Leaf(key, path, Binary(shape=torch.Size(array.shape), device=HOST, dtype=torch.bool), fix)
+        return Leaf(key, Binary(shape=torch.Size(array.shape), device=HOST, dtype=torch.bool), fix)
     # One example cannot promise that later values are as narrow as it is.
     dtype = torch.float64 if dtype.is_floating_point else SIGNED.get(dtype, dtype)
-    return Leaf(key, path, Unbounded(torch.Size(array.shape), device=HOST, dtype=dtype), fix)
+    return Leaf(key, Unbounded(torch.Size(array.shape), device=HOST, dtype=dtype), fix)
 
 
 def _look_up(info: Any, path: tuple[str, ...]) -> Any:

@@ -23,7 +23,7 @@ class Layout:
 
     def __init__(self, space: Space, name: str, categorical: bool) -> None:
         self.space, self.name = space, name
-        self.leaves = list(self._leaves(space, () if isinstance(space, spaces.Dict) else (name,), (), categorical))
+        self.leaves = list(self._leaves(space, () if isinstance(space, spaces.Dict) else (name,), categorical))
         #: The one leaf of a space without parts.
         self.only = self.leaves[0] if parts(space) is None else None
 
@@ -35,29 +35,29 @@ class Layout:
         """An action from the value of each leaf."""
         return values[0] if self.only else _join(self.space, iter(values))
 
-    def join_each(self, values: list[Iterable[Any]]) -> Iterable[Any]:
+    def join_each(self, values: list[list[Any]], envs: int) -> list[Any]:
         """Each env's action, from each leaf's value for each env."""
-        return values[0] if self.only else [_join(self.space, iter(row)) for row in zip(*values, strict=True)]
+        return values[0] if self.only else [self.join([column[row] for column in values]) for row in range(envs)]
 
-    def _leaves(self, space: Space, path: tuple[str, ...], route: tuple[Any, ...], categorical: bool) -> Iterator[Leaf]:
+    def _leaves(self, space: Space, path: tuple[str, ...], categorical: bool) -> Iterator[Leaf]:
         key = as_key(path)
         if not isinstance(space, spaces.Space) or isinstance(space, RAGGED):
             raise unsupported(space, key)
         children = parts(space)
         if children is not None:
             for index, child in children:
-                yield from self._leaves(child, (*path, str(index)), (*route, index), categorical)
+                yield from self._leaves(child, (*path, str(index)), categorical)
             return
         spec = leaf_spec(space, categorical, key)
         if is_text(space):
-            yield TextLeaf(key, route, spec)
+            yield TextLeaf(key, spec)
         elif isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
-            yield IndexLeaf(key, route, spec, space, one_hot=not categorical)
+            yield IndexLeaf(key, spec, space, one_hot=not categorical)
         elif self.name == "observation" and spec.dtype == torch.float16:
             # An env that declares float16 and returns more must not be rounded to it.
-            yield ArrayLeaf(key, route, retype(spec, torch.float32, key, inward=False), space)
+            yield ArrayLeaf(key, retype(spec, torch.float32, key, inward=False), space)
         else:
-            yield ArrayLeaf(key, route, spec, space)
+            yield ArrayLeaf(key, spec, space)
 
     def _split(self, space: Space, value: Any, path: tuple[str, ...]) -> Iterator[Any]:
         children = parts(space)

@@ -43,10 +43,10 @@ def fit(array: Array, shape: tuple[int, ...], key: Key, fix: str) -> Array:
 
 
 class Leaf:
-    """A numeric value: ``key`` in the tensordict, ``route`` of indices in the env's own structure."""
+    """A numeric value, under ``key`` in the tensordict."""
 
-    def __init__(self, key: Key, route: tuple[Any, ...], spec: TensorSpec, fix: str | None = None) -> None:
-        self.key, self.route, self.spec, self.fix = key, route, spec, fix
+    def __init__(self, key: Key, spec: TensorSpec, fix: str | None = None) -> None:
+        self.key, self.spec, self.fix = key, spec, fix
         self.shape: tuple[int, ...] = tuple(spec.shape)
         self.dtype = numpy_dtype(spec.dtype)
 
@@ -77,8 +77,8 @@ class Leaf:
 class ArrayLeaf(Leaf):
     """A Box or a MultiBinary."""
 
-    def __init__(self, key: Key, route: tuple[Any, ...], spec: TensorSpec, space: spaces.Space[Any]) -> None:
-        super().__init__(key, route, spec)
+    def __init__(self, key: Key, spec: TensorSpec, space: spaces.Space[Any]) -> None:
+        super().__init__(key, spec)
         self.declared = np.dtype(space.dtype)
         self.binary = isinstance(space, spaces.MultiBinary)
 
@@ -99,12 +99,11 @@ class IndexLeaf(Leaf):
     def __init__(
         self,
         key: Key,
-        route: tuple[Any, ...],
         spec: TensorSpec,
         space: spaces.Discrete[Any] | spaces.MultiDiscrete[Any],
         one_hot: bool,
     ) -> None:
-        super().__init__(key, route, spec)
+        super().__init__(key, spec)
         self.declared, self.one_hot = np.dtype(space.dtype), one_hot
         self.scalar = isinstance(space, spaces.Discrete)
         self.sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, dtype=_INT64)
@@ -152,8 +151,8 @@ class IndexLeaf(Leaf):
 class TextLeaf(Leaf):
     """A string, kept in an array of objects."""
 
-    def __init__(self, key: Key, route: tuple[Any, ...], spec: TensorSpec) -> None:
-        super().__init__(key, route, spec)
+    def __init__(self, key: Key, spec: TensorSpec) -> None:
+        super().__init__(key, spec)
         self.dtype = np.dtype(object)
 
     def read(self, value: Any) -> Array:
