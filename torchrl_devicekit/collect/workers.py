@@ -71,7 +71,7 @@ class WorkerCollector(DeviceCollector):
         self._send_state = True
         options = {name: value for name, value in kwargs.items() if name in _FOR_WORKERS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
-        appended = [transform.clone() for transform in unnested(env.transform)][known:]
+        appended = [transform.clone() for transform in list(unnested(env.transform))[known:]]
         try:
             self._pool = backend(workers, _parcel("env function", (make, appended)), options)
             self._pool.call("ready", dict.fromkeys(range(workers), ()))

@@ -73,10 +73,12 @@ class NormalizeObservation(Transform):
             return moments.standardise(values, key)
         if mask is None and batch_dims <= 1:
             return moments.observe(values, key)
-        rows, marked = values.reshape(-1, *moments.mean.shape), slice(None) if mask is None else mask
-        counted = moments.observe(rows[marked], key)
+        rows = values.reshape(-1, *moments.mean.shape)
+        if mask is None:
+            return moments.observe(rows, key).reshape(values.shape)
+        counted = moments.observe(rows[mask], key)
         result = moments.standardise(rows, key)
-        result[marked] = counted
+        result[mask] = counted
         return result.reshape(values.shape)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
