@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase, RewardSum, Transform, TransformedEnv
 
 import torchrl_devicekit as dk
 from torchrl_devicekit import checkpoint, testing
@@ -52,7 +52,8 @@ def bare(function):
 
 
 def test_names():
-    assert set(dk.__all__) == {*(name for name in SIGNATURES if "." not in name), "DeviceKitError", "Report"}
+    classes = {"DeviceEnv", "DeviceKitError", "Report"}
+    assert set(dk.__all__) == {*(name for name in SIGNATURES if "." not in name), *classes}
     assert issubclass(dk.GymnasiumEnv, EnvBase)
     for transform in (dk.DeviceCast, dk.DoubleToFloat, dk.FloatAction, dk.NormalizeObservation):
         assert issubclass(transform, Transform)
@@ -62,6 +63,27 @@ def test_names():
 def test_signature(name):
     module, _, attribute = name.rpartition(".")
     assert bare(getattr({"": dk, "testing": testing, "checkpoint": checkpoint}[module], attribute)) == SIGNATURES[name]
+
+
+def test_the_env_s_attributes(accelerator):
+    before, after = RewardSum(), RewardSum(["reward"], ["return"])
+    env = dk.make_env("Pendulum-v1", transforms=[before], seed=3).append_transform(after)
+    assert type(env) is dk.DeviceEnv and isinstance(env, TransformedEnv)
+    assert isinstance(env.cast, dk.DeviceCast) and env.cast.device == accelerator
+    host, device = env.sides()
+    assert host[0] is before and device == [after]
+    assert env.gym_env.spec.id == "Pendulum-v1"
+    assert env.last_seed == 3
+    env.set_seed(5)
+    assert env.last_seed == 5
+    assert env.lean is not None
+    assert env.append_transform(lambda tensordict: tensordict).lean is None
+
+
+@pytest.mark.parametrize("act_on", ["cpu", "device"])
+def test_the_collector_s_attributes(accelerator, act_on):
+    collector = dk.make_collector(dk.make_env("Pendulum-v1"), None, frames_per_batch=8, act_on=act_on)
+    assert (collector.act_on, collector.act_on_reason) == (act_on, "as asked")
 
 
 def test_the_ppo_tutorial_s_flags():

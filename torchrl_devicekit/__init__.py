@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torchrl_devicekit.check import Report, check_env
     from torchrl_devicekit.collect import make_collector
     from torchrl_devicekit.devices import detect_device, supported_dtypes
+    from torchrl_devicekit.env import DeviceEnv
     from torchrl_devicekit.factory import make_env
     from torchrl_devicekit.gym import GymnasiumEnv
     from torchrl_devicekit.specs import safe_spec, spec_from_space
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DeviceCast",
+    "DeviceEnv",
     "DeviceKitError",
     "DoubleToFloat",
     "FloatAction",
@@ -37,6 +39,7 @@ _HOMES = {
     "check": ("Report", "check_env"),
     "collect": ("make_collector",),
     "devices": ("detect_device", "supported_dtypes"),
+    "env": ("DeviceEnv",),
     "factory": ("make_env",),
     "gym": ("GymnasiumEnv",),
     "specs": ("safe_spec", "spec_from_space"),
