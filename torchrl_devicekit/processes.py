@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import multiprocessing.connection
+import os
 import pickle
 import signal
+import threading
 import time
 import traceback
 import weakref
@@ -18,11 +20,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import gymnasium
 import torch
 from gymnasium.vector import AsyncVectorEnv
 
+from torchrl_devicekit import pickling
 from torchrl_devicekit.devices import stay_on_host
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 
@@ -34,7 +36,7 @@ class Processes:
 
     def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
         try:
-            servers = [partial(_Server, cloudpickle.dumps(make)) for make in makers]
+            servers = [partial(_Server, pickling.dumps(make)) for make in makers]
         except Exception as error:
             raise DeviceKitError(
                 f"The env function cannot be sent to a worker ({error}). Make such objects inside the function."
@@ -54,7 +56,7 @@ class Processes:
         if not self._stop.alive:
             raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
         requests: Any = [
-            cloudpickle.dumps((method, arguments[index])) if index in arguments else None for index in range(self._size)
+            pickling.dumps((method, arguments[index])) if index in arguments else None for index in range(self._size)
         ]
         try:
             self._pool.step_async(requests)
@@ -122,7 +124,7 @@ class _Server(gymnasium.Env[Any, Any]):
                 _become_worker()
                 self._served = pickle.loads(self._maker)()
             method, arguments = pickle.loads(action)
-            answer = cloudpickle.dumps((True, getattr(self._served, method)(*arguments)))
+            answer = pickling.dumps((True, getattr(self._served, method)(*arguments)))
         except Exception:
             answer = pickle.dumps((False, traceback.format_exc()))
         return 0, 0.0, False, False, {"answer": answer}
@@ -139,6 +141,17 @@ def _become_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Lets an env start processes of its own. They end with this one, when their pipes close.
     multiprocessing.current_process().daemon = False
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A busy worker would notice its closed pipe only after its work, and a stuck one never."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    # Not the parent's sentinel alone: a child that the parent forked keeps that open.
+    while parent.is_alive() and os.getppid() == parent.pid:
+        parent.join(1)
+    os._exit(1)
 
 
 def _open(index: int, answer: bytes) -> Any:

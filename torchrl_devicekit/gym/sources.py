@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-import cloudpickle
 import gymnasium
 
+from torchrl_devicekit import pickling
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.leaves import as_array, fit
 from torchrl_devicekit.processes import Processes
@@ -105,7 +106,7 @@ class _Remote:
         return _spaces(self.env)
 
     def dump(self) -> bytes:
-        return cloudpickle.dumps(self.env)
+        return pickling.dumps(self.env)
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, ...]:
         return self._trim(_reset(self.env, seed, options))
@@ -170,4 +171,4 @@ def _common_spaces(pairs: Sequence[tuple[Space, Space]]) -> tuple[Space, Space]:
 
 
 def _respawn(dumps: Sequence[bytes], info_names: Sequence[str]) -> Parallel:
-    return Parallel([functools.partial(cloudpickle.loads, dump) for dump in dumps], info_names)
+    return Parallel([functools.partial(pickle.loads, dump) for dump in dumps], info_names)
