@@ -21,13 +21,14 @@ from torchrl.envs import (
     TransformedEnv,
 )
 
+from torchrl_devicekit.arguments import require_count, require_flag
 from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host, resolve_device, stay_on_host
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.env.device_env import adopted
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.gym.info import InfoKeys
-from torchrl_devicekit.gym.open import refuse_make_kwargs, require_count
+from torchrl_devicekit.gym.open import refuse_make_kwargs, require_batch
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
 from torchrl_devicekit.transforms.chain import is_crossing, unnested
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
@@ -60,10 +61,12 @@ def make_env(
     torch.Size([2, 5, 3])
     """
     target = resolve_device(device)
-    for name, value, least in (("max_steps", max_steps, 1), ("num_envs", num_envs, 1), ("seed", seed, 0)):
+    for name, value, least in (("max_steps", max_steps, 1), ("seed", seed, 0)):
         if value is not None:
             require_count(name, value, least)
     require_count("frame_skip", frame_skip)
+    require_batch(num_envs, parallel)
+    require_flag("normalize_obs", normalize_obs)
     added = adopted(transforms or ())
     with host_default():
         first = None

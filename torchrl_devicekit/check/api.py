@@ -10,6 +10,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from torchrl.envs import EnvBase, ParallelEnv
 
+from torchrl_devicekit.arguments import require_count
 from torchrl_devicekit.check import spaces, static
 from torchrl_devicekit.check.anatomy import peel
 from torchrl_devicekit.check.crashes import Crash, explain, explain_move, reporting
@@ -24,7 +25,6 @@ from torchrl_devicekit.devices import DeviceLike, is_host
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.factory import make_env
 from torchrl_devicekit.gym import GymnasiumEnv
-from torchrl_devicekit.gym.open import require_count
 
 
 def check_env(env: Any, *, device: DeviceLike = "mps", policy: Any = None, steps: int = 200) -> Report:

@@ -12,13 +12,19 @@ import torch
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase
 
+from torchrl_devicekit.arguments import (
+    MAX_FRAMES_PER_BATCH,
+    MAX_PROCESSES,
+    MAX_RAY_WORKERS,
+    require_count,
+    require_one_of,
+)
 from torchrl_devicekit.collect.local import LOG, DeviceCollector
 from torchrl_devicekit.collect.ray_pool import RayPool, require_ray
 from torchrl_devicekit.collect.workers import Backend, WorkerCollector, local_pool
 from torchrl_devicekit.devices import is_host, resolve_device
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym.open import require_count
 
 _DEVICES = ("device", "env_device", "policy_device", "storing_device")
 _RAY = ("address", "ray_init_config", "remote_configs")
@@ -54,10 +60,10 @@ def make_collector(
     >>> [batch.shape for batch in collector]
     [torch.Size([10]), torch.Size([10])]
     """
-    _require_one_of("act_on", act_on, ("auto", "cpu", "device"))
-    _require_one_of("backend", backend, ("local", "ray"))
-    require_count("frames_per_batch", frames_per_batch)
-    require_count("workers", workers, least=0)
+    require_one_of("act_on", act_on, ("auto", "cpu", "device"))
+    require_one_of("backend", backend, ("local", "ray"))
+    require_count("frames_per_batch", frames_per_batch, most=MAX_FRAMES_PER_BATCH)
+    require_count("workers", workers, least=0, most=MAX_RAY_WORKERS if backend == "ray" else MAX_PROCESSES)
     pool = _backend(backend, workers, {name: collector_kwargs.pop(name) for name in _RAY if name in collector_kwargs})
     make_kwargs = collector_kwargs.pop("create_env_kwargs", None) or {}
     options = _given(collector_kwargs)
@@ -85,11 +91,6 @@ def make_collector(
     if act_on == "cpu" and not is_host(built.device):
         warnings.warn(f"{message} Pass policy_device='cpu' for its own host copy.", stacklevel=2)
     return Collector(built, policy, **options)
-
-
-def _require_one_of(name: str, value: Any, allowed: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in allowed:
-        raise DeviceKitError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}.")
 
 
 def _backend(backend: str, workers: int, ray_options: dict[str, Any]) -> Backend:

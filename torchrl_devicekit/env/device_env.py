@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit import upstream
+from torchrl_devicekit.arguments import listed
 from torchrl_devicekit.devices import HOST, host_default, is_host, resolve_device
 from torchrl_devicekit.env import general, state
 from torchrl_devicekit.env.lean import LeanPath
@@ -258,7 +259,7 @@ def adopted(transforms: Any) -> list[Transform]:
     """Transforms, callables and Composes of them, as a flat list of transforms that belong to nothing."""
     single = isinstance(transforms, Transform) or callable(transforms)
     result: list[Transform] = []
-    for item in [transforms] if single else transforms:
+    for item in [transforms] if single else listed("transforms", transforms, "a Transform or a list of them"):
         if not callable(item) or isinstance(item, type):
             raise DeviceKitError(f"Got {item!r:.60} as a transform, expected a Transform instance or a function.")
         if isinstance(item, Transform) and item.container is not None:

@@ -11,13 +11,14 @@ from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_non_ten
 from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
+from torchrl_devicekit.arguments import require_count, require_flag
 from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host
 from torchrl_devicekit.dtypes import Array, Arrays, Key, marked_rows, numpy_dtype, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path, nest
 from torchrl_devicekit.gym import info
 from torchrl_devicekit.gym.arrays import FLAGS, ArrayEnv
-from torchrl_devicekit.gym.open import open_source, require_count
+from torchrl_devicekit.gym.open import open_source
 from torchrl_devicekit.gym.sources import Serial
 from torchrl_devicekit.gym.vector import Vector
 
@@ -49,6 +50,7 @@ class GymnasiumEnv(EnvBase):
             self.to(make_kwargs.pop("device") or HOST)
         if reward_dtype not in (torch.float32, torch.float64):
             raise DeviceKitError(f"reward_dtype is {reward_dtype}, expected torch.float32 or torch.float64.")
+        require_flag("categorical_action_encoding", categorical_action_encoding)
         keys = info.normalise(info_keys)
         with host_default():
             source = open_source(env_or_id, num_envs, parallel, frame_skip, [as_path(k)[0] for k in keys], make_kwargs)

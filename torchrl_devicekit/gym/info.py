@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torchrl.data import Binary, NonTensor, Unbounded
 
+from torchrl_devicekit.arguments import listed
 from torchrl_devicekit.devices import HOST
 from torchrl_devicekit.dtypes import SIGNED, Array, Key, torch_dtype
 from torchrl_devicekit.errors import DeviceKitError
@@ -39,11 +40,12 @@ class InfoEntry:
 def normalise(info_keys: InfoKeys) -> list[Key] | dict[Key, Any]:
     """``info_keys`` as a list of names, or as a dict from name to default."""
     keys: Any = [info_keys] if isinstance(info_keys, str) else info_keys
-    keys = dict(keys) if isinstance(keys, Mapping) else list(dict.fromkeys(keys or ()))
+    if not isinstance(keys, Mapping):
+        keys = listed("info_keys", keys or (), "a list of names, or a dict from name to default")
     for key in keys:
         if not isinstance(key, (str, tuple)) or not all(isinstance(name, str) for name in as_path(key)):
             raise DeviceKitError(f"info_keys holds {key!r}, expected a name or a tuple of names.")
-    return keys
+    return dict(keys) if isinstance(keys, Mapping) else list(dict.fromkeys(keys))
 
 
 def info_entries(info_keys: list[Key] | dict[Key, Any], first_info: Callable[[], Mapping[str, Any]]) -> list[InfoEntry]:

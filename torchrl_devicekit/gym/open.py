@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from torchrl_devicekit.arguments import MAX_ENVS, MAX_PROCESSES, require_count, require_flag
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.sources import Env, FrameSkip, Parallel, Serial, Source
 from torchrl_devicekit.gym.vector import Vector
@@ -17,10 +18,12 @@ from torchrl_devicekit.gym.vector import Vector
 _EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}
 
 
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    """Raise unless ``value`` is a whole number of at least ``least``."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise DeviceKitError(f"{name} is {value!r}, expected a whole number of at least {least}.")
+def require_batch(num_envs: int | None, parallel: bool) -> None:
+    """Raise unless these two describe a batch that can fit."""
+    if not hasattr(parallel, "__index__"):
+        require_flag("parallel", parallel)
+    if num_envs is not None:
+        require_count("num_envs", num_envs, most=MAX_PROCESSES if parallel else MAX_ENVS)
 
 
 def refuse_make_kwargs(env: object, make_kwargs: Mapping[str, Any]) -> None:
@@ -50,9 +53,8 @@ def open_source(
 ) -> Source:
     """Make or adopt the envs that ``GymnasiumEnv``'s arguments describe."""
     require_count("frame_skip", frame_skip)
-    if num_envs is not None:
-        require_count("num_envs", num_envs)
-    elif parallel:
+    require_batch(num_envs, parallel)
+    if parallel and num_envs is None:
         raise DeviceKitError("parallel=True needs num_envs: pass the number of worker processes, as in num_envs=4.")
     if isinstance(env, (str, EnvSpec)):
         env = functools.partial(_make, _registered(env), dict(make_kwargs))
