@@ -8,7 +8,7 @@ from tensordict import is_non_tensor
 from torchrl.collectors import Collector
 from torchrl.envs import Transform
 
-from torchrl_devicekit.env.mixed import MixedPath
+from torchrl_devicekit import DeviceEnv
 
 STEPS = 18  # Two resets or more in every env of the zoo.
 #: For a slow test of what is alike on all devices: MPS refuses the most.
@@ -16,26 +16,34 @@ MPS_ONLY = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 class Unknown(Transform):
-    """Changes nothing, but an env cannot know that, and so runs it as TorchRL does."""
+    """Changes nothing, but an env cannot know that, and so gives it the adapter."""
 
     def forward(self, tensordict):
         return tensordict
 
+    def _step(self, tensordict, next_tensordict):
+        return next_tensordict
 
-class UnknownInverse(Unknown):
     def _inv_call(self, tensordict):
         return tensordict
+
+    def _reset(self, tensordict, tensordict_reset):
+        return tensordict_reset
+
+
+class SteppedByTorchRL(DeviceEnv):
+    stepper = None
 
 
 def general(env):
     """``env``, made to step through TorchRL's own machinery."""
-    assert env.append_transform(UnknownInverse())._path() is None
+    env.__class__ = SteppedByTorchRL
     return env
 
 
 def mixed(env):
-    """``env``, made to step leanly up to its cast alone."""
-    assert isinstance(env.append_transform(Unknown())._path(), MixedPath)
+    """``env``, with a transform that takes the adapter."""
+    assert env.append_transform(Unknown()).lean is None
     return env
 
 

@@ -96,4 +96,4 @@ def test_stock_device_side_transforms_do_not_make_a_batch_cross_more_often(simul
     env.append_transform(CatFrames(2, dim=-1, in_keys=["observation"], out_keys=["frames"]))
     batches = iter(dk.make_collector(env, policy, frames_per_batch=100))
     next(batches)
-    assert counted(simulation, lambda: next(batches)).tolist() == [3 + 1, 2, 2, 0]
+    assert counted(simulation, lambda: next(batches)).tolist() == [3 + 1, 1, 1, 0]

@@ -25,8 +25,8 @@ SIGNATURES = {
     "check_env": "(env, *, device='mps', policy=None, steps=200)",
     "detect_device": "()",
     "make_collector": (
-        "(env, policy=None, *, frames_per_batch, total_frames=-1, act_on='auto', workers=0, backend='local', "
-        "**collector_kwargs)"
+        "(env=None, policy=None, *, frames_per_batch, total_frames=-1, act_on='auto', workers=0, backend='local', "
+        "create_env_fn=None, **collector_kwargs)"
     ),
     "make_env": (
         "(env, *, device='auto', transforms=(), num_envs=None, parallel=False, max_steps=None, "

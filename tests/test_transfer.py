@@ -61,5 +61,5 @@ def test_a_mirror_downloads_only_what_has_changed(simulation):
     copies = mirror.send({"same": torch.ones(1), "changed": torch.tensor([1])}, simulation.device)
     copies["changed"] += 1
     simulation.reset_counts()
-    assert {key: value.item() for key, value in mirror.fetch(copies, CPU).items()} == {"same": 1, "changed": 2}
+    assert {key: value.item() for key, value in mirror.fetch(copies, CPU, copies).items()} == {"same": 1, "changed": 2}
     assert simulation.counts.downloads == 1

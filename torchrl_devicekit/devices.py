@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -29,6 +30,7 @@ _EVERYWHERE = frozenset(
     {torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64}
     | {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 )
+_NAME = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 _NOTHING = contextlib.nullcontext()
 _host_only = False
 
@@ -78,6 +80,11 @@ def supported_dtypes(device: DeviceLike) -> frozenset[torch.dtype]:
 def is_host(device: torch.device | None) -> bool:
     """Whether ``device`` is the CPU. TorchRL's ``None`` counts: such envs keep their data there."""
     return device is None or device.type == "cpu"
+
+
+def names_device(value: object) -> bool:
+    """Whether ``value`` is a string that names an accelerator."""
+    return type(value) is str and len(value) < 9 and _NAME.fullmatch(value) is not None
 
 
 def host_default() -> AbstractContextManager[object]:

@@ -12,6 +12,8 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import Key
 
 Flat = dict[Key, Any]
+#: The batch size of each nested TensorDict, by its path without ``"next"``. One that is not listed has its parent's.
+Groups = dict[tuple[str, ...], torch.Size]
 
 
 def as_path(key: Key) -> tuple[str, ...]:
@@ -24,26 +26,41 @@ def as_key(path: tuple[str, ...]) -> Key:
     return path[0] if len(path) == 1 else path
 
 
-def flatten(tensordict: TensorDict) -> Flat:
-    """The entries of a plain TensorDict. A node that :func:`nest` could not make again stays whole."""
+def flatten(tensordict: TensorDict, groups: Groups, path: tuple[str, ...] = ()) -> Flat:
+    """The entries of a plain TensorDict; its nodes' batch sizes go into ``groups``. Other kinds of node stay whole."""
     flat: Flat = {}
     for name, value in upstream.entries(tensordict).items():
-        if type(value) is TensorDict and value.batch_size == tensordict.batch_size:
-            flat.update({(name, *as_path(key)): leaf for key, leaf in flatten(value).items()})
+        if type(value) is TensorDict and upstream.entries(value):
+            if inner := _below(path, name):
+                groups[inner] = value.batch_size
+            flat.update({(name, *as_path(key)): leaf for key, leaf in flatten(value, groups, inner).items()})
         else:
             flat[name] = value
     return flat
 
 
-def nest(flat: Mapping[Any, Any], batch_size: torch.Size, device: torch.device | None) -> TensorDict:
-    """A TensorDict over values that have this batch size and device already."""
+def nest(
+    flat: Mapping[Any, Any],
+    batch_size: torch.Size,
+    device: torch.device | None,
+    groups: Groups | None = None,
+    path: tuple[str, ...] = (),
+    time: int | None = None,
+) -> TensorDict:
+    """A TensorDict over values that have this batch size and device already. ``time`` is the dimension of that name."""
     entries: dict[str, Any] = {}
-    groups: dict[str, Flat] = {}
+    nodes: dict[str, Flat] = {}
     for key, value in flat.items():
         if type(key) is str:
             entries[key] = value
         else:
-            groups.setdefault(key[0], {})[as_key(key[1:])] = value
-    for name, group in groups.items():
-        entries[name] = nest(group, batch_size, device)
-    return upstream.new_tensordict(entries, batch_size, device)
+            nodes.setdefault(key[0], {})[as_key(key[1:])] = value
+    for name, node in nodes.items():
+        inner = _below(path, name)
+        entries[name] = nest(node, groups.get(inner, batch_size) if groups else batch_size, device, groups, inner, time)
+    names = None if time is None else ["time" if dim == time else None for dim in range(len(batch_size))]
+    return upstream.new_tensordict(entries, batch_size, device, names)
+
+
+def _below(path: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return (*path, name) if path or name != "next" else ()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.devices import supported_dtypes
+from torchrl_devicekit.devices import HOST, supported_dtypes
 from torchrl_devicekit.dtypes import Key, downloadable
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -25,8 +25,7 @@ def move(tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, tor
     packs: dict[tuple[Any, ...], list[K]] = {}
     for key, tensor in tensors.items():
         if not is_on(tensor, device):
-            alone = tensor.requires_grad or tensor.is_nested or tensor.numel() * tensor.element_size() > _PACK_BYTES
-            packs.setdefault((tensor.dtype, tensor.device, *([key] if alone else [])), []).append(key)
+            packs.setdefault((tensor.dtype, tensor.device, *([key] if _goes_alone(tensor) else [])), []).append(key)
     for (dtype, *_), keys in packs.items():
         require_dtype(keys[0], dtype, device)
         parts = [tensors[key] for key in keys]
@@ -34,17 +33,29 @@ def move(tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, tor
             result[keys[0]] = _copy(parts[0], device)
             continue
         pack = _copy(torch.cat([part.reshape(-1) for part in parts]), device)
-        for key, part, piece in zip(keys, parts, pack.split([part.numel() for part in parts]), strict=True):
-            # Views would share one storage and one version counter, so changing one in place would trip
-            # autograd over the others, and would leave users with offset views on MPS.
-            result[key] = piece.view(part.shape).clone()
+        result.update(_unpack(pack, dict(zip(keys, parts, strict=True))))
     return result
 
 
-def move_tensordict(tensordict: TensorDictBase, device: torch.device, mirror: Mirror | None = None) -> TensorDictBase:
-    """A new tensordict on ``device``, by :func:`move`. What ``mirror`` holds there already is not copied."""
-    leaves = dict(tensor_leaves(tensordict))
-    return _rebuild(tensordict, move(leaves, device) if mirror is None else mirror.fetch(leaves, device), device, ())
+def download(tensors: Mapping[K, torch.Tensor]) -> dict[K, torch.Tensor]:
+    """:func:`move` to the host, with one copy whatever the dtypes: each download is a wait."""
+    small = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu and not _goes_alone(tensor)}
+    if len({tensor.dtype for tensor in small.values()}) < 2 or len({tensor.device for tensor in small.values()}) > 1:
+        return move(tensors, HOST)
+    packs: dict[torch.dtype, list[K]] = {}
+    # The widest first, so that each dtype's bytes start at a multiple of its size.
+    for key in sorted(small, key=lambda key: -small[key].element_size()):
+        packs.setdefault(small[key].dtype, []).append(key)
+    parts = [torch.cat([small[key].reshape(-1) for key in keys]).view(torch.uint8) for keys in packs.values()]
+    result, pieces = dict(tensors), _copy(torch.cat(parts), HOST).split([len(part) for part in parts])
+    for (dtype, keys), piece in zip(packs.items(), pieces, strict=True):
+        result.update(_unpack(piece.view(dtype), {key: small[key] for key in keys}))
+    return move(result, HOST)
+
+
+def move_tensordict(tensordict: TensorDictBase, device: torch.device) -> TensorDictBase:
+    """A new tensordict on ``device``, by :func:`move`."""
+    return _rebuild(tensordict, move(dict(tensor_leaves(tensordict)), device), device, ())
 
 
 def is_on(tensor: torch.Tensor, device: torch.device) -> bool:
@@ -110,18 +121,40 @@ class Mirror:
             return None
         return known[2]
 
-    def fetch(self, tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, torch.Tensor]:
-        """:func:`move`, from the remembered source where there is one."""
-        sources = {key: self.source(tensor) for key, tensor in tensors.items()}
-        return move({key: tensors[key] if source is None else source for key, source in sources.items()}, device)
+    def fetch(
+        self, tensors: Mapping[K, torch.Tensor], device: torch.device, only: Container[K]
+    ) -> dict[K, torch.Tensor]:
+        """Bring ``tensors`` back. The remembered source serves ``only`` for keys that nobody steers the env by,
+        since a change through ``.data`` does not show.
+        """
+        sources = {key: self.source(tensor) if key in only else None for key, tensor in tensors.items()}
+        wanted = {key: tensors[key] if source is None else source for key, source in sources.items()}
+        return download(wanted) if device.type == "cpu" else move(wanted, device)
+
+    def fetch_tensordict(
+        self, tensordict: TensorDictBase, device: torch.device, only: Container[Key]
+    ) -> TensorDictBase:
+        """:meth:`fetch` for a tensordict."""
+        return _rebuild(tensordict, self.fetch(dict(tensor_leaves(tensordict)), device, only), device, ())
+
+
+def _goes_alone(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.requires_grad or not dense or tensor.numel() * tensor.element_size() > _PACK_BYTES
+
+
+def _unpack(pack: torch.Tensor, like: Mapping[K, torch.Tensor]) -> dict[K, torch.Tensor]:
+    # Views would share one storage and one version counter, so changing one in place would trip autograd over the
+    # others, and would leave users with offset views on MPS.
+    pieces = pack.split([tensor.numel() for tensor in like.values()])
+    return {key: piece.view(tensor.shape).clone() for (key, tensor), piece in zip(like.items(), pieces, strict=True)}
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not tensor.is_cpu:
         # Blocking: a non-blocking download is garbage until a sync, and this waits for one stream only.
-        return (tensor if tensor.is_nested else downloadable(tensor)).to(device)
-    small = not tensor.requires_grad and not tensor.is_nested and tensor.numel() * tensor.element_size() <= _PACK_BYTES
-    if device.type == "cuda" and small and not tensor.is_pinned():
+        return (tensor if tensor.is_nested or tensor.is_sparse else downloadable(tensor)).to(device)
+    if device.type == "cuda" and not _goes_alone(tensor) and not tensor.is_pinned():
         # Nobody else can write to this pinned copy, and torch keeps its memory until the upload is done.
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     # Blocking: MPS reads the source late, and a source that was changed or freed meanwhile corrupts the copy.

@@ -58,11 +58,14 @@ def test_a_policy_that_names_its_device_stays_there(accelerator):
         dk.make_collector(short_env(), policy, frames_per_batch=10, act_on="cpu")
 
 
-def test_an_unknown_device_side_transform_keeps_auto_on_the_device(accelerator):
-    env = short_env().append_transform(lambda tensordict: tensordict)
+@pytest.mark.parametrize(("size", "expected"), [(10, "cpu"), (2_000_000, "device")])
+def test_auto_judges_an_unknown_transform_by_its_size(accelerator, size, expected):
+    table = torch.zeros(size, device=accelerator)
+    env = short_env().append_transform(lambda data: data.set("observation", data["observation"] + table[0]))
     collector = dk.make_collector(env, parts.deterministic(env), frames_per_batch=10)
-    assert collector.act_on == "device"
-    assert "device side" in collector.act_on_reason
+    assert collector.act_on == expected
+    assert f"{size + 50:,} parameters" in collector.act_on_reason
+    assert_on(next(iter(collector)), accelerator)
 
 
 @pytest.mark.parametrize("options", [{}, {"act_on": "cpu"}, {"policy_device": "cpu"}])

@@ -1,89 +1,168 @@
-"""The steps of one batch, with the policy on either side of the boundary."""
+"""``Acting``: the engine's loop for one batch, with each part on the side that was chosen for it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
+from torch import nn
+from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect.host_copy import HostCopy, lives_on_host
-from torchrl_devicekit.collect.twin import Twin, obstacle, resume
-from torchrl_devicekit.devices import HOST, host_default, is_host
-from torchrl_devicekit.env import DeviceEnv, general
-from torchrl_devicekit.transfer import Mirror, move_tensordict
-from torchrl_devicekit.upstream import Policy
+from torchrl_devicekit.collect import chain
+from torchrl_devicekit.collect.choice import Choice, device_of
+from torchrl_devicekit.collect.loan import Loan
+from torchrl_devicekit.collect.replica import Replica, others_may_look
+from torchrl_devicekit.devices import HOST, is_host
+from torchrl_devicekit.engine import PolicySteps, Position, Site, Stepper, StockStepper, run
+from torchrl_devicekit.engine.site import WHOLE, Hook
+from torchrl_devicekit.env.sampling import RandomActions
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import Flat
+from torchrl_devicekit.transfer import move_tensordict
 
+LOG = logging.getLogger("torchrl_devicekit")
 
-@dataclass
-class Job:
-    """What to collect."""
-
-    #: ``None`` for random actions.
-    policy: Policy | None
-    #: The input of the first step, on any device.
-    start: TensorDictBase
-    steps: int
-    #: Whether to start new episodes first.
-    reset: bool
+_ABOUT_DEVICES = re.compile(r"device|cuda|mps|xpu|cpu|gpu", re.IGNORECASE)
 
 
-#: The steps, each entry on either side, and the input of the step after them.
-Outcome = tuple[TensorDictBase, TensorDictBase]
+class Acting:
+    """``choice`` changes when a part proves unable to run on the host, unless the caller has ``insisted``."""
+
+    def __init__(self, env: EnvBase, choice: Choice, insisted: bool, policy: Any, lock: Any) -> None:
+        self.choice = choice
+        self._env, self._insisted, self._lock = env, insisted, lock
+        home = device_of(policy)
+        self._policy_device: torch.device = env.device if home is None or is_host(home) else home
+        self._builder, self._replica = threading.current_thread(), Replica()
+        self._loan, self._epoch = Loan(self._policy_device, lock), object()
+        self._steppers = {False: chain.Steppers(), True: chain.Steppers(self._guard)}
+        #: The ids of the parts that have run on the host, and of those that could not.
+        self._able: set[int] = set()
+        self._unable: set[int] = set()
+        # Lazy layers must make their weights where they live.
+        self._is_lazy = isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, policy.parameters()))
+
+    def log(self, policy: Any) -> None:
+        """Say where the policy acts, and which of its modules have no lean form."""
+        where = "cpu" if self.choice.act_on == "cpu" else self._policy_device
+        LOG.info("The policy acts on %s (%s).", where, self.choice.reason)
+        if LOG.isEnabledFor(logging.INFO):
+            with torch.no_grad(), self._parts(policy, whole=False) as (_, steps):
+                for module in steps.adapted:
+                    LOG.info("%s [adapter]", _name(module))
+
+    def call(self, policy: Any, tensordict: TensorDictBase) -> TensorDictBase:
+        """One call of the policy, outside any batch."""
+        row = {WHOLE: tensordict}
+        with self._parts(policy, whole=True) as (_, steps):
+            steps(row)
+        self._is_lazy = False
+        if self.choice.lends_policy:
+            self._able.update(map(id, policy.modules() if isinstance(policy, nn.Module) else ()))
+        return move_tensordict(row[WHOLE], self._env.device or HOST).clear_device_()
+
+    def run(self, policy: Any, position: Position, steps: int, reset: bool) -> TensorDictBase:
+        """Take ``steps`` steps, after a ``reset`` or if there is no position. The policy ``None`` acts at random."""
+        with self._parts(policy, whole=False) as (stepper, act):
+            if reset or position.row is None:
+                before, position.row = position.row or {}, None
+                position.row = stepper.restart(before)
+            batch = run(stepper, act, position, steps)
+        self._is_lazy = self._is_lazy and policy is None
+        return batch
+
+    @contextmanager
+    def _parts(self, policy: Any, whole: bool) -> Iterator[tuple[Stepper | StockStepper, PolicySteps]]:
+        choice = Choice("device", "") if self._is_lazy and self.choice.lends_policy else self.choice
+        env, lends_policy = self._env, choice.lends_policy and policy is not None
+        with ExitStack() as stack:
+            if not (is_host(env.device) or choice.lends_env) or choice.act_on == "device":
+                stack.enter_context(self._lock)
+            if lends_policy or choice.lends_env:
+                env, policy = self._borrow(stack, policy, lends_policy, choice.lends_env)
+            stepper = self._steppers[choice.lends_env].of(env)
+            site = stepper.site
+            if policy is not None and is_host(site.device) != (choice.act_on == "cpu"):
+                site = site.at(HOST if choice.act_on == "cpu" else self._policy_device)
+            act = RandomActions(env) if policy is None else policy
+            guard = self._guard if lends_policy else None
+            yield stepper, PolicySteps(act, site, stepper, whole=whole, guard=guard)
+
+    def _borrow(self, stack: ExitStack, policy: Any, lends_policy: bool, lends_env: bool) -> tuple[EnvBase, Any]:
+        """Bring the parts to the host until ``stack`` closes. Return the env and the policy to use meanwhile."""
+        env, core, (before, after) = self._env, chain.core_of(self._env), chain.sides(self._env)
+        roots, skipped = [policy] if lends_policy else [], set(map(id, before if lends_env else before + after))
+        if core is not None:
+            roots += [*chain.layers(env), *after] if lends_env else []
+            if self._epoch is not core.cast.epoch:
+                self._loan, self._epoch = (
+                    Loan(env.device if lends_env else self._policy_device, self._lock),
+                    core.cast.epoch,
+                )
+        if not lends_policy:
+            skipped.add(id(policy))
+        if others_may_look(self._builder):
+            with self._lock:
+                stand_in = stack.enter_context(self._replica.of(roots, skipped))
+            env, policy, roots = stand_in(env), stand_in(policy), list(map(stand_in, roots))
+        stack.enter_context(self._loan.of(roots, skipped))
+        return env, policy
+
+    def _guard(self, part: Any, hook: Hook, elsewhere: Callable[[Site], Hook], site: Site) -> Hook:
+        """``hook``, or the same on the device once it has failed here for want of one."""
+        tried = id(part) in self._able
+
+        def guarded(*flats: Flat) -> None:
+            nonlocal tried
+            failure = None
+            if id(part) not in self._unable:
+                try:
+                    hook(*flats)
+                except Exception as error:
+                    # A first call may fail in any way. A later error is the caller's to see, unless it says otherwise.
+                    if tried and not _ABOUT_DEVICES.search(str(error)):
+                        raise
+                    failure = error
+                else:
+                    if not tried:
+                        tried = True
+                        self._able.add(id(part))
+                    return
+            with self._loan.suspended():
+                there = site.at(site.env.device if isinstance(part, Transform) else self._policy_device)
+                for flat in flats:
+                    there.fetch(flat)
+                elsewhere(there)(*flats)
+                for flat in flats:
+                    site.fetch(flat)
+            if failure is not None:
+                self._give_up(part, failure)
+
+        return guarded
+
+    def _give_up(self, part: Any, error: Exception) -> None:
+        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        is_transform = any(type(part) is type(transform) for transform in chain.sides(self._env)[1])
+        if self._insisted and not is_transform:
+            raise DeviceKitError(
+                f"act_on='cpu', but a host copy of the policy does not work: {failure}. Make it a module that follows "
+                "the device of its inputs, or pass act_on='device'."
+            ) from error
+        self._unable.add(id(part))
+        reason = f"a host copy of {_name(part) if is_transform else 'the policy'} does not work: {failure}"
+        if is_transform and (self._insisted or not self.choice.lends_policy):
+            self.choice = replace(self.choice, reason=f"the device side stays on the device: {reason}", lends_env=False)
+        else:
+            self.choice = Choice("device", reason)
+        LOG.info("The policy acts on %s (%s).", self.choice.act_on, self.choice.reason)
 
 
-class Actor:
-    """Runs jobs on an env, with a host copy of the policy if ``on_host``."""
-
-    def __init__(self, env: EnvBase, on_host: bool) -> None:
-        self._env, self._on_host, self._twin = env, on_host, Twin(env)
-
-    def run(self, job: Job) -> Outcome:
-        """Collect, and leave in the policy and the env whatever state that has changed."""
-        env = self._env
-        if not self._on_host or (is_host(env.device) and isinstance(env, DeviceEnv)):
-            return _run(env, job.policy, job)
-        if obstacle(env) is None:
-            job = replace(job, start=move_tensordict(job.start, HOST))
-            with self._twin() as twin:
-                resume(twin, job.start)
-                return self._with_host_policy(twin, job, lambda policy: policy)
-        if is_host(env.device):
-            return _run(env, job.policy, job)
-        return self._with_host_policy(env, job, lambda policy: _across(policy, env.device))
-
-    def _with_host_policy(self, env: EnvBase, job: Job, adapt: Callable[[Policy], Policy]) -> Outcome:
-        if job.policy is None:
-            return _run(env, None, job)
-        if is_host(self._env.device) or lives_on_host(job.policy):
-            return _run(env, adapt(job.policy), job)
-        copy = HostCopy(job.policy) if env is self._env else HostCopy(job.policy, self._env, env)
-        outcome = _run(env, adapt(copy.value), job)
-        copy.write_back(self._env.device)
-        return outcome
-
-
-def _run(env: EnvBase, policy: Policy | None, job: Job) -> Outcome:
-    start = job.start if env.device is None else move_tensordict(job.start, env.device)
-    if job.reset:
-        start.update(env.reset())
-    policy = env.rand_action if policy is None else policy
-    lean = env.lean if isinstance(env, DeviceEnv) else None
-    run = partial(general.run, env) if lean is None else lean.run
-    return run(policy, start, job.steps, stop_at_done=False, continues=True)
-
-
-def _across(policy: Policy, device: torch.device) -> Policy:
-    """A host policy for an env that has to step on ``device``."""
-    mirror = Mirror()
-
-    def act(tensordict: TensorDictBase) -> TensorDictBase:
-        given = mirror.send_tensordict(tensordict, HOST)
-        with host_default():
-            result = policy(given)
-        return move_tensordict(given if result is None else result, device, mirror)
-
-    return act
+def _name(part: Any) -> str:
+    return getattr(part, "__qualname__", None) or type(part).__name__

@@ -1,68 +1,96 @@
-"""Where the policy acts."""
+"""Where the policy and the device-side transforms run."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.collect import twin
-from torchrl_devicekit.collect.host_copy import HostCopy, lives_on_host, tensors_of
-from torchrl_devicekit.devices import HOST, host_default, is_host
+from torchrl_devicekit.collect import chain, graph
+from torchrl_devicekit.collect.loan import device_leaves
+from torchrl_devicekit.devices import is_host
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transfer import move_tensordict, tensor_leaves
 
 # A step on the device costs about 250 µs in waits alone. A CPU core reads about a million weights in that time, or
-# multiplies about ten million; and copying a policy costs about as much as eight such steps.
+# multiplies about ten million; and lending host copies costs about as much as eight such steps.
 MAX_PARAMETERS = 1_000_000
 MAX_PARAMETERS_TIMES_ENVS = 10_000_000
 MIN_STEPS = 8
 
 
-def choose(act_on: str, env: EnvBase, policy: Any, steps: int, sample: TensorDictBase) -> tuple[str, str]:
-    """``"cpu"`` or ``"device"``, and why, for batches of ``steps`` steps that start from an input like ``sample``."""
-    if is_host(env.device):
-        return "cpu", "the env is on the CPU"
-    if lives_on_host(policy):
-        if act_on == "device":
+@dataclass
+class Choice:
+    """``act_on`` is ``"cpu"`` or ``"device"``."""
+
+    act_on: str
+    reason: str
+    #: Whether the policy, and the env's device side, are brought to the host for each batch.
+    lends_policy: bool = False
+    lends_env: bool = False
+
+
+def choose(asked: str, env: EnvBase, policy: Any, steps: int) -> Choice:
+    """The choice for batches of ``steps`` steps. The ``policy`` ``None`` acts at random."""
+    home = device_of(policy)
+    if is_host(env.device) and is_host(home):
+        return Choice("cpu", "the env is on the CPU")
+    obstacle = None if is_host(env.device) else _obstacle(env)
+    lends_env = not is_host(env.device) and obstacle is None
+    transforms = _unknown_transforms(env) if lends_env else []
+    if home is not None and is_host(home):
+        if asked == "device":
             raise DeviceKitError(
                 f"act_on='device', but the policy is on cpu; expected it on {env.device}. "
                 "Call policy.to(env.device), or pass act_on='cpu'."
             )
-        return "cpu", "the policy is on the CPU"
-    if act_on == "device":
-        return "device", "as asked"
-    if act_on == "cpu":
-        if failure := _try_on_host(policy, sample):
-            raise DeviceKitError(
-                f"act_on='cpu', but a host copy of the policy does not work: {failure}. Make it a module that follows "
-                "the device of its inputs, or pass act_on='device'."
-            )
-        return "cpu", "as asked"
-    if reason := twin.obstacle(env):
-        return "device", reason
-    size, envs = sum(tensor.numel() for tensor in tensors_of(policy)), env.batch_size.numel()
-    figures = f"{size:,} parameters, {envs} envs, {steps} steps a batch"
-    if size > MAX_PARAMETERS or size * envs > MAX_PARAMETERS_TIMES_ENVS or steps < MIN_STEPS:
-        return "device", figures
+        lends_env = lends_env and (asked == "cpu" or not _is_large(_size(transforms, env), env))
+        return Choice("cpu", "the policy is on the CPU", False, lends_env)
+    if asked != "auto":
+        return Choice(asked, "as asked", asked == "cpu", asked == "cpu" and lends_env)
+    if obstacle:
+        return Choice("device", obstacle)
+    size = _size([policy, *transforms], env)
+    figures = f"{size:,} parameters, {env.batch_size.numel()} envs, {steps} steps a batch"
+    if _is_large(size, env) or steps < MIN_STEPS:
+        return Choice("device", figures)
     if not isinstance(policy, nn.Module | None):
-        return "device", "the size of a plain function is unknown"
-    failure = _try_on_host(policy, sample)
-    return ("device", f"a host copy of the policy does not work: {failure}") if failure else ("cpu", figures)
+        return Choice("device", "the size of a plain function is unknown")
+    return Choice("cpu", figures, True, lends_env)
 
 
-def _try_on_host(policy: Any, sample: TensorDictBase) -> str | None:
-    """What goes wrong when a host copy acts once. Only running it shows a device that its code names."""
-    if policy is None:
-        return None
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), host_default():
-            given = move_tensordict(sample, HOST).clone().clear_device_()
-            result = HostCopy(policy).value(given)
-    except Exception as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0]
-    strays = [(key, tensor) for key, tensor in tensor_leaves(given if result is None else result) if not tensor.is_cpu]
-    return f"it puts {strays[0][0]!r} on {strays[0][1].device}" if strays else None
+def device_of(policy: Any) -> torch.device | None:
+    """Where a module's weights are; on the host only if all are. ``None`` if it has none."""
+    tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, nn.Module) else []
+    devices = [tensor.device for tensor in tensors if not tensor.is_meta]
+    return next((device for device in devices if not is_host(device)), devices[0] if devices else None)
+
+
+def _obstacle(env: EnvBase) -> str | None:
+    core = chain.core_of(env)
+    if core is None:
+        return "the env was not made by make_env"
+    if not is_host(core.base_env.device):
+        return f"the simulator runs on {core.base_env.device}"
+    if core.stepper is None and core.sides()[1]:
+        return "TorchRL steps this env, and it has transforms on the device side"
+    return None
+
+
+def _unknown_transforms(env: EnvBase) -> list[Any]:
+    adapted = chain.Steppers().of(env).adapted
+    return [transform for transform in chain.sides(env)[1] if any(transform is part for part in adapted)]
+
+
+def _size(parts: list[Any], env: EnvBase) -> int:
+    """All that would be copied for each batch, parameter or not."""
+    skipped = set(map(id, chain.sides(env)[0]))
+    slots = [slot for _, content in graph.walk(parts, skipped) for slot in content.items()]
+    tensors = {id(leaf): leaf for slot in slots for leaf in device_leaves(*slot) if isinstance(leaf, torch.Tensor)}
+    return sum(tensor.numel() for tensor in tensors.values())
+
+
+def _is_large(size: int, env: EnvBase) -> bool:
+    return size > MAX_PARAMETERS or size * env.batch_size.numel() > MAX_PARAMETERS_TIMES_ENVS

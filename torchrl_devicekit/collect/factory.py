@@ -19,9 +19,9 @@ from torchrl_devicekit.arguments import (
     require_count,
     require_one_of,
 )
-from torchrl_devicekit.collect.local import LOG, DeviceCollector
+from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.pooled import Backend, WorkerCollector, local_pool
 from torchrl_devicekit.collect.ray_pool import RayPool, require_ray
-from torchrl_devicekit.collect.workers import Backend, WorkerCollector, local_pool
 from torchrl_devicekit.devices import is_host, resolve_device
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
@@ -29,16 +29,19 @@ from torchrl_devicekit.errors import DeviceKitError
 _DEVICES = ("device", "env_device", "policy_device", "storing_device")
 _RAY = ("address", "ray_init_config", "remote_configs")
 #: The stock options that the package's loop honours. Any other goes to the stock loop, a future one too.
-_WITH_WORKERS = frozenset(
+_HONOURED = frozenset(
     {"auto_register_policy_transforms", "compact_obs", "exploration_type", "init_random_frames", "max_frames_per_traj"}
     | {"policy_factory", "post_collect_hook", "postproc", "pre_collect_hook", "replay_buffer", "reset_at_each_iter"}
     | {"set_truncated", "split_trajs", "track_traj_ids", "traj_format", "trajs_per_batch", "trust_policy", *_DEVICES}
+    | {"no_cuda_sync", "replay_write_mode", "return_same_td", "track_policy_version", "trajs_per_write", "use_buffers"}
+    | {"worker_idx"}
 )
-_IN_PROCESS = _WITH_WORKERS | {"track_policy_version"}
+#: What else switches an option off, beside its default.
+_OFF = {"compile_policy": False, "cudagraph_policy": False, "weight_sync_schemes": {}, "weight_recv_schemes": {}}
 
 
 def make_collector(
-    env: EnvBase | Callable[..., EnvBase],
+    env: EnvBase | Callable[..., EnvBase] | None = None,
     policy: Any = None,
     *,
     frames_per_batch: int,
@@ -46,20 +49,26 @@ def make_collector(
     act_on: str = "auto",
     workers: int = 0,
     backend: str = "local",
+    create_env_fn: Any = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
     """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
 
-    With ``act_on="cpu"`` a host copy of the policy acts, made anew for every batch, and the batch crosses once.
+    With ``act_on="cpu"`` the policy acts on the host, with copies of its tensors, and the batch crosses once.
     ``"auto"`` chooses so for a small policy. With ``workers``, ``env`` is a function, each worker builds its host
-    side, and a batch has a first dimension of that size. Other keywords are the stock ``Collector``'s;
-    ``backend="ray"`` also takes ``address``, ``ray_init_config`` and ``remote_configs``.
+    side, and a batch has a first dimension of that size. Other keywords are the stock ``Collector``'s, whose name for
+    ``env`` is ``create_env_fn``; ``backend="ray"`` also takes ``address``, ``ray_init_config`` and ``remote_configs``.
 
     >>> from torchrl_devicekit import make_env
     >>> collector = make_collector(make_env("Pendulum-v1", device="cpu"), None, frames_per_batch=10, total_frames=20)
     >>> [batch.shape for batch in collector]
     [torch.Size([10]), torch.Size([10])]
     """
+    if (env is None) == (create_env_fn is None):
+        raise DeviceKitError("make_collector needs one env: pass env, or create_env_fn, which is its stock name.")
+    env = create_env_fn if env is None else env
+    if isinstance(env, (list, tuple)) and len(env) == 1:
+        env = env[0]
     require_one_of("act_on", act_on, ("auto", "cpu", "device"))
     require_one_of("backend", backend, ("local", "ray"))
     require_count("frames_per_batch", frames_per_batch, most=MAX_FRAMES_PER_BATCH)
@@ -67,12 +76,12 @@ def make_collector(
     pool = _backend(backend, workers, {name: collector_kwargs.pop(name) for name in _RAY if name in collector_kwargs})
     make_kwargs = collector_kwargs.pop("create_env_kwargs", None) or {}
     options = _given(collector_kwargs)
-    lacking = sorted(options.keys() - (_WITH_WORKERS if workers else _IN_PROCESS))
+    lacking = sorted(options.keys() - _HONOURED)
     if workers or not lacking:
         act_on = _with_policy_device(act_on, options)
     if workers:
         _refuse_with_workers(env, act_on, lacking)
-    make = env if isinstance(env, EnvBase) or not callable(env) else partial(env, **make_kwargs)
+    make: Any = env if isinstance(env, EnvBase) or not callable(env) else partial(env, **make_kwargs)
     built = _build(make, make_kwargs)
     if policy is None and "policy_factory" in options:
         policy = options.pop("policy_factory")()
@@ -86,10 +95,11 @@ def make_collector(
         return WorkerCollector(built, make, policy, workers, pool, **options)
     if not lacking:
         return DeviceCollector(built, policy, act_on=act_on, **options)
-    message = f"Only the stock Collector has {', '.join(lacking)}, so it is used, and the policy acts where it lives."
-    LOG.info(message)
-    if act_on == "cpu" and not is_host(built.device):
-        warnings.warn(f"{message} Pass policy_device='cpu' for its own host copy.", stacklevel=2)
+    warnings.warn(
+        f"Only the stock Collector has {', '.join(lacking)}, so it is used: it is slower, and the policy acts where it "
+        "lives. Pass policy_device='cpu' for its own host copy.",
+        stacklevel=2,
+    )
     return Collector(built, policy, **options)
 
 
@@ -110,6 +120,9 @@ def _given(kwargs: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(kwargs.keys() - stock.keys()):
         raise DeviceKitError(f"make_collector got {', '.join(unknown)}, which Collector does not take. Check the name.")
     given = {name: value for name, value in kwargs.items() if value is not stock[name].default}
+    given = {name: value for name, value in given.items() if name not in _OFF or value != _OFF[name]}
+    if given.get("replay_buffer") is None:
+        given.pop("extend_buffer", None)
     return {name: resolve_device(value) if name in _DEVICES else value for name, value in given.items()}
 
 

@@ -6,32 +6,49 @@ All that the package uses of the stock class's protected members stands here. Te
 from __future__ import annotations
 
 import contextlib
-import logging
+import os
+import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase
-from torchrl.envs.utils import _aggregate_end_of_traj, set_exploration_type
+from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs.utils import set_exploration_type
 
-from torchrl_devicekit.collect import choice, trajectories
-from torchrl_devicekit.collect.acting import Actor, Job
-from torchrl_devicekit.collect.host_copy import lives_on_host, tensors_of
-from torchrl_devicekit.devices import HOST, is_host
+from torchrl_devicekit import upstream
+from torchrl_devicekit.collect import chain, choice, trajectories
+from torchrl_devicekit.collect.acting import Acting
+from torchrl_devicekit.devices import HOST
 from torchrl_devicekit.dtypes import Array, to_array
+from torchrl_devicekit.engine import Position
+from torchrl_devicekit.engine.site import WHOLE, Site
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import Flat
 from torchrl_devicekit.transfer import move_tensordict, tensor_leaves
-from torchrl_devicekit.upstream import Policy
-
-LOG = logging.getLogger("torchrl_devicekit")
+from torchrl_devicekit.upstream import TORCHRL, Policy
 
 _IDS = ("collector", "traj_ids")
+
+
+class _Routed:
+    """A policy whose calls go through ``Acting``."""
+
+    def __init__(self, policy: Any, acting: Acting) -> None:
+        self._policy, self._acting = policy, acting
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._acting.call(self._policy, tensordict)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
 
 
 class DeviceCollector(Collector):
@@ -39,31 +56,61 @@ class DeviceCollector(Collector):
 
     frames_per_batch: int
     requested_frames_per_batch: int
-    _carrier: TensorDictBase
+    env: EnvBase
+    _acting: Acting
+    #: The stock class's position while it has one, and the loop's; and the last of those that was whole.
+    _opened: TensorDictBase | None
+    _position: Position
+    _last_row: Flat
+    #: The id of each env's running trajectory.
+    _ids: Array
 
     def __init__(self, env: EnvBase, policy: Any = None, *, act_on: str = "auto", **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
-        if lives_on_host(policy) and not is_host(env.device) and kwargs.get("device") is None:
-            kwargs["policy_device"] = kwargs.get("policy_device") or HOST  # Or the stock trial step would fail.
+        #: Held while the collector uses the device. A learner in another thread holds it while it does.
+        self.device_lock = threading.RLock()
+        self._given, self._asked, self._has_no_policy = env, act_on, policy is None
+        self._iterating: set[threading.Thread] = set()
+        self._same: TensorDictBase | None = None
         if isinstance(policy, nn.Module) and not any(hasattr(m, "make_tensordict_primer") for m in policy.modules()):
             # Or the stock class warns that a policy without memory needs an InitTracker.
             kwargs.setdefault("auto_register_policy_transforms", False)
         super().__init__(env, policy, **kwargs)
-        #: ``max_frames_per_traj`` wraps this in a stock env, whose state would lack all of this one's.
-        self._given = env
         #: The caller's policy, if the stock constructor has copied it to another device.
         self._source = policy if isinstance(policy, nn.Module) and self.policy is not policy else None
-        # The stock RandomPolicy samples from a copy of the spec, and so knows nothing of action masks.
-        self._has_no_policy = policy is None
-        sample = self._carrier.exclude("collector")
-        if any(map(nn.parameter.is_lazy, tensors_of(self.policy))):
-            with torch.no_grad():  # Or each copy would make weights of its own.
-                self._wrapped_policy(move_tensordict(sample, self.policy_device or self.env.device or HOST))
-        self.act_on, self.act_on_reason = self._choose(act_on, sample)
-        LOG.info("The policy acts on %s (%s).", "cpu" if self.act_on == "cpu" else self.env.device, self.act_on_reason)
-        self._actor = Actor(self.env, on_host=self.act_on == "cpu")
+        self._require_room()
+        self._acting.log(None if self._has_no_policy else self._wrapped_policy)
+        # A recurrent policy's next state is in no root key once an episode has ended.
+        self._compacted = [key for key in self._compact_next_keys if key not in self._policy_output_keys]
+        self._examples = dict(tensor_leaves(self._final_rollout)) if self._use_buffers else {}
 
-    def iterator(self) -> Iterator[TensorDictBase]:
+    @property
+    def act_on(self) -> str:
+        """``"cpu"`` or ``"device"``."""
+        return self._acting.choice.act_on
+
+    @property
+    def act_on_reason(self) -> str:
+        """Why."""
+        return self._acting.choice.reason
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        """Unlike the stock class, it can go on after an exception."""
+        batches = super().__iter__()
+        while True:
+            self._iterating.add(thread := threading.current_thread())
+            try:
+                box = [next(batches)]
+            except StopIteration:
+                return
+            except BaseException:
+                self._iterator = None
+                raise
+            finally:
+                self._iterating.discard(thread)
+            yield box.pop()  # A variable would keep this batch alive while the next is made.
+
+    def iterator(self) -> Iterator[TensorDictBase | None]:
         """Yield batches. Each is new, so the stock loop's copy of it is not needed."""
         if self.replay_buffer is not None:
             yield from super().iterator()
@@ -71,34 +118,39 @@ class DeviceCollector(Collector):
         while self._frames < self.total_frames:
             yield self._next_batch()
 
-    @torch.no_grad()
     def rollout(self) -> TensorDictBase:
         """Collect one batch, before ``postproc``."""
         if self.closed:
             raise DeviceKitError("The collector has been shut down. Make a new one.")
-        if self.pre_collect_hook is not None:
-            self.pre_collect_hook()
-        if self._source is not None:
-            self.policy.load_state_dict(self._source.state_dict())
-        with self._weights_fixed():
-            at_random = self._has_no_policy or self._should_use_random_frames()
-            batch = self._gather(None if at_random else self._wrapped_policy)
-        if hasattr(self, "_record_stepped_frames"):  # From TorchRL 0.15.
-            self._record_stepped_frames(batch.numel())
-        batch.clear_device_()
-        if self.track_traj_ids:
-            ended = to_array(_aggregate_end_of_traj(batch.get("next"), done_keys=self.env.done_keys))
-            ids, self._ids = trajectories.number(self._ids, ended.reshape(batch.shape), self._draw_ids)
-            batch.set(_IDS, torch.from_numpy(ids))
-        batch = self._maybe_set_truncated(self._complete(batch))
-        device = self.storing_device or self.env.device
-        return (batch if device is None else move_tensordict(batch, device)).refine_names(..., "time")
+        with torch.no_grad():
+            if self.pre_collect_hook is not None:
+                self.pre_collect_hook()
+            if self._source is not None:
+                with self.device_lock:
+                    self.policy.load_state_dict(self._source.state_dict())
+            with self._weights_fixed():
+                at_random = self._has_no_policy or self._should_use_random_frames()
+                batch = self._gather(None if at_random else self._wrapped_policy)
+            if TORCHRL >= (0, 15):
+                self._record_stepped_frames(batch.numel())
+            with self.device_lock:
+                batch = self._maybe_set_truncated(self._complete(batch))
+                device = self.storing_device or self.env.device
+                return batch if device is None else move_tensordict(batch, device)
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         """Start new episodes; see ``Collector.reset``."""
+        if index is not None and self._is_lost():
+            index = None
         # The stock method writes into the carrier, and expects it on the env's device.
         self._carrier = move_tensordict(self._carrier, self.env.device or HOST).clone()
         super().reset(index, **kwargs)
+        self._moves = self._count_moves()
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
+        """Close the env, unless ``close_env`` is off. Doing so again does nothing."""
+        if not self._spares_shutdown():
+            super().shutdown(timeout, close_env, raise_on_error)
 
     def fake_tensordict(self) -> TensorDictBase:
         """A batch of zeros."""
@@ -116,9 +168,6 @@ class DeviceCollector(Collector):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load what :meth:`state_dict` gave, on any device."""
-        if isinstance(self._given, DeviceEnv) and self._given is not self.env and "env_state_dict" in state_dict:
-            self._given.load_state_dict(state_dict["env_state_dict"], **kwargs)
-            state_dict = {**state_dict, "env_state_dict": self.env.state_dict()}
         if self._source is not None and "policy_state_dict" in state_dict:
             self._source.load_state_dict(state_dict["policy_state_dict"], **kwargs)
         super().load_state_dict(state_dict, **kwargs)
@@ -132,48 +181,92 @@ class DeviceCollector(Collector):
         return *self.env.batch_size, self.frames_per_batch
 
     @property
-    def _ids(self) -> Array:
-        """The id of each env's running trajectory."""
-        return to_array(self._carrier.get(_IDS))
+    def _carrier(self) -> TensorDictBase:
+        """The stock class's position. The loop keeps its own flat, and takes this one back at its next batch."""
+        if self._opened is None:
+            row = self._position.row or self._last_row
+            self._opened = Site(self.env, None).nest(row).copy().clear_device_()
+            if self.track_traj_ids:
+                self._opened.set(_IDS, torch.from_numpy(self._ids))
+        return self._opened
 
-    @_ids.setter
-    def _ids(self, ids: Array) -> None:
-        self._carrier.set(_IDS, torch.from_numpy(ids))
+    @_carrier.setter
+    def _carrier(self, carrier: TensorDictBase) -> None:
+        self._opened = carrier
+        self._position, self._interrupted, self._moves = Position({}), False, self._count_moves()
 
-    def _choose(self, act_on: str, sample: TensorDictBase) -> tuple[str, str]:
+    @_carrier.deleter
+    def _carrier(self) -> None:
+        self._opened, self._position = None, Position()
+
+    def _choose(self, act_on: str) -> choice.Choice:
         policy = None if self._has_no_policy else self._wrapped_policy
-        return choice.choose(act_on, self.env, policy, self.frames_per_batch, sample)
+        return choice.choose(act_on, self.env, policy, self.frames_per_batch)
 
     def _gather(self, policy: Policy | None) -> TensorDictBase:
         """The next steps under ``policy``, or under random actions."""
-        if self.reset_at_each_iter and hasattr(self, "_start_new_trajectories"):  # From TorchRL 0.15.
-            self._start_new_trajectories()
-        bookkeeping = self._carrier.select("collector", strict=False)
-        job = Job(policy, self._carrier.exclude("collector"), self.frames_per_batch, self.reset_at_each_iter)
-        with set_exploration_type(self.exploration_type):
-            batch, following = self._actor.run(job)
-        self._carrier = following.clear_device_().update(bookkeeping.clear_device_())
-        return batch
+        lost, core = self._is_lost(), chain.core_of(self.env)
+        if self._opened is not None:
+            self._ids = to_array(self._opened.get(_IDS)) if self.track_traj_ids else self._new_ids()
+            self._position, self._opened = Position({WHOLE: self._opened.exclude("collector")}), None
+        self._last_row = self._position.row or self._last_row
+        if lost:
+            self._position.row = None
+        if lost or self._interrupted or (self.reset_at_each_iter and TORCHRL >= (0, 14, 1)):
+            self._ids = self._new_ids()
+        if (lost or self._interrupted) and TORCHRL >= (0, 15):
+            self._flush_trajectory_assembly()
+        self._interrupted = True  # Until the batch is numbered: its steps would be missing from their trajectories.
+        try:
+            with set_exploration_type(self.exploration_type):
+                return self._acting.run(policy, self._position, self.frames_per_batch, self.reset_at_each_iter)
+        finally:
+            if core is not None:
+                core.note_move()
+            self._moves = self._count_moves()
+
+    def _is_lost(self) -> bool:
+        """Whether a step was cut short, or another has moved an env that keeps its state to itself."""
+        if self._position.row is None:
+            return True
+        core = chain.core_of(self.env)
+        return core is not None and core.moves != self._moves and not core.base_env.state_keys
+
+    def _count_moves(self) -> int:
+        core = chain.core_of(self.env)
+        return 0 if core is None else core.moves
 
     def _next_batch(self) -> TensorDictBase:
         # Not inline: a generator's variable would keep the last batch alive while the next is made.
         self._iter += 1
         batch = self.rollout()
         self._increment_frames(batch.numel())
-        batch = self._postproc(batch)
+        with self.device_lock:
+            batch = self._postproc(batch)
+        if self.return_same_td:
+            fits = self._same is not None and self._same.shape == batch.shape
+            batch = self._same = self._same.update(batch) if self._same is not None and fits else batch
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
         return batch
 
     def _complete(self, batch: TensorDictBase) -> TensorDictBase:
         """Give ``batch`` the stock keys. Those of a policy that has not acted yet are zeros there."""
-        if self._use_buffers:
-            step_dims = self._final_rollout.ndim
-            for key, example in tensor_leaves(self._final_rollout):
-                if batch.get(key, None) is None:
-                    shape = (*batch.shape, *example.shape[step_dims:])
-                    batch.set(key, torch.zeros(shape, dtype=example.dtype, device=HOST))
-        return batch.exclude(*self._compact_next_keys, inplace=True)
+        batch.clear_device_()
+        if self.track_traj_ids:
+            ended = to_array(upstream.trajectory_ends(batch.get("next"), self.env.done_keys))
+            ids, self._ids = trajectories.number(self._ids, ended.reshape(batch.shape), self._draw_ids)
+            batch.set(_IDS, torch.from_numpy(ids))
+        self._interrupted = False
+        for key, example in self._examples.items():
+            if batch.get(key, None) is None:
+                shape = (*batch.shape, *example.shape[self._final_rollout.ndim :])
+                batch.set(key, torch.zeros(shape, dtype=example.dtype, device=HOST))
+        return batch.exclude(*self._compacted, inplace=True).refine_names(..., "time")
+
+    def _new_ids(self) -> Array:
+        shape = self._batch_shape[:-1]
+        return self._draw_ids(int(np.prod(shape))).reshape(shape)
 
     def _draw_ids(self, count: int) -> Array:
         with HOST:
@@ -181,7 +274,34 @@ class DeviceCollector(Collector):
 
     def _weights_fixed(self) -> AbstractContextManager[object]:
         """Keep ``update_policy_weights_`` waiting while a collector that runs in a thread is in a batch."""
-        return getattr(self, "_weight_update_lock", contextlib.nullcontext())  # From TorchRL 0.15.
+        return self._weight_update_lock if TORCHRL >= (0, 15) else contextlib.nullcontext()
+
+    def _spares_shutdown(self) -> bool:
+        """Whether the running ``shutdown()`` is the one with which the stock iterator answers any exception."""
+        return threading.current_thread() in self._iterating and sys.exc_info()[1] is not None
+
+    def _require_room(self) -> None:
+        """A batch that cannot fit would end in the system killing the process, hours later."""
+        step = sum(tensor.numel() * tensor.element_size() for _, tensor in tensor_leaves(self._carrier))
+        needed = 2 * step * self.frames_per_batch
+        if sys.platform != "win32" and needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+            raise DeviceKitError(
+                f"frames_per_batch is {self.requested_frames_per_batch:,}, which takes {needed / 1e9:,.0f} GB; "
+                f"expected a batch within this machine's {memory / 1e9:,.0f} GB. Pass less."
+            )
+
+    def _setup_max_frames_per_traj(self, max_frames_per_traj: int | None) -> None:
+        env = self.env
+        super()._setup_max_frames_per_traj(max_frames_per_traj)
+        if self.env is not env and isinstance(env, DeviceEnv):
+            assert type(self.env) is TransformedEnv
+            self.env = chain.LimitedEnv(env, self.env.transform.clone())
+
+    def _make_carrier(self) -> None:
+        super()._make_carrier()
+        self._last_row = {WHOLE: self._carrier.exclude("collector")}
+        policy = None if self._has_no_policy else self._wrapped_policy
+        self._acting = Acting(self.env, self._choose(self._asked), self._asked == "cpu", policy, self.device_lock)
 
     def _maybe_fallback_update(self, policy_or_weights: Any = None, *, model_id: str | None = None) -> None:
         """What ``update_policy_weights_`` does. Without weights that is nothing: each batch takes the policy's own."""
@@ -194,9 +314,15 @@ class DeviceCollector(Collector):
             self._source.load_state_dict(self.policy.state_dict())  # Or the next batch would undo the update.
 
     def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
-        """The stock class keeps a buffer of a whole batch; one step is enough to know its keys."""
+        """The stock class keeps a buffer of a whole batch; one step is enough to know its keys.
+
+        If it calls the policy, that call shows whether the policy can act on the host.
+        """
         steps, self.frames_per_batch = self.frames_per_batch, 1
+        policy = self._wrapped_policy
+        if not self._has_no_policy:
+            self._wrapped_policy_maybe_compiled = _Routed(policy, self._acting)
         try:
             super()._maybe_make_final_rollout(make_rollout)
         finally:
-            self.frames_per_batch = steps
+            self.frames_per_batch, self._wrapped_policy_maybe_compiled = steps, policy

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from torchrl_devicekit.collect.host_copy import Parcel
+from torchrl_devicekit.collect.host_pickle import HostPickle
 from torchrl_devicekit.collect.worker import Worker
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 
@@ -34,7 +34,7 @@ class RayPool:
     def __init__(
         self,
         size: int,
-        recipe: Parcel,
+        recipe: HostPickle,
         options: dict[str, Any],
         *,
         address: str | None = None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -10,40 +9,50 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
 
-from torchrl_devicekit.collect.host_copy import Parcel
+from torchrl_devicekit.collect import settings, statistics
+from torchrl_devicekit.collect.generators import Generators
+from torchrl_devicekit.collect.host_pickle import HostPickle
 from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.merge import Merge
+from torchrl_devicekit.collect.statistics import Statistics
 from torchrl_devicekit.devices import is_host, stay_on_host
-from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms import NormalizeObservation
-from torchrl_devicekit.transforms.moments import Moments
-
-#: The statistics of each normaliser of an env.
-Statistics = list[dict[Key, Moments]]
 
 
 @dataclass
 class Request:
     """What a worker needs for one batch."""
 
-    #: Opens as the policy, ``None`` for random actions, and the parameters of the env's transforms.
-    parcel: Parcel
+    #: What ``settings.Sender`` packs.
+    learner: HostPickle
     exploration_type: Any
     statistics: Statistics
-    #: Whether each normaliser gathers statistics.
-    gathering: list[bool]
+    at_random: bool
     #: The state of the learner's env, to start from.
     state: Any = None
     seed: int | None = None
     reset: bool = False
+    #: Whether the learner's own env has stepped, so that changes in its transforms may be an episode's.
+    moved: bool = False
+    #: Whether the learner's env has made its specs anew.
+    new_specs: bool = False
+
+
+@dataclass
+class Answer:
+    """What a worker gives for a request."""
+
+    batch: TensorDictBase
+    #: The request's, with the batch added.
+    statistics: Statistics
+    restarted: bool
 
 
 class Worker(DeviceCollector):
-    """Builds the host side of an env, and collects on request with the policy that comes with the request."""
+    """Builds the host side of an env, and keeps one replica of the policy, into which it merges each request's."""
 
-    def __init__(self, recipe: Parcel, policy: Any = None, **kwargs: Any) -> None:
+    def __init__(self, recipe: HostPickle, policy: Any = None, **kwargs: Any) -> None:
         self.closed = True
         stay_on_host()
         torch.set_num_threads(1)
@@ -57,6 +66,7 @@ class Worker(DeviceCollector):
         for transform in transforms:
             env = env.append_transform(transform)
         super().__init__(env, **{**kwargs, "track_traj_ids": False})
+        self._replica = None
 
     def __repr__(self) -> str:
         return "Worker"  # Ray starts each line that an actor prints with this.
@@ -64,32 +74,45 @@ class Worker(DeviceCollector):
     def __bool__(self) -> bool:
         return True  # Ray asks as it reports an error, and the stock __len__ raises for an endless collector.
 
-    def ready(self) -> None:
-        """Answer, which shows that the env has been built."""
+    def ready(self, index: int, learner: HostPickle) -> None:
+        """Note how the learner's env started out. An answer shows that this one has been built."""
+        self._generators, self._learner = Generators(index), learner
+        self._generators.follow(learner.generator_states())
 
     @torch.no_grad()
-    def collect(self, request: Request) -> tuple[TensorDictBase, Statistics]:
-        """A batch, and the request's statistics with that batch added."""
+    def collect(self, request: Request) -> Answer:
+        """One batch."""
+        if request.new_specs:
+            self._given.empty_cache()
+            self.env.empty_cache()
         if request.state is not None:
             self._given.load_state_dict(request.state)
-        policy, parameters = request.parcel.open(self.env)
-        for own, given in zip(self.env.parameters(), parameters, strict=True):
-            own.copy_(given)
-        parts = normalisers(self.env)
-        for normaliser, moments, gathering in zip(parts, request.statistics, request.gathering, strict=True):
-            normaliser.train(gathering).moments.update(copy.deepcopy(moments))  # Ray gives read-only arrays.
+        env_has_changed = self._follow(request.learner)
+        statistics.write(self.env, request.statistics)
         if request.seed is not None:
             self.set_seed(request.seed)
             # The env function may have seeded these, alike in every worker.
             torch.manual_seed(request.seed)
             random.seed(request.seed)
             np.random.seed(request.seed % 2**32)
-        if request.reset:
+        if restart := request.reset or (request.moved and env_has_changed):
             self._carrier = self.env.reset()
         self.exploration_type = request.exploration_type
-        return self._gather(policy), [normaliser.moments for normaliser in parts]
+        return Answer(self._gather(None if request.at_random else self._replica), statistics.read(self.env), restart)
 
-
-def normalisers(env: EnvBase) -> list[NormalizeObservation]:
-    """The normalisers of ``env``, in order."""
-    return [module for module in env.modules() if isinstance(module, NormalizeObservation)]
+    def _follow(self, learner: HostPickle) -> bool:
+        """Take what the learner has changed since its last request. Return whether any of that is the env's."""
+        self._generators.follow(learner.generator_states())
+        shared, generators = settings.shared_parts(self.env), self._generators.own
+        # The new one last: opening a class that came by value also sets the globals that its methods read.
+        old_policy, old_attributes, old_parameters = self._learner.open(shared, generators)
+        new_policy, new_attributes, new_parameters = learner.open(shared, generators)
+        merge = Merge({id(part) for part in (*shared.values(), *generators.values())})
+        own = map(vars, settings.transforms_of(self.env))
+        for versions in zip(own, old_attributes, new_attributes, strict=True):
+            merge(*versions)
+        merge(list(self.env.parameters()), old_parameters, new_parameters)
+        env_has_changed = bool(merge.changes)
+        self._replica, self._learner = merge(self._replica, old_policy, new_policy), learner
+        merge.finish()
+        return env_has_changed

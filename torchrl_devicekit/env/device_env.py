@@ -10,19 +10,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import Compose, Transform, TransformedEnv
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.arguments import listed
 from torchrl_devicekit.devices import HOST, host_default, is_host, resolve_device
-from torchrl_devicekit.env import general, state
-from torchrl_devicekit.env.lean import LeanPath
-from torchrl_devicekit.env.mixed import MixedPath
-from torchrl_devicekit.env.pipeline import Pipeline
+from torchrl_devicekit.engine import Site, Stepper
+from torchrl_devicekit.env import sampling, state, stepping
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym import GymnasiumEnv
-from torchrl_devicekit.transfer import move_tensordict
-from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat
+from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import place, unnested
 
 _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous", "tensordict", "trust_policy"}
@@ -32,11 +29,13 @@ class DeviceEnv(TransformedEnv):
     """What :func:`make_env` returns: one flat Compose, split in two by a ``DeviceCast``.
 
     ``to`` moves the device side alone, ``append_transform`` adds to that side, and ``insert_transform`` adds to the
-    side on which the index falls. While it knows all its transforms, it steps without TorchRL's machinery.
+    side on which the index falls. ``print(env)`` marks the parts that have no lean form.
     """
 
     #: What ``make_env(seed=)`` or ``set_seed`` was last given.
     last_seed: int | None = None
+    #: Grows with each step and reset, so that a collector can tell that another has moved the env.
+    moves = 0
 
     @property
     def cast(self) -> DeviceCast:
@@ -53,10 +52,22 @@ class DeviceEnv(TransformedEnv):
         return chain[:index], chain[index + 1 :]
 
     @property
-    def lean(self) -> LeanPath | None:
-        """The fast way to step this env as it now is, if there is one."""
-        path = self._path()
-        return path if type(path) is LeanPath else None
+    def stepper(self) -> Stepper | None:
+        """What steps this env as it now is; ``None`` if TorchRL must."""
+        known = self.__dict__.get("_stepper")
+        if known is None or known[0].epoch is not known[1] or not (known[2] is None or known[2].is_current()):
+            _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported first.
+            cast, (before, after), stepper = self.cast, self.sides(), None
+            if Stepper.takes(self, self.base_env, before + after):
+                stepper = Stepper(Site(self, cast.device, cast.mirror), self.base_env, before, after)
+            known = self.__dict__["_stepper"] = cast, cast.epoch, stepper
+        return known[2]
+
+    @property
+    def lean(self) -> Stepper | None:
+        """The stepper, if every part has a lean form."""
+        stepper = self.stepper
+        return None if stepper is None or stepper.adapted else stepper
 
     def to(self, *args: Any, **kwargs: Any) -> DeviceEnv:
         """Move the device side, in place. The simulator and the host side stay where they are."""
@@ -104,42 +115,34 @@ class DeviceEnv(TransformedEnv):
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         """Start new episodes; see ``EnvBase.reset``. Over Gymnasium it also takes ``seed`` and ``options``."""
-        if tensordict is None and not kwargs and (lean := self.lean) is not None:
-            return lean.reset()
+        if tensordict is None and not kwargs and (stepper := self._moving()):
+            return stepping.reset(stepper)
         return super().reset(tensordict, **kwargs)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take a step; see ``EnvBase.step``."""
-        lean = self.lean
-        return lean.step(tensordict) if lean is not None and lean.accepts(tensordict) else super().step(tensordict)
+        if stepper := self._moving(tensordict):
+            upstream.entries(tensordict)["next"] = stepping.outcome(stepper, tensordict)
+            return tensordict
+        return super().step(tensordict)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """Take a step and reset what has ended; see ``EnvBase.step_and_maybe_reset``."""
-        lean = self.lean
-        if lean is None or not lean.accepts(tensordict):
-            return super().step_and_maybe_reset(tensordict)
-        if tensordict.device is None:
-            tensordict = move_tensordict(tensordict, lean.device)
-        return lean.step_and_maybe_reset(tensordict)
+        if not upstream.is_compiled(self) and (stepper := self._moving(tensordict)):
+            return stepping.step_and_maybe_reset(stepper, tensordict)
+        return super().step_and_maybe_reset(tensordict)
 
     def rollout(self, max_steps: int, policy: Any = None, callback: Any = None, **kwargs: Any) -> TensorDictBase:
         """Run a policy; see ``EnvBase.rollout``."""
         start, auto_reset = kwargs.get("tensordict"), kwargs.get("auto_reset", True)
         usual = callback is None and kwargs.keys() <= _OWN_ROLLOUT_OPTIONS and max_steps > 0
-        if not usual or not isinstance(self.base_env, GymnasiumEnv) or (start is None and not auto_reset):
+        if not usual or (start is None and not auto_reset) or not (stepper := self._moving(start)):
             return super().rollout(max_steps, policy, callback, **kwargs)
-        act = (
-            self.rand_action if policy is None else upstream.as_policy(policy, self, kwargs.get("trust_policy", False))
-        )
-        start = self.reset(start) if auto_reset else self.maybe_reset(start)
-        if start.device != self.device:
-            start = move_tensordict(start, self.device)
-        stop = kwargs.get("break_when_any_done") in (None, True)
-        if (lean := self.lean) is None:
-            steps = general.run(self, act, start, max_steps, stop_at_done=stop, continues=False)[0]
-        else:
-            steps = move_tensordict(lean.run(act, start, max_steps, stop_at_done=stop, continues=False)[0], self.device)
-        return steps.refine_names(..., "time")
+        trusted = kwargs.get("trust_policy", False)
+        act = sampling.RandomActions(self) if policy is None else upstream.as_policy(policy, self, trusted)
+        if start is not None:
+            start = self.reset(start) if auto_reset else self.maybe_reset(start)
+        return stepping.rollout(stepper, act, start, max_steps, kwargs.get("break_when_any_done") in (None, True))
 
     def any_done(self, tensordict: TensorDictBase) -> bool:
         """Whether an episode has ended, from the host's copy of ``done`` while that is still true to it."""
@@ -153,18 +156,8 @@ class DeviceEnv(TransformedEnv):
         return True
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Sample an action, in the base env's own way if it has one (chess knows its legal moves)."""
-        if not has_own_sampler(self.base_env):
-            return EnvBase.rand_action(self, tensordict)
-        given = None if tensordict is None else self.transform.inv(tensordict.exclude(*self.action_keys))
-        action = self.base_env.rand_action(given).select(*self.base_env.action_keys)
-        action = move_tensordict(DoubleToFloat(portable=True)(action), self.device)
-        if not self.full_action_spec.is_in(action):
-            raise DeviceKitError(
-                f"{type(self.base_env).__name__} samples its own actions, but a transform has changed the action "
-                "spec. Pass a policy, such as RandomPolicy(env.full_action_spec)."
-            )
-        return action if tensordict is None else tensordict.update(action)
+        """Sample a legal action."""
+        return sampling.rand_action(self, tensordict)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
         """A copy of the transforms' state on the host, which loads on any device and with ``weights_only=True``."""
@@ -182,44 +175,46 @@ class DeviceEnv(TransformedEnv):
             super().close(raise_if_closed=raise_if_closed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key not in ("_lean", "_collector")}
+        return {key: value for key, value in self.__dict__.items() if key not in ("_stepper", "_collector")}
 
     def __repr__(self) -> str:
         before, after = self.sides()
+        try:
+            adapted = self.stepper.adapted if self.stepper else [self.base_env, *before, *after]
+        except Exception:  # The specs are at fault, and printing the env is how people find out where.
+            adapted = []
+
+        def line(part: object) -> str:
+            return f"    {part}{' [adapter]' if any(part is other for other in adapted) else ''}"
+
         lines = [
             f"host side ({self.base_env.device or HOST}):",
-            *(f"    {part}" for part in (self.base_env, *before)),
+            *map(line, (self.base_env, *before)),
             repr(self.cast),
             f"device side ({self.device}):",
-            *(f"    {part}" for part in after or ["no transforms"]),
+            *map(line, after or ["no transforms"]),
         ]
         body = "\n".join(lines).replace("\n", "\n    ")
         return f"DeviceEnv(\n    {body}\n)"
 
-    def _path(self) -> LeanPath | MixedPath | None:
-        known = self.__dict__.get("_lean")
-        if known is None or known[0].epoch is not known[1]:
-            cast = self.cast
-            _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported on every path.
-            known = self.__dict__["_lean"] = cast, cast.epoch, self._find_path()
-        return known[2]
+    def note_move(self) -> None:
+        """Count a step or a reset in ``moves``."""
+        self.__dict__["moves"] = self.moves + 1
 
-    def _find_path(self) -> LeanPath | MixedPath | None:
-        before, after = self.sides()
-        if pipeline := Pipeline.of(self.base_env, [*before, self.cast, *after]):
-            return LeanPath(pipeline, self.device, self.cast.mirror)
-        if all(map(MixedPath.allows, after)) and (pipeline := Pipeline.of(self.base_env, before)):
-            return MixedPath(LeanPath(pipeline, self.cast.device, self.cast.mirror), after)
-        return None
+    def _moving(self, tensordict: TensorDictBase | None = None) -> Stepper | None:
+        """The stepper for a move from this input, if it takes it."""
+        self.note_move()
+        stepper = self.stepper
+        return stepper if stepper and (tensordict is None or stepping.accepts(stepper, tensordict)) else None
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        path = self._path()
-        if type(path) is MixedPath and path.front.accepts(tensordict) and tensordict.device is not None:
-            return path.step(tensordict)
+        if stepper := self._moving(tensordict):
+            return stepping.outcome(stepper, tensordict)
         with self._default_device():
             return super()._step(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        self.note_move()
         with self._default_device():
             return super()._reset(tensordict, **kwargs)
 
@@ -246,13 +241,6 @@ class DeviceEnv(TransformedEnv):
         if upstream.default_device_may_be_set() and is_host(self.base_env.device) and not self.sides()[1]:
             return host_default()
         return contextlib.nullcontext()
-
-
-def has_own_sampler(env: EnvBase) -> bool:
-    """Whether an env draws random actions otherwise than from its spec."""
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
-    return type(env).rand_action is not EnvBase.rand_action
 
 
 def adopted(transforms: Any) -> list[Transform]:

@@ -65,6 +65,12 @@ def leaf_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
     return {key: spec for composite in present for key, spec in composite.items(True, True) if spec is not None}
 
 
+def read_only_keys(env: EnvBase, base: EnvBase) -> set[Key]:
+    """The outputs that steer nothing: observations and flags, as opposed to counters and state."""
+    outputs = leaf_specs(base.full_observation_spec, base.full_done_spec)
+    return outputs.keys() - leaf_specs(env.full_state_spec).keys()
+
+
 def require_keys(transform: Transform, argument: str, keys: Iterable[Key], known: Iterable[Key]) -> None:
     """Raise if one of ``keys`` is not ``known``: stock transforms ignore a mistyped key."""
     known = list(known)

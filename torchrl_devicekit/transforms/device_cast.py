@@ -18,7 +18,6 @@ from torchrl.envs import EnvBase, Transform
 from torchrl_devicekit import upstream
 from torchrl_devicekit.devices import HOST, DeviceLike, resolve_device, supported_dtypes
 from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.flat import as_path
 from torchrl_devicekit.specs import move_spec
 from torchrl_devicekit.transfer import Mirror, move, move_tensordict, require_dtype
 from torchrl_devicekit.transforms.chain import (
@@ -29,17 +28,9 @@ from torchrl_devicekit.transforms.chain import (
     neighbours,
     outermost,
     place,
+    read_only_keys,
     require_keys,
     unnested,
-)
-
-# Classes known to read nothing from a step's input but what their specs declare.
-_PACKAGE = __name__.split(".")[0]
-_SELF_CONTAINED = (
-    *(stock.GymEnv, stock.ActionMask, stock.CatFrames, stock.CatTensors, stock.FlattenObservation, stock.GrayScale),
-    *(stock.InitTracker, stock.ObservationNorm, stock.Resize, stock.RewardClipping, stock.RewardScaling),
-    *(stock.RewardSum, stock.StepCounter, stock.TargetReturn, stock.TensorDictPrimer, stock.TimeMaxPool),
-    *(stock.ToTensorImage, stock.TrajCounter, stock.VecNormV2),
 )
 
 
@@ -48,8 +39,8 @@ class _Sides:
     """What the cast needs to know of its env at each step."""
 
     host: torch.device
-    #: The top-level keys that the host side reads; ``None`` if it holds code that might read any.
-    wanted: list[str] | None
+    #: The keys that need not come back if they show no change.
+    read_only: set[Key]
     followed: bool
     counters: dict[Key, TensorSpec]
 
@@ -143,11 +134,10 @@ class DeviceCast(stock.DeviceCastTransform):
             pairs = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
             sources = [key if key in tensordict.keys(True) else renamed for key, renamed in pairs]
             return _move_keys(tensordict, sources, self.in_keys_inv, host)
-        if sides is not None:
-            self._input = tensordict if sides.followed else None
-            if sides.wanted is not None:
-                tensordict = tensordict.select(*sides.wanted, strict=False)
-        return move_tensordict(tensordict, host, self.mirror)
+        if sides is None:
+            return move_tensordict(tensordict, host)
+        self._input = tensordict if sides.followed else None
+        return self.mirror.fetch_tensordict(tensordict, host, sides.read_only)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         self._hand_across(tensordict, with_additions=True)
@@ -204,14 +194,12 @@ class DeviceCast(stock.DeviceCastTransform):
     def _find_sides(self, parent: EnvBase) -> _Sides:
         self.place_state()
         _, before, after = neighbours(self)
-        outputs, wanted = leaf_specs(parent.full_observation_spec), None
-        if all(map(_is_self_contained, (parent.base_env, *before))):
-            added = outputs.keys() - leaf_specs(parent.base_env.full_observation_spec).keys()
-            keys = [*leaf_specs(parent.full_action_spec, parent.full_state_spec), *added, *parent.reset_keys]
-            wanted = list({as_path(key)[0] for key in keys} | {"_step", "next"})
+        outputs = leaf_specs(parent.full_observation_spec)
         counters = [t for t in before if isinstance(t, stock.StepCounter)]
         zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
-        return _Sides(parent.device or self.orig_device or HOST, wanted, bool(after), zeros)
+        return _Sides(
+            parent.device or self.orig_device or HOST, read_only_keys(parent, parent.base_env), bool(after), zeros
+        )
 
     def _hand_across(self, tensordict: TensorDictBase, with_additions: bool) -> None:
         """Turn the host's input into the device's, in place: TorchRL gives every transform that one object."""
@@ -245,10 +233,6 @@ class _Chain(nn.ModuleList):
 
 def _keeps_device(transform: Transform) -> bool:
     return not isinstance(transform, stock.DeviceCastTransform)
-
-
-def _is_self_contained(part: Transform | EnvBase) -> bool:
-    return type(part) in _SELF_CONTAINED or type(part).__module__.startswith(f"{_PACKAGE}.")
 
 
 def _move_keys(

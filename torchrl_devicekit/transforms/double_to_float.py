@@ -131,7 +131,7 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         if self.__dict__.get("_in_keys") is None and self.__dict__.get("_out_keys") is None:
             # By the data, not the specs: a stock transform can turn float32 into float64 without saying so.
-            self._narrow_all(next_tensordict, ())
+            self.narrow_all(next_tensordict, ())
             return next_tensordict
         if self.in_keys is None:
             raise DeviceKitError("DoubleToFloat has out_keys but no in_keys, and no env to find them in. Pass both.")
@@ -177,23 +177,24 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
         """Narrow a group of outputs, with bounds rounded as the data is."""
         return self._narrow_spec(observation_spec, "keys", inward=False)
 
-    def __repr__(self) -> str:
-        if self.has_keys:
-            return super().__repr__()
-        return f"DoubleToFloat({'portable=True' if self.dtypes != _DOUBLE else ''})"
-
-    def _narrow_all(self, tensordict: TensorDictBase, path: tuple[str, ...]) -> None:
+    def narrow_all(self, tensordict: TensorDictBase, path: tuple[str, ...]) -> None:
+        """Convert, in place, each entry of the node at ``path`` that has one of its dtypes."""
         if is_non_tensor(tensordict):
             return
         if isinstance(tensordict, LazyStackedTensorDict):
             for part in tensordict.tensordicts:
-                self._narrow_all(part, path)
+                self.narrow_all(part, path)
             return
         for name, value in list(tensordict.items()):
             if not isinstance(value, torch.Tensor):
-                self._narrow_all(value, (*path, name))
+                self.narrow_all(value, (*path, name))
             elif value.dtype in self.dtypes:
                 tensordict.set(name, convert_tensor(value, self.dtypes[value.dtype], as_key((*path, name))))
+
+    def __repr__(self) -> str:
+        if self.has_keys:
+            return super().__repr__()
+        return f"DoubleToFloat({'portable=True' if self.dtypes != _DOUBLE else ''})"
 
     def _narrow_spec(self, spec: Composite, keys: str, inward: bool) -> Composite:
         def narrow(key: Key, leaf: TensorSpec) -> TensorSpec:

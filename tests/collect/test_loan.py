@@ -9,7 +9,7 @@ from torch import nn
 import torchrl_devicekit as dk
 from tests.collect import parts
 from tests.collect.parts import assert_same, short_env
-from torchrl_devicekit.collect.host_copy import Parcel
+from torchrl_devicekit.collect.host_pickle import HostPickle
 
 
 class Stateful(nn.Module):
@@ -68,10 +68,10 @@ def test_lazy_layers_get_one_set_of_weights(accelerator):
         torch.testing.assert_close(batch["action"], net(batch["observation"]))
 
 
-def test_a_parcel_carries_nothing_of_the_device(accelerator):
+def test_a_host_pickle_carries_nothing_of_the_device(accelerator):
     module = Stateful(accelerator)
     module.tied = module.net[0].weight
-    opened = pickle.loads(pickle.dumps(Parcel(module))).open()
+    opened = pickle.loads(pickle.dumps(HostPickle(module))).open()
     assert (opened.device, opened.name, opened.plain.device) == (torch.device("cpu"), "cpu", torch.device("cpu"))
     assert opened.tied is opened.net[0].weight
     torch.testing.assert_close(opened.state_dict(), {name: value.cpu() for name, value in module.state_dict().items()})
@@ -83,4 +83,4 @@ def test_names_that_only_look_like_devices_are_left_alone():
     def describe():
         return options.cuda, options.device, torch.backends.mps.__name__, torch.cuda.__name__
 
-    assert Parcel(describe).open()() == (True, "cpu", "torch.backends.mps", "torch.cuda")
+    assert HostPickle(describe).open()() == (True, "cpu", "torch.backends.mps", "torch.cuda")

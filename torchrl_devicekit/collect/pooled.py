@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase, VecNorm, VecNormV2
+from torchrl.envs import EnvBase
 
-from torchrl_devicekit.collect.host_copy import Parcel
+from torchrl_devicekit.collect import settings, statistics
+from torchrl_devicekit.collect.choice import Choice, device_of
+from torchrl_devicekit.collect.host_pickle import HostPickle
 from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.worker import Request, Statistics, Worker, normalisers
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import Array
+from torchrl_devicekit.collect.worker import Request, Worker
+from torchrl_devicekit.devices import HOST, is_host
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.processes import Processes
@@ -38,10 +38,10 @@ class Pool(Protocol):
 
 
 #: Starts that many workers, from a worker's recipe and options.
-Backend = Callable[[int, Parcel, dict[str, Any]], Pool]
+Backend = Callable[[int, HostPickle, dict[str, Any]], Pool]
 
 
-def local_pool(size: int, recipe: Parcel, options: dict[str, Any]) -> Pool:
+def local_pool(size: int, recipe: HostPickle, options: dict[str, Any]) -> Pool:
     """Workers in processes of this machine."""
     return Processes([partial(Worker, recipe, **options)] * size)
 
@@ -49,53 +49,58 @@ def local_pool(size: int, recipe: Parcel, options: dict[str, Any]) -> Pool:
 class WorkerCollector(DeviceCollector):
     """Gives batches of shape ``[workers, *env.batch_size, time]``.
 
-    Its own ``env`` never steps. It has the specs, and the state that the workers are given: the statistics of all
-    that they have seen are merged into it after each batch.
+    Its own ``env`` never steps. It has the specs, and the state and settings that the workers are given: the
+    statistics of all that they have seen are merged into it after each batch.
     """
 
     def __init__(
         self, env: DeviceEnv, make: Callable[[], EnvBase], policy: Any, workers: int, backend: Backend, **kwargs: Any
     ) -> None:
         self.closed, self._pool, self.num_workers = True, None, workers
-        _refuse_private_statistics(env)
+        statistics.refuse_private(env)
         self._seed: int | None = env.last_seed
         if self._seed is None:
             self._seed = int(torch.randint(2**31, (), device=HOST))
         _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
-        known, before = len(list(unnested(env.transform))), copy.deepcopy(_statistics(env))
+        known, before = len(list(unnested(env.transform))), copy.deepcopy(statistics.read(env))
         super().__init__(env, policy, **kwargs)
-        for normaliser, moments in zip(normalisers(env), before, strict=True):
-            normaliser.moments.update(moments)  # The stock constructor's reset is in no batch.
+        statistics.write(env, before)  # The stock constructor's reset is in no batch.
         self._share_out(kwargs["frames_per_batch"])
-        self._running: Array | None = None
-        self._send_state = True
+        self._restart = self._send_state = True
         options = {name: value for name, value in kwargs.items() if name in _FOR_WORKERS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
         appended = [transform.clone() for transform in list(unnested(env.transform))[known:]]
         try:
-            self._pool = backend(workers, _parcel("env function", (make, appended)), options)
-            self._pool.call("ready", dict.fromkeys(range(workers), ()))
+            self._sender, self._moves, self._epoch = settings.Sender(self.env), env.moves, env.cast.epoch
+            self._pool = backend(workers, _recipe(make, appended), options)
+            learner = self._sender.pack(None)
+            self._pool.call("ready", {index: (index, learner) for index in range(workers)})
         except BaseException:
             self.shutdown()
             raise
+
+    @property
+    def act_on(self) -> str:
+        """Workers stay on the host."""
+        return "cpu"
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Start new episodes at the next batch, env ``i`` of all the workers' envs with ``seed + i``."""
         if static_seed:
             raise DeviceKitError("static_seed=True would make all workers collect the same data. Leave it out.")
-        self._seed, self._running = seed, None
+        self._seed, self._restart = seed, True
         return seed + self.num_workers * self.n_env
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         """Start new episodes in all workers at the next batch."""
         if index is not None or kwargs:
             raise DeviceKitError("A collector with workers resets all its envs at once. Call reset() alone.")
-        self._running = None
+        self._restart = True
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load what ``state_dict`` gave, with or without workers. They get it with the next batch."""
         super().load_state_dict(state_dict, **kwargs)
-        self._send_state, self._running = True, None
+        self._send_state = self._restart = True
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """End the workers. Doing so again does nothing."""
@@ -105,49 +110,44 @@ class WorkerCollector(DeviceCollector):
             if self._pool is not None:
                 self._pool.close()
 
+    def _spares_shutdown(self) -> bool:
+        return False  # A failure ends all workers.
+
     @property
     def _batch_shape(self) -> tuple[int, ...]:
         return self.num_workers, *super()._batch_shape
 
-    @property
-    def _ids(self) -> Array:
-        assert self._running is not None
-        return self._running
-
-    @_ids.setter
-    def _ids(self, ids: Array) -> None:
-        self._running = ids
-
-    def _choose(self, act_on: str, sample: TensorDictBase) -> tuple[str, str]:
-        return "cpu", f"in {self.num_workers} workers"
+    def _choose(self, act_on: str) -> Choice:
+        """For the one call that the stock constructor makes here, which stays where the policy is."""
+        home = device_of(self.policy)
+        return Choice("cpu" if is_host(home or self.env.device) else "device", f"in {self.num_workers} workers")
 
     def _gather(self, policy: Policy | None) -> TensorDictBase:
         assert self._pool is not None
-        parcel = _parcel("policy", (policy, list(self.env.parameters())), self.env)
-        parts = normalisers(self.env)
-        request = partial(
-            Request,
-            parcel,
-            self.exploration_type,
-            _statistics(self.env),
-            [normaliser.training for normaliser in parts],
-            state=self._given.state_dict() if self._send_state else None,
-            reset=self._running is None,
-        )
+        env = self._given
+        if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
+            self._acting.call(policy, self._carrier.exclude("collector"))  # Or each would make weights of its own.
+        with self.device_lock:
+            request = partial(
+                Request,
+                self._sender.pack(None if self._has_no_policy else self._wrapped_policy),
+                self.exploration_type,
+                statistics.read(self.env),
+                at_random=policy is None,
+                state=env.state_dict() if self._send_state else None,
+                reset=self._restart,
+                moved=env.moves != self._moves,
+                new_specs=env.cast.epoch is not self._epoch,
+            )
         seeds = [None if self._seed is None else self._seed + index * self.n_env for index in range(self.num_workers)]
-        answers = self._pool.call("collect", {index: (request(seed=seed),) for index, seed in enumerate(seeds)})
-        batches, statistics = zip(*(answers[index] for index in range(self.num_workers)), strict=True)
-        for normaliser, *branches in zip(parts, *statistics, strict=True):
-            for key, moments in normaliser.moments.items() if normaliser.training else ():
-                normaliser.moments[key] = moments.merged([branch[key] for branch in branches])
-        if self._running is None or self.reset_at_each_iter:
-            self._running = self._new_ids()
-        self._seed, self._send_state = None, False
-        return TensorDict.maybe_dense_stack(list(batches))
-
-    def _new_ids(self) -> Array:
-        shape = self._batch_shape[:-1]
-        return self._draw_ids(int(np.prod(shape))).reshape(shape)
+        given = self._pool.call("collect", {index: (request(seed=seed),) for index, seed in enumerate(seeds)})
+        answers = [given[index] for index in range(self.num_workers)]
+        statistics.merge(self.env, [answer.statistics for answer in answers])
+        if answers[0].restarted or self.reset_at_each_iter:
+            self._ids = self._new_ids()
+        self._seed, self._moves, self._epoch = None, env.moves, env.cast.epoch
+        self._send_state = self._restart = False
+        return TensorDict.maybe_dense_stack([answer.batch for answer in answers])
 
     def _share_out(self, frames: int) -> None:
         envs = self.num_workers * self.n_env
@@ -161,23 +161,8 @@ class WorkerCollector(DeviceCollector):
             )
 
 
-def _statistics(env: EnvBase) -> Statistics:
-    return [normaliser.moments for normaliser in normalisers(env)]
-
-
-def _parcel(what: str, value: Any, env: EnvBase | None = None) -> Parcel:
+def _recipe(make: Callable[[], EnvBase], appended: list[Any]) -> HostPickle:
     try:
-        return Parcel(value, env)
+        return HostPickle((make, appended))
     except Exception as error:
-        raise DeviceKitError(
-            f"The {what} cannot be sent to a worker ({error}). Keep open files, locks and the like out of it."
-        ) from error
-
-
-def _refuse_private_statistics(env: EnvBase) -> None:
-    for module in env.modules():
-        if isinstance(module, (VecNorm, VecNormV2)):
-            raise DeviceKitError(
-                f"{type(module).__name__} would keep statistics of its own in each worker, and none would reach the "
-                "learner. Use normalize_obs=True or NormalizeObservation, whose statistics are merged."
-            )
+        raise settings.unsendable("env function", error) from error

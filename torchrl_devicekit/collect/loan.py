@@ -1,0 +1,224 @@
+"""``Loan``: the user's own objects, with host copies in the places of their device tensors for a while.
+
+Entries are replaced and tensors left alone: setting ``.data`` would drop a parameter's gradient hooks.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.collect import graph
+from torchrl_devicekit.devices import names_device, supported_dtypes
+from torchrl_devicekit.transfer import download, move
+
+_LEAVES = (torch.Tensor, torch.device, str, weakref.ref)
+
+
+def is_on_device(value: Any) -> bool:
+    """Whether ``value`` is a tensor on an accelerator, or names one."""
+    if isinstance(value, torch.Tensor):
+        return not (value.is_cpu or value.is_meta or nn.parameter.is_lazy(value) or upstream.is_vmapped(value))
+    if type(value) is weakref.ref:  # A recurrent layer knows its weights by these.
+        return isinstance(value(), torch.Tensor) and is_on_device(value())
+    return type(value) is torch.device and value.type not in ("cpu", "meta")
+
+
+def device_leaves(key: Any, value: Any) -> list[Any]:
+    """What must be replaced in a slot. A string counts as a device's name unless it may be a data key."""
+    if type(value) is str:
+        return [value] if type(key) is str and "key" not in key and names_device(value) else []
+    if isinstance(value, _LEAVES):
+        return [value] if is_on_device(value) else []
+    return [] if graph.members(value) is None else list(filter(is_on_device, graph.leaves(value)))
+
+
+class Loan:
+    """The copies last from one loan to the next. ``lock`` is held while ``device`` is used."""
+
+    def __init__(self, device: torch.device, lock: Any) -> None:
+        self._device, self._lock = device, lock
+        #: By the id of an original: it, and what stands in for it.
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        #: What envs and transforms derived on the side where they are not, by node and name.
+        self._derived: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._roots: Sequence[Any] = ()
+        self._skipped: set[int] = set()
+        self._lent = False
+
+    @contextmanager
+    def of(self, roots: Sequence[Any], skipped: set[int]) -> Iterator[None]:
+        """Lend to all that ``roots`` reach. At the end they have their originals, with what they wrote meanwhile."""
+        self._roots, self._skipped = roots, skipped
+        try:
+            self._lend()
+            yield
+        finally:
+            self._give_back()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Have everything on the device for a moment."""
+        with self._lock:
+            self._give_back()
+            yield
+            self._lend()
+
+    def _lend(self) -> None:
+        nodes = list(graph.walk(self._roots, self._skipped))
+        self._nodes = [node for node, _ in nodes]
+        self._on_host: dict[int, Any] = {}
+        #: Where a slot's tensors were before tells where new ones belong.
+        self._host_slots: set[tuple[int, Any]] = set()
+        self._device_slots: set[tuple[int, Any]] = set()
+        found, originals = [], {}
+        for node, content in nodes:
+            for key, value in content.items():
+                if isinstance(value, _LEAVES) or graph.members(value):
+                    if leaves := device_leaves(key, value):
+                        found.append((node, key, value))
+                        originals.update({id(leaf): leaf for leaf in leaves})
+                        self._device_slots.add(_slot(node, key))
+                    if own := {id(leaf): leaf for leaf in graph.leaves(value) if _is_on_host(leaf)}:
+                        self._on_host.update(own)
+                        self._host_slots.add(_slot(node, key))
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            self._copy(originals)
+        self._originals = {id(stand_in): (stand_in, original) for original, stand_in in self._stand_ins.values()}
+        with _uninterrupted():
+            self._lent = True
+            for node, key, value in found:
+                stand_in = graph.mapped(value, lambda leaf: self._stand_ins.get(id(leaf), (leaf, leaf))[1])
+                self._originals[id(stand_in)] = stand_in, value
+                graph.put(node, key, stand_in)
+            self._change_sides(self._stand_ins)
+
+    def _copy(self, originals: dict[int, Any]) -> None:
+        tensors = [leaf() if type(leaf) is weakref.ref else leaf for leaf in originals.values()]
+        originals = {**{id(leaf): leaf for leaf in tensors}, **originals}
+        self._before = download({key: t.detach() for key, t in originals.items() if isinstance(t, torch.Tensor)})
+        known, self._stand_ins = self._stand_ins, {}
+        for key, original in originals.items():
+            stand_in = known[key][1] if key in known else None
+            if key in self._before:
+                value = self._before[key]
+                if stand_in is None or (stand_in.shape, stand_in.dtype) != (value.shape, value.dtype):
+                    stand_in = (
+                        nn.Parameter(value.clone(), False) if isinstance(original, nn.Parameter) else value.clone()
+                    )
+                stand_in.copy_(value).requires_grad_(original.requires_grad)
+            elif type(original) is weakref.ref:
+                stand_in = weakref.ref(self._stand_ins[id(original())][1])
+            elif stand_in is None:  # A new object, so that its identity leads back to the original.
+                stand_in = "".join(["c", "pu"]) if type(original) is str else torch.device("cpu")
+            self._stand_ins[key] = original, stand_in
+
+    def _give_back(self) -> None:
+        if not self._lent:
+            return
+        with _uninterrupted(), self._lock, torch.no_grad():
+            self._lent = False
+            self._change_sides(self._originals)
+            kept = self._restore()
+            self._write_back(kept)
+
+    def _restore(self) -> list[tuple[Any, Any, Any]]:
+        """Put the originals back. Return the slots that have come by host tensors or devices meanwhile."""
+        kept, originals = [], self._originals
+        for node, content in graph.walk([*self._roots, *self._nodes], self._skipped):
+            for key, value in content.items():
+                if id(value) in originals:
+                    graph.put(node, key, originals[id(value)][1])
+                elif isinstance(value, _LEAVES) or graph.members(value):
+                    restored = graph.mapped(value, lambda leaf: originals.get(id(leaf), (leaf, leaf))[1])
+                    if restored is not value:
+                        graph.put(node, key, restored)
+                    if _slot(node, key) not in self._host_slots and any(map(self._is_new, graph.leaves(restored))):
+                        kept.append((node, key, restored))
+        if kept:
+            # What a hook keeps is most often a log, which it has brought to the host on purpose.
+            hooks = {id(vars(n)[name]) for n in self._nodes if _has_hooks(n) for name in upstream.MODULE_HOOKS}
+            own = {id(node) for node, _ in graph.walk(self._roots, self._skipped | hooks)}
+            kept = [slot for slot in kept if id(slot[0]) in own or _slot(*slot[:2]) in self._device_slots]
+        return kept
+
+    def _write_back(self, kept: list[tuple[Any, Any, Any]]) -> None:
+        changed = {key: self._stand_ins[key] for key in self._before}
+        changed = {key: pair for key, pair in changed.items() if not _equal(pair[1], self._before[key])}
+        new = {id(leaf): leaf for _, _, value in kept for leaf in graph.leaves(value) if self._is_new(leaf)}
+        tensors = {key: leaf for key, leaf in new.items() if isinstance(leaf, torch.Tensor)}
+        tensors.update({key: stand_in for key, (_, stand_in) in changed.items()})
+        moved: dict[int, Any] = move({key: tensor.detach() for key, tensor in tensors.items()}, self._device)
+        for key, (original, _) in changed.items():
+            with torch.inference_mode(original.is_inference()):
+                if original.shape == moved[key].shape:
+                    original.data.copy_(moved[key])
+                else:
+                    original.data = moved[key]
+        for key, leaf in new.items():
+            if isinstance(leaf, nn.Parameter):
+                moved[key] = nn.Parameter(moved[key], leaf.requires_grad)
+        for node, key, value in kept:
+            graph.put(node, key, graph.mapped(value, lambda x: moved.get(id(x), self._device) if id(x) in new else x))
+        self._before, self._on_host, self._nodes = {}, {}, []
+
+    def _is_new(self, leaf: Any) -> bool:
+        fits = not isinstance(leaf, torch.Tensor) or leaf.dtype in supported_dtypes(self._device)
+        return _is_on_host(leaf) and id(leaf) not in self._on_host and fits
+
+    def _change_sides(self, replacements: dict[int, tuple[Any, Any]]) -> None:
+        """Deal with what is no slot: caches, and an optimiser's state, whose keys are tensors."""
+        for node in self._nodes:
+            if isinstance(node, dict):
+                if isinstance(next(iter(node), None), torch.Tensor):
+                    entries = {replacements.get(id(key), (key, key))[1]: value for key, value in node.items()}
+                    node.clear()
+                    node.update(entries)
+            elif names := graph.caches(node):
+                taken = upstream.exchange_caches(node, names, self._derived.get(id(node), (node, {}))[1])
+                if names is graph.DERIVED:
+                    self._derived[id(node)] = node, taken
+
+
+def _has_hooks(node: Any) -> bool:
+    return isinstance(node, nn.Module) and not isinstance(node, torch.jit.RecursiveScriptModule)
+
+
+def _slot(node: Any, key: Any) -> tuple[int, Any]:
+    return id(node), None if isinstance(node, graph.SEQUENCES) or isinstance(key, torch.Tensor) else key
+
+
+def _is_on_host(leaf: Any) -> bool:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.is_cpu and not nn.parameter.is_lazy(leaf) and not upstream.is_vmapped(leaf)
+    return type(leaf) is torch.device and leaf.type == "cpu"
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """By value, since batch normalisation changes its buffers without advancing their version."""
+    return torch.equal(*(tensor.to_dense() if tensor.is_sparse else tensor for tensor in (first, second)))
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back, so that no object is left half on each side."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])

@@ -1,0 +1,126 @@
+"""Arithmetic for lean policy steps: NumPy's on the host, where it is several times faster, and torch's elsewhere.
+
+Random numbers come from torch's generator either way, by the calls that TorchRL's own code comes down to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import BoundedContinuous, Categorical, OneHot, TensorSpec
+
+from torchrl_devicekit.devices import HOST
+from torchrl_devicekit.dtypes import FLOAT32, numpy_dtype
+from torchrl_devicekit.engine.site import Site, as_tensor, as_value
+
+Shape = tuple[int, ...]
+
+
+class Arithmetic:
+    """``xp`` is the module whose functions take the site's values."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.on_host, self.device = site, site.on_host, HOST if site.on_host else site.device
+        self.xp: Any = np if site.on_host else torch
+        self.kind: Any = np.ndarray if site.on_host else torch.Tensor
+        self.float32: Any = FLOAT32 if site.on_host else torch.float32
+        self._scratch: dict[tuple[Shape, torch.dtype], tuple[torch.Tensor, Any]] = {}
+
+    @classmethod
+    def of(cls, site: Site) -> Arithmetic | None:
+        """``None`` where torch would do more than compute in float32: record a gradient, or change the precision."""
+        autocast = torch.is_autocast_enabled((site.device or HOST).type)
+        plain = not torch.is_grad_enabled() and not autocast and torch.get_default_dtype() is torch.float32
+        return cls(site) if plain else None
+
+    def constant(self, value: Any) -> Any:
+        """A module's float32 tensor or number as a value, which follows changes in place; else ``None``."""
+        if type(value) in (int, float):
+            return np.array(value, FLOAT32) if self.on_host else torch.full((), value, device=self.device)
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.dtype is not torch.float32:
+            return None
+        if self.on_host:
+            return value.detach().numpy() if value.is_cpu and value.layout is torch.strided else None
+        return value if value.device == self.device else None
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        """``value`` in ``dtype``."""
+        return np.asarray(value, numpy_dtype(dtype)) if self.on_host else value.to(dtype)
+
+    def clip(self, value: Any, low: Any, high: Any) -> Any:
+        """A NaN stays."""
+        return np.minimum(np.maximum(value, low), high) if self.on_host else torch.clamp(value, low, high)
+
+    def sigmoid(self, value: Any) -> Any:
+        """In a form that cannot overflow."""
+        return 0.5 * np.tanh(0.5 * value) + 0.5 if self.on_host else value.sigmoid()
+
+    def pick(self, values: Any, index: Any) -> Any:
+        """The element at ``index`` of each last dimension, which is kept."""
+        if not self.on_host:
+            return values.gather(-1, index.unsqueeze(-1))
+        return values[index, None].copy() if values.ndim == 1 else np.take_along_axis(values, index[..., None], -1)
+
+    def one_hot(self, index: Any, size: int, dtype: torch.dtype = torch.int64) -> Any:
+        """A last dimension of ``size``."""
+        choices = np.arange(size) if self.on_host else torch.arange(size, device=self.device)
+        return self.cast(index[..., None] == choices, dtype)
+
+    def draw(self, method: str, shape: Shape, *arguments: int, dtype: torch.dtype = torch.float32) -> Any:
+        """What a tensor's in-place ``method`` draws. The next draw may overwrite it."""
+        if not self.on_host:
+            return getattr(torch.empty(shape, dtype=dtype, device=self.device), method)(*arguments)
+        scratch = self._scratch.get((shape, dtype))
+        if scratch is None:
+            tensor = torch.empty(shape, dtype=dtype, device=HOST)
+            scratch = self._scratch[shape, dtype] = tensor, tensor.numpy()
+        getattr(scratch[0], method)(*arguments)
+        return scratch[1]
+
+    def bounds(self, spec: TensorSpec) -> tuple[Any, Any] | None:
+        """Those of a stock float32 box."""
+        if type(spec) is not BoundedContinuous:
+            return None
+        low, high = self.constant(spec.space.low), self.constant(spec.space.high)
+        return None if low is None or high is None else (low, high)
+
+    def sampler(self, spec: TensorSpec, batch: Shape = ()) -> Callable[[], Any]:
+        """``spec.rand(batch)``."""
+        shape = (*batch, *spec.shape)
+
+        def stock() -> Any:
+            return as_value(spec.rand(torch.Size(batch)))
+
+        if not self.on_host or spec.device != HOST or -1 in shape or not (shape or type(spec) is Categorical):
+            return stock
+        if bounds := self.bounds(spec):
+            low, high = bounds
+            span = high - low
+            return lambda: self.clip(self.draw("uniform_", shape) * span + low, low, high)
+        if type(spec) not in (OneHot, Categorical) or (size := int(spec.space.n)) < 1:
+            return stock
+
+        def unmasked() -> Any:
+            if type(spec) is OneHot:
+                return self.one_hot(self.draw("random_", shape[:-1], 0, size, dtype=torch.int64), size, spec.dtype)
+            return self.draw("random_", shape, 0, size, dtype=spec.dtype).copy()
+
+        return lambda: unmasked() if spec.mask is None else stock()
+
+    def projector(self, spec: TensorSpec) -> Callable[[Any], Any]:
+        """``spec.project``, which on a device would wait to learn whether it has anything to do."""
+        bounds, shape = self.bounds(spec), tuple(spec.shape)
+
+        def project(value: Any) -> Any:
+            if bounds and shape and self.is_float32(value) and value.shape[-len(shape) :] == shape:
+                return self.clip(value, *bounds)
+            return as_value(spec.project(as_tensor(value)))
+
+        return project
+
+    def is_float32(self, value: Any) -> bool:
+        """Whether ``value`` is a float32 value with a last dimension."""
+        return type(value) is self.kind and value.dtype == self.float32 and value.ndim > 0

@@ -1,0 +1,127 @@
+"""From one step to the next, as TorchRL's ``step_mdp`` and ``maybe_reset`` go, over flat dicts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.engine.site import Site, as_tensor, as_value
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.flat import Flat, as_path
+
+
+class _Within(dict[Key, bool]):
+    """Whether a key is one of some keys, lies below one, or is a node above one."""
+
+    def __init__(self, keys: Any, above: bool) -> None:
+        self._paths, self._above = [as_path(key) for key in keys], above
+
+    def __missing__(self, key: Key) -> bool:
+        path = as_path(key)
+        self[key] = any(path[: len(p)] == p or (self._above and p[: len(path)] == path) for p in self._paths)
+        return self[key]
+
+
+class Episodes:
+    """Carries an env's data across steps and episode ends. Values may be at ``site`` or at ``simulator``."""
+
+    def __init__(self, site: Site, simulator: Site) -> None:
+        env = site.env
+        self._site, self._simulator = site, simulator
+        rewards = set(env.reward_keys) - set(env.state_keys)
+        carried = [*upstream.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
+        self._carried = _Within(carried, above=True)
+        self._dropped = _Within([*rewards, *env.reset_keys, *env.done_keys], above=False)
+        self._flags = list(env.done_keys)
+        self._ends_at_root = {"done", "terminated"} <= set(env.done_keys)
+
+    def carried(self, row: Flat) -> list[Key]:
+        """The keys of ``row`` that each step renews."""
+        return [key for key in row if self._carried[key]]
+
+    def following(self, row: Flat, outputs: Flat) -> Flat:
+        """The inputs of the step after the one that took ``row`` and gave ``outputs``."""
+        dropped, carried = self._dropped, self._carried
+        following = {key: value for key, value in row.items() if not dropped[key]}
+        for key, value in outputs.items():
+            if carried[key]:
+                following[key] = value if isinstance(value, (np.ndarray, torch.Tensor)) else value.copy()
+        return following
+
+    def ended(self, following: Flat) -> Flat | None:
+        """The reset masks, where the simulator is, if an episode has ended."""
+        if self._ends_at_root:
+            done = following["done"]
+            done = done if type(done) is np.ndarray else self._fetched(following, ["done"])["done"]
+            return (
+                {"_reset": done | False}
+                if (np.count_nonzero(done) if type(done) is np.ndarray else done.any())
+                else None
+            )
+        flags = self._simulator.nest(self._fetched(following, self._flags))
+        with self._simulator.scope():
+            if not self._site.env.any_done(flags):
+                return None
+        return {key: value for key, value in self._simulator.flatten(flags).items() if key not in self._flags}
+
+    def require_running(self, fresh: Flat, masks: Flat) -> None:
+        """Raise if an env that was reset has ended already, as TorchRL does."""
+        env = self._site.env
+        if not upstream.allows_done_after_reset(env):
+            flags = self._fetched(fresh, [key for key in self._flags if key in fresh])
+            for key, flag in flags.items():
+                mask = masks.get(upstream.reset_key(key), None if masks else True)
+                if mask is not None and (flag & mask).any():
+                    raise _EndedAtReset(
+                        f"{key!r} is True right after a reset, expected False. "
+                        "Correct the reset, or build the env with allow_done_after_reset=True."
+                    )
+
+    def restarted(self, following: Flat, fresh: Flat, masks: Flat) -> Flat:
+        """``following`` with ``fresh`` in the envs that were reset, in which all else becomes zero."""
+        mask = masks.get("_reset")
+        if mask is not None and mask.all():
+            return {**following, **fresh}
+        merged = {**following, **fresh}
+        if mask is None or not all(isinstance(value, (np.ndarray, torch.Tensor)) for value in merged.values()):
+            parts = [dict(fresh), {**following, **masks}]
+            for part in parts:
+                self._site.fetch(part)
+            return self._site.flatten(upstream.merge_reset(self._site.env, *map(self._site.nest, parts)))
+        mask = mask.reshape(*self._site.batch_size, -1).any(-1)
+        # Each entry is merged where it was.
+        there = [key for key in merged if not all(map(_on_host, (mask, following.get(key), fresh.get(key))))]
+        if there:
+            following, fresh = dict(following), {**fresh, "_reset": mask}
+            self._site.fetch(following, there)
+            self._site.fetch(fresh, [*there, "_reset"])
+        return {
+            key: _where(fresh["_reset"] if key in there else mask, fresh.get(key), following.get(key)) for key in merged
+        }
+
+    def _fetched(self, flat: Flat, keys: list[Key]) -> Flat:
+        flags = {key: flat[key] for key in keys}
+        self._simulator.fetch(flags, unchanged=keys)
+        return flags
+
+
+class _EndedAtReset(DeviceKitError, RuntimeError):
+    """Also what TorchRL raises for it."""
+
+
+def _on_host(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) or value.is_cpu
+
+
+def _where(mask: Any, new: Any, old: Any) -> Any:
+    some = old if new is None else new
+    mask = mask.reshape(*mask.shape, *[1] * (some.ndim - mask.ndim))
+    if isinstance(new, torch.Tensor) or isinstance(old, torch.Tensor):
+        zero = as_tensor(some).new_zeros(())
+        return as_value(torch.where(as_tensor(mask), *(zero if v is None else as_tensor(v) for v in (new, old))))
+    zero = np.zeros((), some.dtype)
+    return np.where(mask, zero if new is None else new, zero if old is None else old)

@@ -1,0 +1,67 @@
+"""Stock transforms that remember something from step to step. Resets are rare, and left to their own code."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torchrl.data import NonTensor
+from torchrl.envs import ActionMask, CatFrames, TensorDictPrimer
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.engine.site import Site, as_tensor, as_value
+from torchrl_devicekit.engine.stages import Stage, adapter, stage_form
+from torchrl_devicekit.flat import Flat, as_path
+from torchrl_devicekit.transforms.chain import leaf_specs
+
+
+@stage_form(TensorDictPrimer)
+def primer(transform: TensorDictPrimer, site: Site) -> Stage | None:
+    """Carries each entry on, unless the policy or the env has written its next value."""
+    specs = leaf_specs(transform.primers)
+    keys = list(specs)
+
+    def step(inputs: Flat, outputs: Flat) -> None:
+        for key in keys:
+            if key not in outputs:
+                outputs[key] = inputs[key]
+
+    if any(isinstance(spec, NonTensor) for spec in specs.values()):
+        return None
+    stock, reads = adapter(transform, site), [*keys, *(("next", *as_path(key)) for key in keys)]
+    before_reset = stock.before_reset if transform.call_before_env_reset else None
+    return Stage(step=step, before_reset=before_reset, reset=stock.reset, reads=reads, needs=keys)
+
+
+@stage_form(CatFrames)
+def cat_frames(transform: CatFrames, site: Site) -> Stage | None:
+    """Not with the options that are for replay buffers."""
+    stock, dim = adapter(transform, site), transform.dim
+    if transform.as_inverse or upstream.looks_ahead(transform) or stock.step is None:
+        return None
+
+    def step(inputs: Flat, outputs: Flat) -> None:
+        for in_key, out_key in zip(transform.in_keys, transform.out_keys, strict=True):
+            frame, frames = as_tensor(outputs[in_key]), upstream.frame_buffer(transform, in_key)
+            size = frame.shape[dim]
+            stacked = torch.cat([frames.narrow(dim, size, frames.shape[dim] - size), frame.to(frames.dtype)], dim)
+            frames.copy_(stacked)
+            outputs[out_key] = as_value(stacked)
+
+    return replace(stock, inverse=None, step=step, reads=(), lean=True)
+
+
+@stage_form(ActionMask)
+def action_mask(transform: ActionMask, site: Site) -> Stage:
+    """Masks the spec of the env that is stepped, which under a collector may wrap the one that holds the transform."""
+    (action_key, mask_key), own = transform.in_keys, transform.action_spec
+    spec = site.env.full_action_spec.get(action_key, None)
+    specs = [spec] if type(spec) is type(own) and spec.shape == own.shape else []
+    if not specs or (spec is not own and own.device == spec.device):
+        specs.append(own)
+
+    def mask(inputs: Flat, outputs: Flat) -> None:
+        for spec in specs:
+            spec.update_mask(as_tensor(outputs[mask_key]).to(spec.device))
+
+    return Stage(step=mask, reset=mask)

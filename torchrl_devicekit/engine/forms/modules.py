@@ -1,0 +1,88 @@
+"""TensorDict's plain modules and sequences. For a small network, their TensorDicts cost more than its arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+    set_interaction_type,
+)
+from torch import nn
+from torchrl import modules
+from torchrl.envs.utils import exploration_type
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.forms.networks import function_of
+from torchrl_devicekit.engine.policy import Step, adapter, policy_form, steps_for
+from torchrl_devicekit.engine.site import Site, as_tensor, as_value
+from torchrl_devicekit.flat import Flat
+
+_OPERATORS = (modules.ActorCriticOperator, modules.ActorCriticWrapper, modules.ActorValueOperator)
+
+
+@policy_form(TensorDictSequential, modules.SafeSequential, modules.QValueActor, *_OPERATORS)
+def sequence(policy: TensorDictSequential, site: Site) -> list[Step] | None:
+    """The steps of its modules, if each works on the tensordict that it is given."""
+    parts = _parts(policy)
+    return None if parts is None else [step for part in parts for step in steps_for(part, site)]
+
+
+@policy_form(
+    ProbabilisticTensorDictSequential, modules.SafeProbabilisticTensorDictSequential, modules.ProbabilisticActor
+)
+def probabilistic_sequence(policy: ProbabilisticTensorDictSequential, site: Site) -> list[Step] | None:
+    """Where no exploration type is set, the modules before its head run under the head's default."""
+    parts = _parts(policy)
+    if parts is None or not upstream.samples_anew(policy):
+        return None
+    if exploration_type() is not None or policy.return_composite:
+        return [step for part in parts for step in steps_for(part, site)]
+    *body, head = parts
+    if not isinstance(head, ProbabilisticTensorDictModule):
+        return None
+    with (default := set_interaction_type(head.default_interaction_type)):
+        steps = [replace(step, run=default(step.run)) for part in body for step in steps_for(part, site)]
+    return steps + steps_for(head, site)
+
+
+@policy_form(TensorDictModule, modules.SafeModule, modules.Actor, modules.ValueOperator)
+def plain_module(module: TensorDictModule, site: Site) -> list[Step] | None:
+    """Calls the network with its inputs."""
+    if not upstream.only_passes_tensors(module):
+        return None
+    function, in_keys, out_keys = function_of(module.module, Arithmetic.of(site)), module.in_keys, module.out_keys
+    size, dims, count = tuple(site.batch_size), len(site.batch_size), len(out_keys)
+
+    def run(row: Flat) -> None:
+        inputs = [value for key in in_keys if type(value := row.get(key)) in (np.ndarray, torch.Tensor)]
+        if len(inputs) < len(in_keys):
+            return adapter(module, site)(row)
+        with site.scope():
+            result = function(*inputs)
+        outputs = result if type(result) is tuple else (result,)
+        for value in outputs:
+            if type(value) is np.ndarray:
+                here = site.on_host
+            else:
+                here = type(value) is torch.Tensor and (value.is_cpu if site.on_host else value.device == site.device)
+            if not here or len(outputs) != count or (dims and value.shape[:dims] != size):
+                # TensorDict converts such a result, or says what is wrong with it.
+                given = tuple(map(as_tensor, result)) if type(result) is tuple else as_tensor(result)
+                return adapter(TensorDictModule(lambda given=given: given, [], out_keys), site)(row)
+        return row.update(zip(out_keys, map(as_value, outputs), strict=False))
+
+    return [Step(module, run, in_keys)]
+
+
+def _parts(policy: TensorDictSequential) -> list[Any] | None:
+    parts = list(policy.module.values() if isinstance(policy.module, nn.ModuleDict) else policy.module)
+    in_place = all(getattr(part, "__dict__", {}).get("inplace") not in (False, "empty") for part in parts)
+    return parts if in_place and upstream.only_runs_its_modules(policy) else None

@@ -1,0 +1,50 @@
+"""The loop behind every rollout and every batch."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_devicekit.engine.policy import PolicySteps
+from torchrl_devicekit.engine.recorder import Recorder
+from torchrl_devicekit.engine.stepper import Stepper
+from torchrl_devicekit.engine.stock_stepper import StockStepper
+from torchrl_devicekit.flat import Flat
+
+_FIRST_CAPACITY = 256
+
+
+class Position:
+    """The inputs from which an env can go on; ``None`` while it steps, and once anything else has moved it."""
+
+    def __init__(self, row: Flat | None = None) -> None:
+        self.row = row
+
+
+def run(
+    stepper: Stepper | StockStepper,
+    policy: PolicySteps,
+    position: Position,
+    steps: int,
+    *,
+    stop_at_done: bool = False,
+    continues: bool = True,
+    device: torch.device | None = None,
+) -> TensorDictBase:
+    """Act for ``steps`` steps from ``position``, which stays true whatever is raised.
+
+    Unless the run ``continues`` later, an episode that ends at the last step is not restarted. Without a ``device``
+    each entry of the result stays where the loop left it.
+    """
+    recorder = Recorder(stepper.site, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
+    assert position.row is not None
+    advance, record, following = stepper.advance, recorder.add, stepper.admit(position.row)
+    for remaining in range(steps - 1, -1, -1):
+        row = dict(following)
+        policy(row)
+        position.row = None
+        following, ended = advance(row, record, not stop_at_done and (continues or remaining > 0))
+        if ended:
+            break
+        position.row = following
+    return recorder.finish(device)

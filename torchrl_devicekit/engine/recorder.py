@@ -1,0 +1,140 @@
+"""Collects the loop's steps into one tensordict, in little more memory than the result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_non_tensor
+
+from torchrl_devicekit.dtypes import Array, Key
+from torchrl_devicekit.engine.site import WHOLE, Site, as_tensor
+from torchrl_devicekit.flat import Flat, as_path, nest
+from torchrl_devicekit.transfer import move, move_tensordict
+
+# A device joins few tensors at once far better than many.
+_CHUNK_STEPS = 128
+
+
+class _Columns:
+    """Values that keep their keys, shapes and dtypes from step to step. Arrays are copied, and the rest is kept."""
+
+    def __init__(self, first: Flat, axis: int, capacity: int) -> None:
+        self._keys, self._axis = set(first), axis
+        self._arrays: list[tuple[Key, Array, tuple[int, ...], Any]] = []
+        #: For each key a first value, the values that are stacked already, and the latest.
+        self._others: list[tuple[Key, Any, list[Any], list[Any]]] = []
+        for key, value in first.items():
+            if type(value) is np.ndarray:
+                column = np.empty((*value.shape[:axis], capacity, *value.shape[axis:]), value.dtype)
+                self._arrays.append(
+                    (
+                        key,
+                        column.swapaxes(0, axis) if axis == 1 else np.moveaxis(column, axis, 0) if axis else column,
+                        value.shape,
+                        value.dtype,
+                    )
+                )
+            else:
+                self._others.append((key, value, [], []))
+
+    def add(self, flat: Flat, time: int) -> bool:
+        """Record a step, if it fits."""
+        if flat.keys() != self._keys:
+            return False
+        for key, column, shape, dtype in self._arrays:
+            value = flat[key]
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                return False
+            column[time] = value
+        for key, first, chunks, latest in self._others:
+            value = flat[key]
+            if isinstance(first, torch.Tensor):
+                if not isinstance(value, torch.Tensor) or _kind(value) != _kind(first):
+                    return False
+                if len(latest) == _CHUNK_STEPS:
+                    chunks.append(torch.stack(latest, self._axis))
+                    latest.clear()
+            elif not isinstance(value, TensorDictBase) and not is_non_tensor(value) and type(value) is not type(first):
+                return False
+            latest.append(value)
+        return True
+
+    def grow(self) -> None:
+        """Make room for as many steps again."""
+        for index, (key, column, shape, dtype) in enumerate(self._arrays):
+            larger = np.concatenate([np.moveaxis(column, 0, self._axis)] * 2, self._axis)
+            self._arrays[index] = key, np.moveaxis(larger, self._axis, 0), shape, dtype
+
+    def stacked(self, length: int) -> Flat:
+        """The first ``length`` steps, with time after the batch's dimensions."""
+        axis = self._axis
+        flat: Flat = {}
+        for key, column, _, _ in self._arrays:
+            full = length == len(column)
+            column = np.moveaxis(column[:length], 0, axis) if axis else column[:length]
+            flat[key] = np.ascontiguousarray(column) if full else column.copy()
+        for key, first, chunks, latest in self._others:
+            if isinstance(first, torch.Tensor):
+                parts = [*chunks, torch.stack(latest, axis)] if latest else chunks
+                flat[key] = (torch.cat(parts, axis) if len(parts) > 1 else parts[0]).narrow(axis, 0, length)
+            else:
+                stack = torch.stack if is_non_tensor(first) else TensorDict.maybe_dense_stack
+                flat[key] = stack(latest[:length], axis)
+        return flat
+
+
+class Recorder:
+    """Keeps each entry on the device where the loop left it. It makes room for ``capacity`` steps, and then more."""
+
+    def __init__(self, site: Site, capacity: int) -> None:
+        self._site, self._capacity, self._length = site, capacity, 0
+        self._columns: tuple[_Columns, _Columns] | None = None
+        #: One tensordict a step, once they have stopped being alike.
+        self._steps: list[TensorDictBase] = []
+
+    def add(self, row: Flat, outputs: Flat) -> None:
+        """Record a step's root entries, and those of its ``"next"``."""
+        time, columns = self._length, self._columns
+        if time == 0 and WHOLE not in row:
+            axis = len(self._site.batch_size)
+            columns = self._columns = _Columns(row, axis, self._capacity), _Columns(outputs, axis, self._capacity)
+        if columns is not None and time == self._capacity:
+            self._capacity *= 2
+            for part in columns:
+                part.grow()
+        if columns is None or not (columns[0].add(row, time) and columns[1].add(outputs, time)):
+            if columns is not None:
+                self._steps, self._columns = list(self.finish(None).rename(None).unbind(-1)), None
+            step = {
+                key: value.copy() if type(value) is np.ndarray else value for key, value in joined(row, outputs).items()
+            }
+            self._steps.append(self._site.at(None).nest(step))
+        self._length += 1
+
+    def finish(self, device: torch.device | None) -> TensorDictBase:
+        """The steps on ``device``, with time as the last dimension."""
+        site = self._site
+        if self._columns is None:
+            # As in TorchRL, steps that differ in their keys or shapes stack lazily.
+            device = device or site.device
+            steps = self._steps if device is None else [move_tensordict(step, device) for step in self._steps]
+            return TensorDict.maybe_dense_stack(steps, steps[0].ndim).refine_names(..., "time")
+        axis, columns = len(site.batch_size), joined(*(part.stacked(self._length) for part in self._columns))
+        values = {key: as_tensor(value) for key, value in columns.items()}
+        if device is not None:
+            tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+            values = {key: value if key in tensors else move_tensordict(value, device) for key, value in values.items()}
+            values.update(move(tensors, device))
+        groups = {path: torch.Size((*size[:axis], self._length, *size[axis:])) for path, size in site.groups.items()}
+        return nest(values, torch.Size((*site.batch_size, self._length)), device, groups, time=axis)
+
+
+def joined(row: Flat, outputs: Flat) -> Flat:
+    """A step's root entries with its outputs under ``"next"``."""
+    return {**row, **{("next", *as_path(key)): value for key, value in outputs.items()}}
+
+
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device

@@ -1,0 +1,86 @@
+"""Simulators: a base env as two functions over flat dicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torchrl.data import NonTensor
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.dtypes import Key, to_array
+from torchrl_devicekit.engine.site import Site
+from torchrl_devicekit.flat import Flat
+from torchrl_devicekit.gym.env import GymnasiumEnv, require_input
+from torchrl_devicekit.transforms.chain import leaf_specs
+
+
+@dataclass
+class Simulator:
+    """Each function returns new entries: all of the specs' outputs, but no reward from a reset."""
+
+    step: Callable[[Flat], Flat]
+    #: Its argument is empty, or has the masks of the envs to reset.
+    reset: Callable[[Flat], Flat]
+    #: The keys that a step looks at; ``None`` for the adapter, which is handed all.
+    reads: Sequence[Key] | None = None
+
+
+Form = Callable[[Any, Site], Simulator | None]
+
+_FORMS: dict[type, Form] = {}
+
+
+def register_simulator(kind: type, form: Form) -> None:
+    """Give base envs of exactly this type a lean form. It may return ``None`` for one that it cannot step."""
+    _FORMS[kind] = form
+
+
+def simulator_for(env: EnvBase, site: Site) -> Simulator:
+    """The lean form of ``env``, or else its adapter."""
+    form = _FORMS.get(type(env))
+    return (form and not upstream.has_own_hooks(env) and form(env, site)) or adapter(env, site)
+
+
+def adapter(env: EnvBase, site: Site) -> Simulator:
+    """Steps any TorchRL env through its own hooks."""
+
+    def step(inputs: Flat) -> Flat:
+        with site.scope():
+            return site.flatten(upstream.step_base_env(env, site.nest(inputs)))
+
+    def reset(inputs: Flat) -> Flat:
+        with site.scope():
+            return site.flatten(upstream.reset_base_env(env, site.nest(inputs) if inputs else None))
+
+    return Simulator(step, reset)
+
+
+def over_arrays(env: Any, site: Site) -> Simulator | None:
+    """The form of an env whose ``arrays`` has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
+    arrays, actions, rows = env.arrays, list(env.action_keys), site.batch_size.numel()
+    if any(
+        isinstance(spec, NonTensor) for spec in leaf_specs(env.full_observation_spec, env.full_action_spec).values()
+    ):
+        return None
+
+    def step(inputs: Flat) -> Flat:
+        if "_step" in inputs:
+            return adapter(env, site).step(inputs)
+        given = {key: require_input(inputs, key) for key in actions}
+        given = {key: value if type(value) is np.ndarray else to_array(value) for key, value in given.items()}
+        with site.scope():
+            return arrays.step(given)
+
+    def reset(inputs: Flat) -> Flat:
+        mask = inputs.get("_reset")
+        with site.scope():
+            return arrays.reset(None if mask is None else mask.reshape(rows, -1).any(-1))
+
+    return Simulator(step, reset, actions)
+
+
+register_simulator(GymnasiumEnv, over_arrays)

@@ -1,0 +1,266 @@
+"""``Stepper``: a simulator and its stages, joined as ``TransformedEnv`` joins a base env and its transforms."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torchrl.data import StackedComposite
+from torchrl.envs import EnvBase, Transform
+
+from torchrl_devicekit import upstream
+from torchrl_devicekit.devices import HOST
+from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.engine import stages
+from torchrl_devicekit.engine.episodes import Episodes
+from torchrl_devicekit.engine.recorder import joined
+from torchrl_devicekit.engine.simulators import simulator_for
+from torchrl_devicekit.engine.site import WHOLE, Guard, Hook, Site, as_tensor, as_value
+from torchrl_devicekit.engine.stages import HOOKS, Stage, stage_for
+from torchrl_devicekit.flat import Flat, as_key
+from torchrl_devicekit.gym.env import require_input
+from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, narrowed, read_only_keys
+
+#: Takes a step's inputs and outputs.
+Record = Callable[[Flat, Flat], None]
+
+
+class _Side:
+    """Neighbouring stages that run at one site. ``below`` is what is read nearer the simulator, at the same site."""
+
+    def __init__(self, site: Site, members: Sequence[Stage], below: Sequence[Key] | None) -> None:
+        self.site = site
+        self.inverses = [stage.inverse for stage in reversed(members) if stage.inverse]
+        self.steps = [stage.step for stage in members if stage.step]
+        self.before_resets = [stage.before_reset for stage in reversed(members) if stage.before_reset]
+        self.resets = [stage.reset for stage in members if stage.reset]
+        self.needs = [key for stage in members for key in stage.needs]
+        self.adapted = any(stage.reads is None for stage in members)
+        reads = [below, *(stage.reads for stage in members)]
+        self.reads = None if None in reads else list({key: None for keys in reads for key in keys or ()})
+
+
+class Stepper:
+    """Steps ``base`` under the host-side transforms ``before`` and the device-side ones ``after``, which run at
+    ``outer``, whose env has the specs of the whole. Outputs stay where the last stage left them.
+
+    With a ``guard``, ``outer`` is the host although ``after`` belongs elsewhere.
+    """
+
+    def __init__(
+        self,
+        outer: Site,
+        base: EnvBase,
+        before: Sequence[Transform],
+        after: Sequence[Transform],
+        guard: Guard | None = None,
+    ) -> None:
+        self.site, env = outer, outer.env
+        inner = outer.at(base.device or HOST)
+        self._simulator = simulator_for(base, inner)
+        own = [stage_for(transform, inner) for transform in before]
+        far = [stage_for(transform, outer) for transform in after]
+        #: The base env and the transforms that have no lean form.
+        self.adapted = [t for t, stage in zip([*before, *after], own + far, strict=True) if not stage.lean]
+        self._watched = [(t, _settings(t, stage)) for t, stage in zip([*before, *after], own + far, strict=True)]
+        self._watched.append((base, _settings(base, Stage(lean=False))))
+        if self._simulator.reads is None:
+            self.adapted.insert(0, base)
+
+        # TorchRL hands every such hook the outermost data.
+        late = [
+            stages.adapter(t, outer) if stage.after_step_mdp else stage for t, stage in zip(before, own, strict=True)
+        ]
+        if guard is not None:
+            far = [_guarded(stage, transform, outer, guard) for stage, transform in zip(far, after, strict=True)]
+        self._after_step_mdp = [stage.after_step_mdp for stage in late + far if stage.after_step_mdp]
+        if base_hook := upstream.after_step_mdp_hook(base):
+            self._after_step_mdp.append(partial(stages.after_step_mdp, outer, base_hook))
+
+        self._sides = [_Side(inner, own, self._simulator.reads)]
+        near: list[Stage] = []
+        while inner.on_host and len(near) < len(far) and (outer.on_host or far[len(near)].runs_anywhere):
+            near.append(far[len(near)] if outer.on_host else stage_for(after[len(near)], inner))
+        if near:
+            self._sides.append(_Side(outer if outer.on_host else inner, near, self._sides[0].reads))
+        if far[len(near) :]:
+            self._sides.append(_Side(outer, far[len(near) :], ()))
+        #: Where a step's outputs are left.
+        self.outlet = self._sides[-1].site
+        self._crosses = not (inner.on_host and outer.on_host)
+        self._needs = [key for side in self._sides for key in side.needs]
+        self._episodes = Episodes(outer, inner)
+        self._reward_shapes = {
+            key: spec.shape for key, spec in leaf_specs(env.full_reward_spec).items() if self.adapted
+        }
+        self._read_only = read_only_keys(env, base)
+
+    @staticmethod
+    def takes(env: EnvBase, base: EnvBase, transforms: Sequence[Transform]) -> bool:
+        """Whether the env's data has one shape and one device on each side, and its resets are TorchRL's to make."""
+        specs = [spec for part in (env, base) for spec in (*part.output_spec.values(), *part.input_spec.values())]
+        return (
+            env.batch_size == base.batch_size
+            and (base.batch_locked or not base.batch_size)
+            and not any(isinstance(spec, StackedComposite) for spec in specs)
+            and not any(map(is_crossing, transforms))
+            and not upstream.steps_its_own_way(env, base)
+        )
+
+    def is_current(self) -> bool:
+        """Whether no part has been given other keys, options or hooks since this was built."""
+        for part, (settings, read) in self._watched:
+            now = read(part)
+            if len(now) != len(settings) or not all(map(operator.is_, now, settings)):
+                return False
+        return True
+
+    def admit(self, row: Flat) -> Flat:
+        """The inputs of a run's first step, where those of its later steps will be."""
+        row = self.site.flatten(row[WHOLE]) if WHOLE in row else dict(row)
+        self.outlet.fetch(row, None if self.site.on_host else self._episodes.carried(row))
+        return row
+
+    def restart(self, row: Flat) -> Flat:
+        """``row`` with new episodes in all envs."""
+        return {**self.admit(row), **self.reset()}
+
+    def step(self, row: Flat) -> Flat:
+        """The entries of ``"next"``. What the policy has written there is taken out of ``row``."""
+        inputs, views = row, []
+        for side in reversed(self._sides):
+            inputs = dict(inputs)
+            if self._crosses:
+                self._fetch(side, inputs)
+            for hook in side.inverses:
+                hook(inputs)
+            views.append(inputs)
+        for key in self._needs:
+            if not any(key in view for view in views):
+                require_input(inputs, key)
+        given = [key for key in row if type(key) is tuple and key[0] == "next"]
+        if "_step" in inputs and (outputs := self._skipped(inputs)) is not None:
+            views = []
+        else:
+            outputs = self._simulator.step(inputs)
+        for side, view in zip(self._sides, reversed(views), strict=False):
+            for key in (
+                [key for key in view if type(key) is tuple and key[0] == "next"] if given or side.adapted else ()
+            ):
+                if side.reads is None or key in side.reads:
+                    outputs.setdefault(as_key(key[1:]), view[key])
+            if side.adapted and view is not inputs:
+                view.update(_added(inputs, view, side.site))
+            if self._crosses and view is not inputs:
+                side.site.fetch(outputs)
+            for hook in side.steps:
+                hook(view, outputs)
+        for key in given:
+            outputs.setdefault(as_key(key[1:]), row.pop(key))
+        for key, shape in self._reward_shapes.items():
+            if outputs[key].shape != shape:
+                outputs[key] = outputs[key].reshape(shape)
+        return outputs
+
+    def reset(self, masks: Flat | None = None) -> Flat:
+        """The first entries of an episode. With ``masks``, the rows that they do not mark mean nothing."""
+        inputs, views = masks or {}, []
+        for side in reversed(self._sides):
+            inputs = dict(inputs)
+            if side.before_resets or side.resets or side is self._sides[0]:
+                side.site.fetch(inputs)
+            for hook in side.before_resets:
+                hook(inputs)
+            views.append(inputs)
+        outputs = self._simulator.reset(inputs)
+        for side, view in zip(self._sides, reversed(views), strict=True):
+            if self._crosses:
+                side.site.fetch(outputs)
+            for hook in side.resets:
+                hook(view, outputs)
+        if self.adapted:
+            self._episodes.require_running(outputs, masks or {})
+        return outputs
+
+    def advance(self, row: Flat, record: Record, restart: bool, deliver: bool = False) -> tuple[Flat, bool]:
+        """Take a step. Return the next one's inputs, and whether an episode has ended and was not restarted.
+
+        ``deliver`` brings both to the env's device.
+        """
+        outputs = self.step(row)
+        if deliver:
+            self.site.fetch(outputs)
+        following = self._episodes.following(row, outputs)
+        if self._after_step_mdp:
+            row, outputs = self._run_late_hooks(row, outputs, following)
+        record(row, outputs)
+        masks = self._episodes.ended(following)
+        if masks is None or not restart:
+            return following, masks is not None
+        following = self._episodes.restarted(following, self.reset(masks), masks)
+        if not deliver:
+            return self.admit(following), False
+        self.site.fetch(following)
+        return following, False
+
+    def _fetch(self, side: _Side, inputs: Flat) -> None:
+        if side.reads is not None and not self.adapted:
+            # No gradient can come back, and tensors without one cross together.
+            inputs.update(
+                {key: inputs[key].detach() for key in side.reads if isinstance(inputs.get(key), torch.Tensor)}
+            )
+        side.site.fetch(inputs, side.reads, self._read_only)
+        if side.site.on_host:
+            inputs.update({key: as_value(inputs[key]) for key in side.reads or () if key in inputs})
+
+    def _skipped(self, inputs: Flat) -> Flat | None:
+        """The outputs, if an inverse has asked that no env step."""
+        inner = self._sides[0].site
+        inner.fetch(inputs)
+        if inputs["_step"].any():
+            if inputs["_step"].all():
+                del inputs["_step"]
+            return None
+        del inputs["_step"]
+        given = inner.nest(inputs).named_apply(narrowed, nested_keys=True, filter_empty=False)
+        outputs = self.site.flatten(upstream.skipped_step(self.site.env, given))
+        self.outlet.fetch(outputs)
+        return outputs
+
+    def _run_late_hooks(self, row: Flat, outputs: Flat, following: Flat) -> tuple[Flat, Flat]:
+        stored = joined(row, outputs)
+        self.site.fetch(stored)
+        self.site.fetch(following)
+        for hook in self._after_step_mdp:
+            hook(stored, following)
+        nested = [key for key in stored if type(key) is tuple and key[0] == "next"]
+        outputs = {as_key(key[1:]): stored.pop(key) for key in nested}
+        return stored, outputs
+
+
+def _added(inner: Flat, outer: Flat, site: Site) -> Flat:
+    """What host-side inverses have added to a step's inputs, which TorchRL shows to every transform."""
+    added = {key: as_tensor(value) for key, value in inner.items() if key not in outer}
+    added = {key: as_value(narrowed(key, v)) if isinstance(v, torch.Tensor) else v for key, v in added.items()}
+    site.fetch(added)
+    return added
+
+
+def _guarded(stage: Stage, transform: Transform, site: Site, guard: Guard) -> Stage:
+    def elsewhere(name: str, there: Site) -> Hook:
+        return getattr(stages.adapter(transform, there), name) or (lambda *flats: None)
+
+    hooks = {} if stage.runs_anywhere else {name: hook for name in HOOKS if (hook := getattr(stage, name))}
+    guarded: dict[str, Any] = {
+        name: guard(transform, hook, partial(elsewhere, name), site) for name, hook in hooks.items()
+    }
+    return replace(stage, **guarded)
+
+
+def _settings(part: Any, stage: Stage) -> tuple[Any, Callable[[Any], Any]]:
+    read = upstream.attribute_values if stage.lean else upstream.hook_choices
+    return read(part), read
