@@ -1,23 +1,25 @@
 """Objects that live in worker processes, on Gymnasium's AsyncVectorEnv, which owns the processes and the pipes.
 
 Each worker's "env" is a server: its action is a method call and its info is the answer, both as opaque bytes, so
-nothing is cast, batched or put in shared memory on the way.
+nothing is cast or batched on the way.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import select
 import signal
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium
@@ -29,6 +31,16 @@ from torchrl_devicekit.devices import stay_on_host
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 
 _GRACE_SECONDS = 5.0
+
+
+def shares(count: int, processes: int) -> list[range]:
+    """Which of ``count`` things each process takes, as evenly as can be.
+
+    >>> shares(5, 2)
+    [range(0, 2), range(2, 5)]
+    """
+    edges = [count * index // processes for index in range(processes + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 class Processes:
@@ -50,18 +62,19 @@ class Processes:
                 "`if __name__ == '__main__':`."
             ) from error
         self._stop = weakref.finalize(self, _stop, self._pool)
+        self._pipes = list(self._pool.parent_pipes)
+        self._wait = _waiter([*self._pipes, *(process.sentinel for process in self._pool.processes)])
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Call ``method`` in the workers that ``arguments`` lists, all at once, and return their answers."""
         if not self._stop.alive:
             raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
-        requests: Any = [
-            pickling.dumps((method, arguments[index])) if index in arguments else None for index in range(self._size)
-        ]
+        requests = [_request(method, given) if given else _plain_request(method) for given in arguments.values()]
         try:
-            self._pool.step_async(requests)
-            self._watch()
-            answers = self._pool.step_wait()[-1]["answer"]
+            # Not the pool's own step: it wakes every worker, and its batching costs more than a step of most envs.
+            for index, request in zip(arguments, requests, strict=True):
+                self._pipes[index].send_bytes(request)
+            answers = self._receive(len(requests))
             return {index: _open(index, answers[index]) for index in arguments}
         except (EOFError, ConnectionError) as error:
             names = self._name_the_dead()
@@ -82,16 +95,22 @@ class Processes:
         """Close the objects and end the processes. Closing again does nothing."""
         self._stop()
 
-    def _watch(self) -> None:
-        """Wait for every answer, but notice a death at once: the pool itself reads its pipes one by one."""
-        waiting = set(self._pool.parent_pipes)
-        sentinels = {process.sentinel for process in self._pool.processes}
-        while waiting:
+    def _receive(self, count: int) -> dict[int, bytes | None]:
+        """Wait for ``count`` answers, in any order, so as to notice a death at once."""
+        answers: dict[int, bytes | None] = {}
+        while len(answers) < count:
+            ready = self._wait()
             # The time-out is for a dead worker whose own children keep its sentinel open.
-            ready = set(multiprocessing.connection.wait([*waiting, *sentinels], 1))
-            if ready & sentinels or not (ready or all(process.is_alive() for process in self._pool.processes)):
+            if not ready and not all(process.is_alive() for process in self._pool.processes):
                 raise EOFError
-            waiting -= ready
+            for index in ready:
+                if index >= self._size:
+                    raise EOFError
+                step, alive = pickle.loads(self._pipes[index].recv_bytes())
+                if not alive:
+                    raise EOFError
+                answers[index] = step[-1]["answer"]
+        return answers
 
     def _name_the_dead(self) -> list[str]:
         ended = multiprocessing.connection.wait([process.sentinel for process in self._pool.processes], 1)
@@ -116,15 +135,14 @@ class _Server(gymnasium.Env[Any, Any]):
         self._maker = maker
         self._served: Any = None
 
-    def step(self, action: bytes | None) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        if action is None:
-            return 0, 0.0, False, False, {}
+    def step(self, action: bytes) -> tuple[int, float, bool, bool, dict[str, Any]]:
         try:
             if self._served is None:
                 _become_worker()
                 self._served = pickle.loads(self._maker)()
             method, arguments = pickle.loads(action)
-            answer = pickling.dumps((True, getattr(self._served, method)(*arguments)))
+            value = getattr(self._served, method)(*arguments)
+            answer = None if value is None else pickling.dumps((True, value))
         except Exception:
             answer = pickle.dumps((False, traceback.format_exc()))
         return 0, 0.0, False, False, {"answer": answer}
@@ -154,7 +172,30 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _open(index: int, answer: bytes) -> Any:
+def _request(method: str, arguments: tuple[Any, ...]) -> bytes:
+    return pickle.dumps(("step", pickling.dumps((method, arguments))))
+
+
+@cache
+def _plain_request(method: str) -> bytes:
+    return _request(method, ())
+
+
+def _waiter(handles: list[Any]) -> Callable[[], list[int]]:
+    """A function that waits up to a second for any of these pipes and sentinels, and says which are ready."""
+    if not hasattr(select, "poll"):  # Windows.
+        return lambda: [handles.index(ready) for ready in multiprocessing.connection.wait(handles, 1)]
+    # Kept, where multiprocessing's wait builds a selector at each call.
+    poll = select.poll()
+    places = {handle if isinstance(handle, int) else handle.fileno(): place for place, handle in enumerate(handles)}
+    for descriptor in places:
+        poll.register(descriptor, select.POLLIN)
+    return lambda: [places[descriptor] for descriptor, _ in poll.poll(1000)]
+
+
+def _open(index: int, answer: bytes | None) -> Any:
+    if answer is None:
+        return None
     succeeded, value = pickle.loads(answer)
     if not succeeded:
         raise WorkerError(f"Worker {index} failed: {value.strip().splitlines()[-1]}\n\n{value}")

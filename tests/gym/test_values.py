@@ -209,6 +209,10 @@ def test_a_nan_action_is_an_error_that_names_the_key(accelerator, dtype, path):
         (spaces.Discrete(3), 1, False, r"expected shape \(3,\)"),
         (spaces.Discrete(3), [0, 0, 0], False, "one-hot"),
         (spaces.Discrete(3), 3, True, "3, expected 0 to 2"),
+        (spaces.Discrete(3), -1, True, "-1, expected 0 to 2"),
+        (spaces.MultiDiscrete([2, 3]), [0, -1], True, "-1 at index 1"),
+        (spaces.MultiDiscrete([2, 3]), [0, 1, 0, 0, 0], False, "one-hot"),
+        (spaces.Discrete(3), [1.0, np.nan, 0.0], False, "nan at index 1"),
         (spaces.Discrete(3), 0.5, True, "0.5"),
         (spaces.MultiBinary(2), [0, 2], False, "expected 0 or 1"),
     ],
@@ -216,6 +220,15 @@ def test_a_nan_action_is_an_error_that_names_the_key(accelerator, dtype, path):
 def test_an_action_of_the_wrong_kind_never_reaches_the_env(space, action, categorical, message, path):
     with pytest.raises(dk.DeviceKitError, match=f"'action'.*{message}"):
         step_with(space, action, path, categorical_action_encoding=categorical)
+
+
+@pytest.mark.parametrize(
+    ("action", "categorical", "expected"),
+    [([0, 1, 1], False, 0), ([False, False, True], False, 1), ([-2.0, -1.0, -3.0], False, 0), (2.0, True, 1)],
+)
+def test_a_discrete_action_reaches_the_env_counted_from_its_start(action, categorical, expected):
+    received = step_with(spaces.Discrete(3, start=-1), action, categorical_action_encoding=categorical)
+    assert type(received) is np.int64 and received == expected
 
 
 @BATCHES

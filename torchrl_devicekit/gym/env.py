@@ -38,7 +38,7 @@ class GymnasiumEnv(EnvBase):
         env_or_id: Any,
         *,
         num_envs: int | None = None,
-        parallel: bool = False,
+        parallel: bool | int = False,
         info_keys: info.InfoKeys = (),
         seed: int | None = None,
         frame_skip: int = 1,

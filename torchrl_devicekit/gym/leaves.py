@@ -17,6 +17,8 @@ _INT64 = np.dtype(np.int64)
 
 def as_array(value: Any, key: Key) -> Array:
     """Whatever an env returned, as an array that may share its memory."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value
     if isinstance(value, torch.Tensor):
         return to_array(value)
     if isinstance(value, (list, tuple)) and any(isinstance(item, torch.Tensor) for item in value):
@@ -49,13 +51,16 @@ class Leaf:
         self.key, self.spec, self.fix = key, spec, fix
         self.shape: tuple[int, ...] = tuple(spec.shape)
         self.dtype = numpy_dtype(spec.dtype)
+        #: The dtype and shape in which the env takes it as an action.
+        self.declared, self.declared_shape = self.dtype, self.shape
 
-    def read(self, value: Any) -> Array:
-        """``value`` in the spec's shape and dtype. It may share memory with ``value``."""
-        if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == self.shape:
+    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+        """``value``, or a ``batch`` of them, in the spec's shape and dtype. It may share memory with ``value``."""
+        shape = batch + self.shape
+        if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == shape:
             return value
         fix = self.fix or SPACE_FIX
-        return convert(fit(as_array(value, self.key), self.shape, self.key, fix), self.dtype, self.key, self.fix)
+        return convert(fit(as_array(value, self.key), shape, self.key, fix), self.dtype, self.key, self.fix)
 
     def store(self, batch: Array, index: Any, value: Array) -> None:
         """Copy what :meth:`read` gave into a row of ``batch``."""
@@ -64,6 +69,10 @@ class Leaf:
     def write(self, action: Array, batch: tuple[int, ...]) -> Any:
         """A batch of actions as the env declared them, sharing no memory with ``action``."""
         raise NotImplementedError
+
+    def write_one(self, action: Array) -> Any:
+        """The action of an env that is in no batch."""
+        return self.pick(self.write(action, ()), ...)
 
     def pick(self, actions: Any, index: Any) -> Any:
         """One env's action out of what :meth:`write` gave."""
@@ -92,6 +101,9 @@ class ArrayLeaf(Leaf):
             return action.copy()
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
 
+    def write_one(self, action: Array) -> Array:
+        return self.write(action, ())
+
 
 class IndexLeaf(Leaf):
     """A Discrete or a MultiDiscrete, as one-hot vectors end to end or as indices counted from 0."""
@@ -107,39 +119,65 @@ class IndexLeaf(Leaf):
         self.declared, self.one_hot = np.dtype(space.dtype), one_hot
         self.scalar = isinstance(space, spaces.Discrete)
         self.sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, dtype=_INT64)
-        self.start = np.asarray(space.start, dtype=_INT64)
+        self.start, self.declared_shape = np.asarray(space.start, dtype=_INT64), self.sizes.shape
         self.offsets = np.cumsum(self.sizes) - self.sizes.ravel()
         self.spans = [slice(int(at), int(at + size)) for at, size in zip(self.offsets, self.sizes.ravel(), strict=True)]
+        # A Discrete's own values, as Python integers: NumPy takes ten times as long over one number.
+        self._values = range(int(self.start), int(self.start) + int(self.sizes)) if self.scalar else range(0)
 
-    def read(self, value: Any) -> Array:
-        array = convert(fit(as_array(value, self.key), self.sizes.shape, self.key, SPACE_FIX), _INT64, self.key)
+    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+        if type(value) in (int, np.int64) and not batch and int(value) in self._values:
+            if not self.one_hot:
+                return np.array(value - self._values.start, _INT64)
+            result = np.zeros(self.shape, _INT64)
+            result[value - self._values.start] = 1
+            return result
+        array = fit(as_array(value, self.key), batch + self.sizes.shape, self.key, SPACE_FIX)
+        array = convert(array, _INT64, self.key)
         self._require_range(array, self.start, SPACE_FIX)
         index = np.asarray(array - self.start)
         if not self.one_hot:
             return index
-        result = np.zeros(self.shape, _INT64)
-        result[self.offsets + index.ravel()] = 1
+        result = np.zeros(batch + self.shape, _INT64)
+        np.put_along_axis(result, self.offsets + index.reshape(*batch, len(self.spans)), 1, -1)
         return result
 
     def write(self, action: Array, batch: tuple[int, ...]) -> Array:
         action = fit(action, batch + self.shape, self.key, ACTION_FIX)
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
-        if self.one_hot:
-            index = np.empty((*batch, len(self.spans)), _INT64)
-            for column, span in enumerate(self.spans):
-                part = action[..., span]
-                if not part.any(-1).all():
-                    raise DeviceKitError(f"{self.key!r} is all zeros, expected a one-hot vector. {ACTION_FIX}")
-                index[..., column] = part.argmax(-1)  # Not exactly one: TorchRL's Q-value actor marks every tie.
-            index = index.reshape(batch + self.sizes.shape)
-        else:
+        if not self.one_hot:
             index = convert(action, _INT64, self.key, ACTION_FIX)
-            self._require_range(index, np.zeros_like(self.start), ACTION_FIX)
+            if np.count_nonzero(index.view(np.uint64) >= self.sizes.view(np.uint64)):  # Negatives wrap around.
+                self._require_range(index, np.zeros_like(self.start), ACTION_FIX)
+        elif self.scalar:
+            index = self._hottest(action)
+        else:
+            index = np.stack([self._hottest(action[..., span]) for span in self.spans], -1)
+            index = index.reshape(batch + self.sizes.shape)
         return np.asarray(index + self.start, dtype=self.declared)
+
+    def write_one(self, action: Array) -> Any:
+        if self.scalar and action.shape == self.shape and action.dtype.kind in "biuf":
+            if self.one_hot:
+                index = int(action.argmax())
+                if action.item(index) > 0:  # Nor a NaN, which argmax would have picked.
+                    return self.declared.type(self._values[index])
+            elif type(index := action.item()) is int and 0 <= index < len(self._values):
+                return self.declared.type(self._values[index])
+        return super().write_one(action)
 
     def pick(self, actions: Array, index: Any) -> Any:
         return actions[index][()] if self.scalar else super().pick(actions, index)
+
+    def pick_each(self, actions: Array) -> list[Any]:
+        return list(actions) if self.scalar else super().pick_each(actions)
+
+    def _hottest(self, vectors: Array) -> Any:
+        marked = vectors.any(-1)
+        if np.count_nonzero(marked) < marked.size:
+            raise DeviceKitError(f"{self.key!r} is all zeros, expected a one-hot vector. {ACTION_FIX}")
+        return vectors.argmax(-1)  # Not exactly one: TorchRL's Q-value actor marks every tie.
 
     def _require_range(self, array: Array, start: Array, fix: str) -> None:
         wrong = (array < start) | (array >= start + self.sizes)
@@ -153,9 +191,11 @@ class TextLeaf(Leaf):
 
     def __init__(self, key: Key, spec: TensorSpec) -> None:
         super().__init__(key, spec)
-        self.dtype = np.dtype(object)
+        self.dtype = self.declared = np.dtype(object)
 
-    def read(self, value: Any) -> Array:
+    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+        if batch:
+            return fit(np.array([self.read(item).item() for item in value], dtype=object), batch, self.key, SPACE_FIX)
         if not isinstance(value, str):
             raise DeviceKitError(f"{self.key!r} holds {value!r:.60}, expected a string. Correct the env or its space.")
         return np.array(str(value), dtype=object)

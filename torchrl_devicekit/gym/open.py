@@ -7,23 +7,34 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from torchrl_devicekit.arguments import MAX_ENVS, MAX_PROCESSES, require_count, require_flag
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym.sources import Env, FrameSkip, Parallel, Serial, Source
+from torchrl_devicekit.gym.parallel import Parallel
+from torchrl_devicekit.gym.sources import Env, Serial, Source
 from torchrl_devicekit.gym.vector import Vector
+from torchrl_devicekit.gym.wrappers import FrameSkip
 
 _EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}
 
 
-def require_batch(num_envs: int | None, parallel: bool) -> None:
+def require_batch(num_envs: int | None, parallel: bool | int) -> None:
     """Raise unless these two describe a batch that can fit."""
-    if not hasattr(parallel, "__index__"):
+    if _is_count(parallel):
+        require_count("parallel", parallel, least=0)
+    else:
         require_flag("parallel", parallel)
     if num_envs is not None:
-        require_count("num_envs", num_envs, most=MAX_PROCESSES if parallel else MAX_ENVS)
+        one_each = parallel and not (_is_count(parallel) and parallel <= MAX_PROCESSES)
+        require_count("num_envs", num_envs, most=MAX_PROCESSES if one_each else MAX_ENVS)
+
+
+def process_count(num_envs: int, parallel: bool | int) -> int:
+    """How many processes share the envs: one for each with ``True``, and never more than that."""
+    return min(int(parallel), num_envs) if _is_count(parallel) or not parallel else num_envs
 
 
 def refuse_make_kwargs(env: object, make_kwargs: Mapping[str, Any]) -> None:
@@ -46,7 +57,7 @@ def not_an_env(found: object) -> DeviceKitError:
 def open_source(
     env: Any,
     num_envs: int | None,
-    parallel: bool,
+    parallel: bool | int,
     frame_skip: int,
     info_names: Sequence[str],
     make_kwargs: Mapping[str, Any],
@@ -55,7 +66,7 @@ def open_source(
     require_count("frame_skip", frame_skip)
     require_batch(num_envs, parallel)
     if parallel and num_envs is None:
-        raise DeviceKitError("parallel=True needs num_envs: pass the number of worker processes, as in num_envs=4.")
+        raise DeviceKitError(f"parallel={parallel} needs num_envs: pass the number of envs, as in num_envs=4.")
     if isinstance(env, (str, EnvSpec)):
         env = functools.partial(_make, _registered(env), dict(make_kwargs))
     else:
@@ -64,13 +75,14 @@ def open_source(
         if num_envs is None:
             env = env()
         elif parallel:
-            return Parallel([functools.partial(_build, env, frame_skip)] * num_envs, info_names)
+            makers = [functools.partial(_build, env, frame_skip)] * num_envs
+            return Parallel(makers, process_count(num_envs, parallel), info_names)
         else:
             return Serial([_build(env, frame_skip) for _ in range(num_envs)])
     size = env.num_envs if isinstance(env, VectorEnv) else 1
     if parallel or num_envs not in (None, size):
         raise DeviceKitError(
-            f"num_envs={num_envs}{' with parallel=True' if parallel else ''} needs envs of its own, but got one "
+            f"num_envs={num_envs}{f' with parallel={parallel}' if parallel else ''} needs envs of its own, but got one "
             f"{type(env).__name__} that is built already. Pass an id, or a callable that returns a new Env."
         )
     if not isinstance(env, VectorEnv):
@@ -81,6 +93,10 @@ def open_source(
             "Pass an id or a callable that returns an Env, with num_envs."
         )
     return Vector(env)
+
+
+def _is_count(parallel: Any) -> bool:
+    return hasattr(parallel, "__index__") and not isinstance(parallel, (bool, np.bool_))
 
 
 def _registered(env: str | EnvSpec) -> str | EnvSpec:

@@ -1,38 +1,43 @@
-"""Where observations come from: plain Gymnasium envs, in this process or one in each worker."""
+"""Where observations come from, and the simplest such source: plain Gymnasium envs in this process."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
+import numpy as np
 
-from torchrl_devicekit import pickling
+from torchrl_devicekit.dtypes import Array, Arrays
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.leaves import as_array, fit
-from torchrl_devicekit.processes import Processes
+from torchrl_devicekit.gym.schema import Schema
 from torchrl_devicekit.specs.spaces import Space
 
 Env = gymnasium.Env[Any, Any]
 Reset = tuple[Any, Mapping[str, Any]]
-Step = tuple[Any, Any, Any, Any, Mapping[str, Any]]
 
 
 class Source(Protocol):
-    """A numbered group of envs. A result is valid until the next is taken: envs may share buffers."""
+    """A numbered group of envs, each of which writes what it returns into its own row of ``rows``."""
 
     size: int
     observation_space: Space
     action_space: Space
+    rows: Arrays
 
-    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> Iterator[tuple[int, Reset]]:
+    def first_info(self) -> Mapping[str, Any]:
+        """Reset every env, and return the info of the first. For use before :meth:`open`."""
+
+    def open(self, schema: Schema) -> None:
+        """Make ``rows``."""
+
+    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> None:
         """Reset the envs in ``seeds``. Unless ``fresh``, a reset that an env has just made by itself will do."""
 
-    def step(self, actions: Mapping[int, Any]) -> Iterator[tuple[int, Step]]:
-        """Step the envs in ``actions``."""
+    def step(self, indices: Sequence[int], actions: list[Array]) -> None:
+        """Step these envs. ``actions`` holds what each action leaf has written for them, and is given away."""
 
     def render(self) -> Any:
         """What the envs draw."""
@@ -44,20 +49,30 @@ class Source(Protocol):
 class Serial:
     """Envs in this process. Gymnasium's SyncVectorEnv would cast their values before they could be checked."""
 
-    def __init__(self, envs: Sequence[Env]) -> None:
+    def __init__(self, envs: Sequence[Env], first: int = 0) -> None:
         self.envs = list(envs)
         self.size = len(envs)
-        self.observation_space, self.action_space = _common_spaces([_spaces(env) for env in envs])
+        self.observation_space, self.action_space = common_spaces(dict(enumerate(map(_spaces, envs), first)))
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise DeviceKitError("The env function returned the same env twice, expected a new one at each call.")
 
-    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> Iterator[tuple[int, Reset]]:
-        for index, seed in seeds.items():
-            yield index, _reset(self.envs[index], seed, options)
+    def first_info(self) -> Mapping[str, Any]:
+        infos = [copy.copy(_reset(env, None, None)[1]) for env in self.envs]
+        return infos[0]
 
-    def step(self, actions: Mapping[int, Any]) -> Iterator[tuple[int, Step]]:
-        for index, action in actions.items():
-            yield index, self.envs[index].step(action)
+    def open(self, schema: Schema) -> None:
+        self.schema, self.rows = schema, schema.blank(self.size)
+
+    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> None:
+        for index, seed in seeds.items():
+            self.schema.store(self.rows, index, *_reset(self.envs[index], seed, options))
+
+    def step(self, indices: Sequence[int], actions: list[Array]) -> None:
+        envs, rows, store = self.envs, self.rows, self.schema.store
+        rewards, terminated, truncated = rows["reward"], rows["terminated"], rows["truncated"]
+        for index, action in zip(indices, self.schema.each_action(actions, len(indices)), strict=True):
+            observation, rewards[index], terminated[index], truncated[index], info = checked(envs[index].step(action))
+            store(rows, index, observation, info)
 
     def render(self) -> Any:
         return tuple(env.render() for env in self.envs)
@@ -67,78 +82,27 @@ class Serial:
             env.close()
 
 
-class Parallel:
-    """One env in each worker process. Their values come back untouched, so the data is :class:`Serial`'s."""
-
-    def __init__(self, makers: Sequence[Callable[[], Env]], info_names: Sequence[str]) -> None:
-        self.size, self.info_names = len(makers), list(info_names)
-        self._workers = Processes([functools.partial(_Remote, make, self.info_names) for make in makers])
-        try:
-            self.observation_space, self.action_space = _common_spaces(self._workers.call_all("spaces"))
-        except BaseException:
-            self.close()
-            raise
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _respawn, (self._workers.call_all("dump"), self.info_names)
-
-    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> Iterator[tuple[int, Reset]]:
-        return iter(self._workers.call("reset", {index: (seed, options) for index, seed in seeds.items()}).items())
-
-    def step(self, actions: Mapping[int, Any]) -> Iterator[tuple[int, Step]]:
-        return iter(self._workers.call("step", {index: (action,) for index, action in actions.items()}).items())
-
-    def render(self) -> Any:
-        return tuple(self._workers.call_all("render"))
-
-    def close(self) -> None:
-        self._workers.close()
-
-
-class _Remote:
-    """A worker's env. Only the wanted part of ``info`` is sent: the rest may be large or unpicklable."""
-
-    def __init__(self, make: Callable[[], Env], info_names: Sequence[str]) -> None:
-        self.env, self.info_names = make(), info_names
-        self.render, self.close = self.env.render, self.env.close
-
-    def spaces(self) -> tuple[Space, Space]:
-        return _spaces(self.env)
-
-    def dump(self) -> bytes:
-        return pickling.dumps(self.env)
-
-    def reset(self, seed: int | None, options: Any) -> tuple[Any, ...]:
-        return self._trim(_reset(self.env, seed, options))
-
-    def step(self, action: Any) -> tuple[Any, ...]:
-        return self._trim(self.env.step(action))
-
-    def _trim(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        info = result[-1] if isinstance(result[-1], Mapping) else {}
-        return *result[:-1], {name: info[name] for name in self.info_names if name in info}
-
-
-class FrameSkip(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Repeats each action and sums the rewards, stopping where the episode ends."""
-
-    def __init__(self, env: Env, repeats: int) -> None:
-        super().__init__(env)
-        self.repeats = repeats
-
-    def step(self, action: Any) -> tuple[Any, float, Any, Any, dict[str, Any]]:
-        total = 0.0
-        for _ in range(self.repeats):
-            observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
-            total += number(reward, "reward")
-            if number(terminated, "terminated") or number(truncated, "truncated"):
-                break
-        return observation, total, terminated, truncated, info
+def checked(step: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
+    """What an env's ``step`` returned, with a float for a reward and bools for flags."""
+    try:
+        observation, reward, terminated, truncated, info = step
+    except (TypeError, ValueError):
+        raise DeviceKitError(
+            f"The env's step returned {step!r:.60}, expected (observation, reward, terminated, truncated, info). "
+            "Port it to Gymnasium's API."
+        ) from None
+    return (
+        observation,
+        reward if isinstance(reward, float) else number(reward, "reward"),
+        terminated if type(terminated) is bool else bool(number(terminated, "terminated")),
+        truncated if type(truncated) is bool else bool(number(truncated, "truncated")),
+        info,
+    )
 
 
 def number(value: Any, key: str) -> float:
     """A reward or flag of any numeric type, as a float."""
-    if isinstance(value, (float, int)):
+    if isinstance(value, (float, int, np.bool_, np.floating, np.integer)):
         return float(value)
     array = fit(as_array(value, key), (), key, "Return one number, and put the others in info.")
     if array.dtype.kind in "biuf":
@@ -162,13 +126,11 @@ def _spaces(env: Env) -> tuple[Space, Space]:
         raise DeviceKitError(f"{error}. Expected observation_space and action_space: set both in __init__.") from None
 
 
-def _common_spaces(pairs: Sequence[tuple[Space, Space]]) -> tuple[Space, Space]:
-    for index, pair in enumerate(pairs[1:], 1):
+def common_spaces(pairs: Mapping[int, tuple[Space, Space]]) -> tuple[Space, Space]:
+    """The observation and action spaces that these envs must share."""
+    (first, expected), *others = pairs.items()
+    for index, pair in others:
         # By repr too: some custom spaces compare by identity.
-        if pair != pairs[0] and repr(pair) != repr(pairs[0]):
-            raise DeviceKitError(f"Env {index} has the spaces {pair}, expected those of env 0: {pairs[0]}.")
-    return pairs[0]
-
-
-def _respawn(dumps: Sequence[bytes], info_names: Sequence[str]) -> Parallel:
-    return Parallel([functools.partial(pickle.loads, dump) for dump in dumps], info_names)
+        if pair != expected and repr(pair) != repr(expected):
+            raise DeviceKitError(f"Env {index} has the spaces {pair}, expected those of env {first}: {expected}.")
+    return expected

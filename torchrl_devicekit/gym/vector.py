@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import NormalizeObservation
+from torchrl.data import Unbounded
 
-from torchrl_devicekit.dtypes import Array
+from torchrl_devicekit.devices import HOST
+from torchrl_devicekit.dtypes import Array, Arrays
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym.sources import Reset, Step
-from torchrl_devicekit.specs.spaces import Space, is_text, parts
+from torchrl_devicekit.gym.leaves import Leaf
+from torchrl_devicekit.gym.schema import Schema
+from torchrl_devicekit.gym.sources import Reset
+from torchrl_devicekit.specs.spaces import Space, parts
 
 _ONE_LINE_FIX = 'Pass vectorization_mode="sync" to gymnasium.make_vec, or call make_env(id, num_envs=N).'
+_FLAGS = [Leaf(name, Unbounded((), device=HOST, dtype=torch.float64)) for name in ("terminated", "truncated")]
 
 
 class _ResetOptions(dict[str, Any]):
@@ -68,11 +73,18 @@ class Vector:
         self.mode = AutoresetMode(mode)
         self._stock = isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
         self._ended: set[int] = set()
-        self._autoresets: dict[int, Reset] = {}
+        self._autoresets: dict[int, Arrays] = {}
         if self.size > 1:
             self._require_partial_resets()
 
-    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> Iterator[tuple[int, Reset]]:
+    def first_info(self) -> Mapping[str, Any]:
+        return _info(self._reset(dict.fromkeys(range(self.size)), None)[1], 0)
+
+    def open(self, schema: Schema) -> None:
+        self.schema, self.rows = schema, schema.blank(self.size)
+        self._info_names = {entry.path[0] for entry in schema.infos}
+
+    def reset(self, seeds: Mapping[int, int | None], options: Any, fresh: bool) -> None:
         wanted = dict(seeds)
         settled = self._settle_async_workers(wanted)
         for index, seed in seeds.items():
@@ -80,34 +92,37 @@ class Vector:
             made = self._autoresets.pop(index, None)
             if made is not None and not fresh and seed is None and options is None:
                 del wanted[index]
-                yield index, made
+                for key, value in made.items():
+                    self.rows[key][index] = value[0]
         if wanted:
             with self._answering({i: made for i, made in settled.items() if seeds[i] is None and options is None}):
                 observations, infos = self._reset(wanted, options)
             for index in wanted:
-                yield index, (_row(self.observation_space, observations, index), _info(infos, index))
+                self._store(self.rows, index, observations, infos, index)
 
-    def step(self, actions: Mapping[int, Any]) -> Iterator[tuple[int, Step]]:
-        idle = set(range(self.size)) - actions.keys()
-        if idle != self._ended:
-            raise DeviceKitError(
-                f"Asked to step the sub-envs {list(actions)} of a VectorEnv in which {sorted(self._ended)} have ended; "
-                "expected exactly the running ones. Reset what has ended first, as step_and_maybe_reset does."
-            )
-        if idle and self.mode == AutoresetMode.DISABLED:
-            self._reset(dict.fromkeys(idle), None)  # It steps all or none, and refuses to step one that has ended.
-        filler = next(iter(actions.values()))
-        batch = _stack(self.action_space, [actions.get(index, filler) for index in range(self.size)])
-        observations, rewards, terminations, truncations, infos = self.env.step(batch)
-        for index in idle:
-            self._autoresets.pop(index, None)
-        for index in actions:
-            observation, info = _row(self.observation_space, observations, index), _info(infos, index)
-            if terminations[index] or truncations[index]:
-                self._ended.add(index)
-                if self.mode == AutoresetMode.SAME_STEP:
-                    observation, info = self._keep_autoreset(index, observation, info)
-            yield index, (observation, rewards[index], terminations[index], truncations[index], info)
+    def step(self, indices: Sequence[int], actions: list[Array]) -> None:
+        whole = len(indices) == self.size
+        if not whole or self._ended:
+            actions = self._with_idle(indices, actions)
+        observations, rewards, terminations, truncations, infos = self.env.step(self.schema.all_actions(actions))
+        schema, rows, batch = self.schema, self.rows, (self.size,)
+        running = slice(None) if whole else list(indices)
+        for leaf, values in zip(schema.observations.leaves, schema.observations.split(observations), strict=True):
+            rows[leaf.key][running] = leaf.read(values, batch)[running]
+        rows["reward"][running] = schema.reward.read(rewards, batch)[running]
+        for leaf, flags in zip(_FLAGS, (terminations, truncations), strict=True):
+            fits = type(flags) is np.ndarray and flags.dtype == bool and flags.shape == batch
+            rows[leaf.key][running] = (flags if fits else leaf.read(flags, batch))[running]
+        ended = []
+        if np.count_nonzero(done := rows["terminated"] | rows["truncated"]):
+            ended = [index for index in indices if done[index]]
+            self._ended.update(ended)
+        restarted = ended if self.mode == AutoresetMode.SAME_STEP else []
+        for index in restarted:
+            self._keep_autoreset(index, observations, infos)
+        if schema.infos:
+            for index in set(indices).difference(restarted):
+                schema.store_info(rows, index, _info(infos, index, self._info_names))
 
     def render(self) -> Any:
         return self.env.render()
@@ -125,16 +140,38 @@ class Vector:
             options = _ResetOptions(options, mask) if self._stock else {**(options or {}), "reset_mask": mask}
         return self.env.reset(seed=seed, options=options)
 
-    def _keep_autoreset(self, index: int, observation: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _with_idle(self, indices: Sequence[int], actions: list[Array]) -> list[Array]:
+        """``actions`` with a filler for each sub-env that has ended: a vector env steps all or none."""
+        idle = set(range(self.size)).difference(indices)
+        if idle != self._ended:
+            raise DeviceKitError(
+                f"Asked to step the sub-envs {list(indices)} of a VectorEnv in which {sorted(self._ended)} have ended; "
+                "expected exactly the running ones. Reset what has ended first, as step_and_maybe_reset does."
+            )
+        if self.mode == AutoresetMode.DISABLED:
+            self._reset(dict.fromkeys(idle), None)  # It refuses to step one that has ended.
+        self._autoresets.clear()
+        places = np.zeros(self.size, int)
+        places[list(indices)] = range(len(indices))
+        return [action[places] for action in actions]
+
+    def _store(self, rows: Arrays, index: int, observations: Any, infos: Any, place: int) -> None:
+        observation = _row(self.observation_space, observations, place)
+        self.schema.store(rows, index, observation, _info(infos, place, self._info_names))
+
+    def _keep_autoreset(self, index: int, observations: Any, infos: Any) -> None:
+        """Put the last observation and info in the sub-env's row, and keep the first of its new episode."""
+        info = _info(infos, index)
         if info.get("final_obs") is None:
             raise DeviceKitError(
                 f"Sub-env {index} ended, but info has no 'final_obs', which SAME_STEP autoreset promises; without it "
                 f"the last observation is lost. {_ONE_LINE_FIX}"
             )
-        final, final_info = info.pop("final_obs"), info.pop("final_info", None) or {}
-        self._autoresets[index] = copy.deepcopy(observation), info
         # What a vector wrapper adds about the episode that ended, such as its return, stands beside final_info.
-        return final, {**{name: info.pop(name) for name in ("episode",) if name in info}, **final_info}
+        last = {**{name: info.pop(name) for name in ("episode",) if name in info}, **(info.get("final_info") or {})}
+        self.schema.store(self.rows, index, info["final_obs"], last)
+        first = self._autoresets[index] = self.schema.blank_outputs(1)
+        self.schema.store(first, 0, _row(self.observation_space, observations, index), info)
 
     def _settle_async_workers(self, indices: Mapping[int, Any]) -> dict[int, Reset]:
         """Without shared memory an async worker still resets at its next step after an explicit reset: take it now."""
@@ -190,22 +227,15 @@ def _row(space: Space, batch: Any, index: int) -> Any:
     return row if isinstance(batch, Mapping) else tuple(row.values())
 
 
-def _stack(space: Space, rows: list[Any]) -> Any:
-    children = parts(space)
-    if children is None:
-        return tuple(rows) if is_text(space) else np.array(rows, dtype=space.dtype)
-    batch = {name: _stack(child, [row[name] for row in rows]) for name, child in children}
-    return batch if isinstance(rows[0], Mapping) else tuple(batch.values())
-
-
-def _info(infos: Any, index: int) -> dict[str, Any]:
-    """One sub-env's info. A vector env pads absent entries with zeros, and says so under ``_name``."""
+def _info(infos: Any, index: int, names: Container[str] | None = None) -> dict[str, Any]:
+    """One sub-env's info, or these entries of it. A vector env pads absent ones, and says so under ``_name``."""
     if not isinstance(infos, Mapping):
         return dict(infos[index])
     return {
         name: _info(value, index) if isinstance(value, Mapping) else value[index] if _has_rows(value) else value
         for name, value in infos.items()
-        if not (str(name).startswith("_") and name[1:] in infos)
+        if (names is None or name in names)
+        and not (str(name).startswith("_") and name[1:] in infos)
         and (f"_{name}" not in infos or infos[f"_{name}"][index])
     }
 
