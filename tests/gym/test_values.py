@@ -1,5 +1,6 @@
 """Values as envs and policies really give them: carried exactly, or refused by name."""
 
+import copy
 import decimal
 import fractions
 from collections import OrderedDict
@@ -280,8 +281,8 @@ def test_changing_data_in_place_alters_neither_the_env_nor_the_defaults(num_envs
         data.zero_()
     assert default.tolist() == [1, 1]
     for inner in env.gym_env if num_envs else [env.gym_env]:
-        for array, copy in inner.returned:
-            np.testing.assert_array_equal(array, copy)
+        for array, kept in inner.returned:
+            np.testing.assert_array_equal(array, kept)
 
 
 def test_changing_data_in_place_does_not_alter_an_env_that_sits_a_step_out():
@@ -300,3 +301,25 @@ def test_the_old_gym_api_is_named_as_such():
 
     with pytest.raises(dk.DeviceKitError, match="Port it to Gymnasium's API"):
         roll(dk.make_env(Old(), device="cpu"))
+
+
+@pytest.mark.parametrize("batch", [{}, {"num_envs": 2}, "vector"], ids=str)
+@pytest.mark.parametrize("name", ["f64_obs_action", "uint8_action", "discrete", "multidiscrete", "multibinary"])
+def test_a_dtype_may_be_given_as_a_numpy_class(name, batch):
+    def make():
+        env = gymnasium.Wrapper(zoo.ZOO[name]())
+        env.observation_space, env.action_space = copy.deepcopy((env.observation_space, env.action_space))
+        for space in (env.observation_space, env.action_space):
+            space.dtype = space.dtype.type
+        return env
+
+    given, options = (gymnasium.vector.SyncVectorEnv([make] * 2), {}) if batch == "vector" else (make, batch)
+    data = roll(dk.make_env(given, device="cpu", seed=0, **options))
+    plain.assert_replays([zoo.ZOO[name]() for _ in range(2 if batch else 1)], data, 0)
+
+
+def test_a_dtype_that_was_assigned_later_does_not_hide_the_real_values():
+    env = gymnasium.make("InvertedPendulum-v5")
+    env.observation_space.dtype = np.float32
+    expected = gymnasium.make("InvertedPendulum-v5").reset(seed=0)[0].astype(np.float32)
+    assert dk.make_env(env, device="cpu", seed=0).reset()["observation"].tolist() == expected.tolist()

@@ -50,7 +50,8 @@ def parts(space: Space) -> Iterator[tuple[Any, Space]] | None:
 
 def is_text(space: Space) -> bool:
     """Whether ``space`` holds strings, as Text and MiniGrid's MissionSpace do."""
-    return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind == "U" and not space.shape)
+    # Envs assign a class such as np.float32 to a space's dtype. None counts as float64.
+    return isinstance(space, spaces.Text) or (np.dtype(space.dtype).kind == "U" and not space.shape)
 
 
 def leaf_spec(space: Space, categorical: bool, key: Key) -> TensorSpec:
