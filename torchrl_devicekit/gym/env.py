@@ -44,6 +44,8 @@ class GymnasiumEnv(EnvBase):
         frame_skip: int = 1,
         categorical_action_encoding: bool = False,
         reward_dtype: torch.dtype = torch.float32,
+        from_pixels: bool | None = None,
+        pixels_only: bool | None = None,
         **make_kwargs: Any,
     ) -> None:
         if "device" in make_kwargs:
@@ -52,8 +54,11 @@ class GymnasiumEnv(EnvBase):
             raise DeviceKitError(f"reward_dtype is {reward_dtype}, expected torch.float32 or torch.float64.")
         require_flag("categorical_action_encoding", categorical_action_encoding)
         keys = info.normalise(info_keys)
+        names = [as_path(key)[0] for key in keys]
+        pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
+        pixels = {name: value for name, value in pixels.items() if value is not None}
         with host_default():
-            source = open_source(env_or_id, num_envs, parallel, frame_skip, [as_path(k)[0] for k in keys], make_kwargs)
+            source = open_source(env_or_id, num_envs, parallel, frame_skip, names, make_kwargs, pixels)
             try:
                 batched = num_envs is not None or isinstance(source, Vector)
                 arrays = ArrayEnv(source, batched, categorical_action_encoding, keys, numpy_dtype(reward_dtype))

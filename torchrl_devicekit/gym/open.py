@@ -16,7 +16,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.parallel import Parallel
 from torchrl_devicekit.gym.sources import Env, Serial, Source
 from torchrl_devicekit.gym.vector import Vector
-from torchrl_devicekit.gym.wrappers import FrameSkip
+from torchrl_devicekit.gym.wrappers import FrameSkip, with_pixels
 
 _EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}
 
@@ -61,24 +61,28 @@ def open_source(
     frame_skip: int,
     info_names: Sequence[str],
     make_kwargs: Mapping[str, Any],
+    pixels: Mapping[str, Any] | None = None,
 ) -> Source:
-    """Make or adopt the envs that ``GymnasiumEnv``'s arguments describe."""
+    """Make or adopt the envs that ``GymnasiumEnv``'s arguments describe. ``pixels`` holds those given of its two."""
     require_count("frame_skip", frame_skip)
     require_batch(num_envs, parallel)
     if parallel and num_envs is None:
         raise DeviceKitError(f"parallel={parallel} needs num_envs: pass the number of envs, as in num_envs=4.")
+    pixels = dict(pixels or {})
     if isinstance(env, (str, EnvSpec)):
-        env = functools.partial(_make, _registered(env), dict(make_kwargs))
+        build = functools.partial(_build_from_id, _registered(env), dict(make_kwargs), frame_skip, pixels)
     else:
         refuse_make_kwargs(env, make_kwargs)
-    if callable(env) and not isinstance(env, (gymnasium.Env, VectorEnv)):
-        if num_envs is None:
-            env = env()
-        elif parallel:
-            makers = [functools.partial(_build, env, frame_skip)] * num_envs
-            return Parallel(makers, process_count(num_envs, parallel), info_names)
-        else:
-            return Serial([_build(env, frame_skip) for _ in range(num_envs)])
+        is_function = callable(env) and not isinstance(env, (gymnasium.Env, VectorEnv))
+        if not is_function or num_envs is None:
+            return _adopt(env() if is_function else env, num_envs, parallel, frame_skip, pixels)
+        build = functools.partial(_build, env, frame_skip, pixels)
+    if parallel and num_envs is not None:
+        return Parallel([build] * num_envs, process_count(num_envs, parallel), info_names)
+    return Serial([build() for _ in range(num_envs or 1)])
+
+
+def _adopt(env: Any, num_envs: int | None, parallel: bool | int, frame_skip: int, pixels: Mapping[str, Any]) -> Source:
     size = env.num_envs if isinstance(env, VectorEnv) else 1
     if parallel or num_envs not in (None, size):
         raise DeviceKitError(
@@ -86,12 +90,12 @@ def open_source(
             f"{type(env).__name__} that is built already. Pass an id, or a callable that returns a new Env."
         )
     if not isinstance(env, VectorEnv):
-        return Serial([_build(lambda: env, frame_skip)])
+        return Serial([_wrapped(env, frame_skip, pixels)])
+    fix = "Pass an id or a callable that returns an Env, with num_envs."
     if frame_skip > 1:
-        raise DeviceKitError(
-            "frame_skip cannot stop one sub-env of a VectorEnv at the end of its episode. "
-            "Pass an id or a callable that returns an Env, with num_envs."
-        )
+        raise DeviceKitError(f"frame_skip cannot stop one sub-env of a VectorEnv at the end of its episode. {fix}")
+    if _wants_pixels(pixels):
+        raise DeviceKitError(f"from_pixels cannot render a sub-env of a VectorEnv before its autoreset. {fix}")
     return Vector(env)
 
 
@@ -118,10 +122,34 @@ def _make(env: str | EnvSpec, kwargs: dict[str, Any]) -> Env:
         ) from error
 
 
-def _build(make: Callable[[], Any], frame_skip: int) -> Env:
-    env = make()
+def _build_from_id(env: str | EnvSpec, kwargs: dict[str, Any], frame_skip: int, pixels: Mapping[str, Any]) -> Env:
+    """The pixel arguments are the constructor's if it takes them. Behind ``**kwargs``, only a call can tell."""
+    theirs, ours = dict(pixels), {}
+    while True:
+        rendering = {"render_mode": "rgb_array"} if ours.get("from_pixels") else {}
+        try:
+            return _wrapped(_make(env, rendering | kwargs | theirs), frame_skip, ours)
+        except TypeError as error:
+            refused = [name for name in theirs if f"unexpected keyword argument '{name}'" in str(error)]
+            if not refused:
+                raise
+            ours.update((name, theirs.pop(name)) for name in refused)
+
+
+def _build(make: Callable[[], Any], frame_skip: int, pixels: Mapping[str, Any]) -> Env:
+    return _wrapped(make(), frame_skip, pixels)
+
+
+def _wrapped(env: Any, frame_skip: int, pixels: Mapping[str, Any]) -> Env:
     if isinstance(env, VectorEnv):
         raise DeviceKitError("The env function returned a VectorEnv, which is a batch already. Leave out num_envs.")
     if not isinstance(env, gymnasium.Env):
         raise not_an_env(env)
-    return FrameSkip(env, frame_skip) if frame_skip > 1 else env
+    env = FrameSkip(env, frame_skip) if frame_skip > 1 else env
+    return with_pixels(env, pixels.get("pixels_only", True)) if _wants_pixels(pixels) else env
+
+
+def _wants_pixels(pixels: Mapping[str, Any]) -> bool:
+    for name, value in pixels.items():
+        require_flag(name, value)
+    return bool(pixels.get("from_pixels"))
