@@ -1,0 +1,46 @@
+"""The private names of TorchRL's Gymnasium wrapper that the package reads; a test fails when one moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl.data import tensor_specs
+from torchrl.envs import EnvBase, GymWrapper, SerialEnv
+
+#: The methods through which a stock env steps and resets. An instance may have its own.
+_HOOKS = ("step", "reset", "_step", "_reset", "read_action", "read_obs", "read_reward", "read_done")
+#: What ``fast_encoding`` puts in their place, to the same effect.
+_ENCODERS = ("_read_obs_memo", "_read_obs_eager", "_read_reward_memo", "_read_reward_eager")
+
+
+def wrapped_env(env: GymWrapper) -> Any:
+    """The env that a ``GymWrapper`` steps."""
+    return env._env
+
+
+def steps_as_stock(env: GymWrapper) -> bool:
+    """Whether ``env`` has no method of its own on the way, hands over arrays, and checks nothing more than usual."""
+    stock = [getattr(env, name) for name in _ENCODERS]
+    return (
+        all(vars(env)[name] in stock for name in _HOOKS if name in vars(env))
+        and all(_is_method_of(env, getattr(env, name)) for name in ("_output_transform", "_reset_output_transform"))
+        and env._convert_actions_to_numpy
+        and not env.run_type_checks
+        and not tensor_specs._CHECK_SPEC_ENCODE
+    )
+
+
+def members(env: SerialEnv) -> list[EnvBase]:
+    """The envs of a ``SerialEnv``, which makes them at its first use, and again at the first after ``close``."""
+    if env.is_closed:
+        env.start()
+    return env._envs
+
+
+def only_steps_its_members(env: SerialEnv) -> bool:
+    """Whether ``env`` has no method of its own on the way."""
+    return not any(name in vars(env) for name in _HOOKS)
+
+
+def _is_method_of(env: GymWrapper, method: Any) -> bool:
+    return getattr(method, "__self__", None) is env and method.__module__ == GymWrapper.__module__
