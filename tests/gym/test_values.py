@@ -294,13 +294,28 @@ def test_changing_data_in_place_does_not_alter_an_env_that_sits_a_step_out():
     assert torch.equal(stepped["next", "observation"][1], expected)
 
 
-def test_the_old_gym_api_is_named_as_such():
-    class Old(zoo.ZooEnv):
-        def step(self, action):
-            return self.observe(), 0.0, False, {}
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"step": lambda self, action: (self.observe(), 0.0, False, {})},
+        {"reset": lambda self, seed=None: self.observe()},
+        {"reset": lambda self: self.observe()},
+    ],
+)
+def test_the_old_gym_api_is_named_as_such(old):
+    for name, method in old.items():
+        method.__name__ = method.__qualname__ = name
+    with pytest.raises(dk.DeviceKitError, match="Port it to Gymnasium's API, or wrap it with Shimmy"):
+        roll(dk.make_env(type("Old", (zoo.ZooEnv,), old), device="cpu"))
 
-    with pytest.raises(dk.DeviceKitError, match="Port it to Gymnasium's API"):
-        roll(dk.make_env(Old(), device="cpu"))
+
+def test_an_env_of_the_old_gym_package_is_refused_with_a_fix_that_works():
+    gym, shimmy = pytest.importorskip("gym"), pytest.importorskip("shimmy")
+    old = gym.make("Pendulum-v1", disable_env_checker=True)
+    with pytest.raises(dk.DeviceKitError, match=r"old gym package.*shimmy.GymV26CompatibilityV0\(env=env\)"):
+        dk.make_env(old, device="cpu")
+    data = roll(dk.make_env(shimmy.GymV26CompatibilityV0(env=old), device="cpu", seed=0))
+    assert data["observation"][0].tolist() == old.reset(seed=0)[0].tolist()
 
 
 @pytest.mark.parametrize("batch", [{}, {"num_envs": 2}, "vector"], ids=str)

@@ -35,10 +35,11 @@ class ArrayEnv:
         self.observations = Layout(source.observation_space, "observation", categorical)
         self.actions = Layout(source.action_space, "action", categorical)
         self.infos = info_entries(info_keys, source.first_info)
-        schema = Schema(self.observations, self.actions, self.infos)
+        schema = Schema(self.observations, self.actions, self.infos, source.reward_shape)
         self.outputs = schema.outputs
         source.open(schema)
         self._single = source.envs[0] if isinstance(source, Serial) and not batched else None
+        self._vector_reward = schema.reward if source.reward_shape else None
         self._seeds: dict[int, int] = {}
         self._started = False
 
@@ -49,7 +50,8 @@ class ArrayEnv:
 
     def reset(self, mask: Array | None = None, options: Any = None) -> Arrays:
         """Reset the envs that ``mask`` marks, or all. The others keep their latest values in the result."""
-        indices = range(self.source.size) if mask is None or not self._started else np.flatnonzero(mask).tolist()
+        mask = mask if self._started else None
+        indices = range(self.source.size) if mask is None else np.flatnonzero(mask).tolist()
         self.source.reset({index: self._seeds.pop(index, None) for index in indices}, options, fresh=mask is None)
         self._started = True
         rows, taken = self.source.rows, ... if self.batch else (0, ...)
@@ -68,7 +70,7 @@ class ArrayEnv:
             action = leaf.write_one(inputs[leaf.key])
         else:
             action = self.actions.join([leaf.write_one(inputs[leaf.key]) for leaf in self.actions.leaves])
-        observation, reward, terminated, truncated, info = checked(self._single.step(action))
+        observation, reward, terminated, truncated, info = checked(self._single.step(action), self._vector_reward)
         if (leaf := self.observations.only) is not None:
             result = {leaf.key: leaf.read(observation).copy()}
         else:
@@ -93,7 +95,7 @@ class ArrayEnv:
                 rows[name].fill(0)
         source.step(indices, [leaf.write(inputs[leaf.key], (len(indices),)) for leaf in leaves])
         result = {leaf.key: rows[leaf.key].copy() for leaf in self.outputs}
-        rewards = rows["reward"][:, None]
+        rewards = rows["reward"] if self._vector_reward else rows["reward"][:, None]
         result["reward"] = (
             rewards.copy() if self.reward_dtype == FLOAT64 else convert(rewards, self.reward_dtype, "reward")
         )

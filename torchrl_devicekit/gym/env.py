@@ -18,6 +18,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path, nest
 from torchrl_devicekit.gym import info
 from torchrl_devicekit.gym.arrays import FLAGS, ArrayEnv
+from torchrl_devicekit.gym.masks import action_masks
 from torchrl_devicekit.gym.open import open_source
 from torchrl_devicekit.gym.sources import Serial
 from torchrl_devicekit.gym.vector import Vector
@@ -70,9 +71,12 @@ class GymnasiumEnv(EnvBase):
             self.arrays = arrays
             #: The observation keys that come from ``info``.
             self.info_keys = [entry.leaf.key for entry in arrays.infos]
+            #: The key of each action that has a mask, and the key of that mask. Random actions obey it.
+            self.action_masks = action_masks(arrays.actions.leaves, arrays.outputs)
             self.observation_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.outputs)
             self.full_action_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.actions.leaves)
-            self.full_reward_spec = self._batched([("reward", Unbounded((1,), device=HOST, dtype=reward_dtype))])
+            reward = Unbounded(torch.Size(source.reward_shape or (1,)), device=HOST, dtype=reward_dtype)
+            self.full_reward_spec = self._batched([("reward", reward)])
             flag = Categorical(2, shape=(1,), device=HOST, dtype=torch.bool)
             self.full_done_spec = self._batched((name, flag) for name in FLAGS)
         self.is_closed = False
@@ -90,6 +94,22 @@ class GymnasiumEnv(EnvBase):
         """What the env draws in its ``render_mode``; a tuple of those for a batch."""
         frames = self.arrays.source.render()
         return frames if self.arrays.batch else frames[0]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's result of its method ``name``, or its value of any other attribute, as in ``gymnasium.vector``.
+
+        >>> GymnasiumEnv("CartPole-v1", num_envs=2).call("gravity")
+        (9.8, 9.8)
+        """
+        return self.arrays.source.members.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's value of ``name``, in a tuple also for one env."""
+        return self.arrays.source.members.get_attr(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set ``name`` in every env. A list or tuple has a value for each; anything else goes to all."""
+        self.arrays.source.members.set_attr(name, values)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed the next reset. Env ``i`` of a batch gets ``seed + i`` as in Gymnasium, unless ``static_seed``."""

@@ -17,8 +17,6 @@ from torchrl_devicekit.gym.leaves import Leaf, TextLeaf, as_array
 
 InfoKeys = str | Iterable[Key] | Mapping[Any, Any]
 
-_ABSENT = object()
-
 
 class InfoEntry:
     """One entry, shaped like ``example``, which also stands in for it when it is absent if it is ``optional``."""
@@ -27,10 +25,14 @@ class InfoEntry:
         self.path, self.leaf = path, _leaf(path, example)
         self.default = self.leaf.read(example).copy() if optional else None
 
+    def find(self, info: Mapping[str, Any]) -> Any:
+        """This entry as it stands in ``info``, or ``None``."""
+        return _look_up(info, self.path)
+
     def read(self, info: Mapping[str, Any]) -> Array:
         """This entry's value in ``info``. It may share memory with it."""
         value = _look_up(info, self.path)
-        if value is not _ABSENT:
+        if value is not None:
             return self.leaf.read(value)
         if self.default is None:
             raise _missing(self.leaf.key, info)
@@ -56,7 +58,7 @@ def info_entries(info_keys: list[Key] | dict[Key, Any], first_info: Callable[[],
     entries: list[InfoEntry] = []
     for key in info_keys:
         example = _look_up(info, as_path(key))
-        if example is _ABSENT:
+        if example is None:
             raise _missing(key, info)
         entries.extend(_entries(as_path(key), example, False))
     return entries
@@ -90,9 +92,9 @@ def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
 def _look_up(info: Any, path: tuple[str, ...]) -> Any:
     for name in path:
         if not isinstance(info, Mapping) or name not in info:
-            return _ABSENT
+            return None
         info = info[name]
-    return _ABSENT if info is None else info
+    return info
 
 
 def _missing(key: Key, info: Mapping[str, Any]) -> DeviceKitError:

@@ -14,8 +14,8 @@ from gymnasium.vector import VectorEnv
 from torchrl_devicekit.arguments import MAX_ENVS, MAX_PROCESSES, require_count, require_flag
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.parallel import Parallel
-from torchrl_devicekit.gym.sources import Env, Serial, Source
-from torchrl_devicekit.gym.vector import Vector
+from torchrl_devicekit.gym.sources import OLD_API_FIX, Env, Serial, Source
+from torchrl_devicekit.gym.vector import Vector, is_envpool
 from torchrl_devicekit.gym.wrappers import FrameSkip, with_pixels
 
 _EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}
@@ -48,6 +48,13 @@ def refuse_make_kwargs(env: object, make_kwargs: Mapping[str, Any]) -> None:
 
 def not_an_env(found: object) -> DeviceKitError:
     """The error for something that was passed or returned in place of an env."""
+    if is_envpool(found):
+        return DeviceKitError(
+            f"Got a {type(found).__name__}, expected a pool that is a Gymnasium VectorEnv. Make it with "
+            "env_type='gymnasium', in EnvPool 1.2 or later."
+        )
+    if any(kind.__module__.partition(".")[0] == "gym" for kind in type(found).__mro__):
+        return DeviceKitError(f"Got a {type(found).__name__} of the old gym package, expected Gymnasium. {OLD_API_FIX}")
     return DeviceKitError(
         f"Got {found!r:.60} ({type(found).__name__}), expected an env id, a Gymnasium Env or VectorEnv, "
         "a TorchRL env, or a callable that returns one."
@@ -143,8 +150,13 @@ def _build(make: Callable[[], Any], frame_skip: int, pixels: Mapping[str, Any]) 
 def _wrapped(env: Any, frame_skip: int, pixels: Mapping[str, Any]) -> Env:
     if isinstance(env, VectorEnv):
         raise DeviceKitError("The env function returned a VectorEnv, which is a batch already. Leave out num_envs.")
-    if not isinstance(env, gymnasium.Env):
+    if not isinstance(env, gymnasium.Env) or is_envpool(env):
         raise not_an_env(env)
+    if isinstance(env.unwrapped, VectorEnv):
+        raise DeviceKitError(
+            f"{type(env).__name__} wraps one env, but {type(env.unwrapped).__name__} under it is a batch. "
+            "Use the wrappers in gymnasium.wrappers.vector."
+        )
     env = FrameSkip(env, frame_skip) if frame_skip > 1 else env
     return with_pixels(env, pixels.get("pixels_only", True)) if _wants_pixels(pixels) else env
 

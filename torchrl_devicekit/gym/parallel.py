@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit import pickling
+from torchrl_devicekit.attributes import Reachable, Task
 from torchrl_devicekit.dtypes import Array, Arrays
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.schema import Schema
 from torchrl_devicekit.gym.shared import Block, offered
-from torchrl_devicekit.gym.sources import Env, Serial, common_spaces
+from torchrl_devicekit.gym.sources import Env, Serial, Spaces, common_spaces
 from torchrl_devicekit.processes import Processes, shares
-from torchrl_devicekit.specs.spaces import Space
 
 
-class Parallel:
+class Parallel(Reachable):
     """A :class:`Serial` in each worker, over its share of the envs and of the rows: so the data is the same."""
 
     def __init__(self, makers: Sequence[Callable[[], Env]], processes: int, info_names: Sequence[str]) -> None:
@@ -29,7 +29,7 @@ class Parallel:
         self._workers = Processes([functools.partial(_Share, makers[s.start : s.stop], s) for s in self._shares])
         try:
             spaces = zip((share.start for share in self._shares), self._workers.call_all("spaces"), strict=True)
-            self.observation_space, self.action_space = common_spaces(dict(spaces))
+            self.observation_space, self.action_space, self.reward_shape = common_spaces(dict(spaces))
         except BaseException:
             self.close()
             raise
@@ -37,6 +37,18 @@ class Parallel:
     def __reduce__(self) -> tuple[Any, ...]:
         dumps = [dump for share in self._workers.call_all("dump") for dump in share]
         return _respawn, (dumps, len(self._shares), self._schema, self.rows)
+
+    @property
+    def members(self) -> Reachable:
+        return self
+
+    def count_envs(self) -> int:
+        return self.size
+
+    def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        # Pickled apart from the call, whose failure would end the workers.
+        given = {worker: (_pickled(tasks[share.start : share.stop]),) for worker, share in enumerate(self._shares)}
+        return [result for answer in self._workers.call("run_tasks", given).values() for result in _opened(answer)]
 
     def first_info(self) -> Mapping[str, Any]:
         return self._workers.call_all("first_info", self._info_names)[0]
@@ -99,8 +111,14 @@ class _Share:
         self.serial, self.own = Serial([make() for make in makers], share.start), slice(share.start, share.stop)
         self.render, self.close = self.serial.render, self.serial.close
 
-    def spaces(self) -> tuple[Space, Space]:
-        return self.serial.observation_space, self.serial.action_space
+    def spaces(self) -> Spaces:
+        return self.serial.spaces
+
+    def run_tasks(self, tasks: bytes) -> bytes | DeviceKitError:
+        try:
+            return _pickled(self.serial.run_tasks(_opened(tasks)))
+        except DeviceKitError as error:
+            return error
 
     def dump(self) -> list[bytes]:
         return [pickling.dumps(env) for env in self.serial.envs]
@@ -136,6 +154,28 @@ class _Share:
         except DeviceKitError as error:
             return error
         return {key: (list(indices), self.serial.rows[key][list(indices)]) for key in self.texts} or None
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickling.dumps(value)
+    except Exception as error:
+        raise _cannot_pass(error) from error
+
+
+def _opened(message: bytes | DeviceKitError) -> Any:
+    if isinstance(message, DeviceKitError):
+        raise message
+    try:
+        return pickle.loads(message)
+    except Exception as error:
+        raise _cannot_pass(error) from error
+
+
+def _cannot_pass(error: Exception) -> DeviceKitError:
+    return DeviceKitError(
+        f"An argument or a result cannot pass between processes ({error!r:.100}). Pass and return plain values."
+    )
 
 
 def _respawn(dumps: Sequence[bytes], processes: int, schema: Schema, rows: Arrays) -> Parallel:

@@ -15,13 +15,15 @@ from torchrl_devicekit.gym.info import InfoEntry
 from torchrl_devicekit.gym.layout import Layout, refuse_collisions
 from torchrl_devicekit.gym.leaves import Leaf
 
+REWARD_FIX = "Return one number, or declare the shape of a vector reward in the env's reward_space."
+
 
 class Schema:
     """All the leaves of one env. It holds no env, so a worker can be sent a copy."""
 
-    def __init__(self, observations: Layout, actions: Layout, infos: list[InfoEntry]) -> None:
+    def __init__(self, observations: Layout, actions: Layout, infos: list[InfoEntry], rewards: tuple[int, ...]) -> None:
         self.observations, self.actions, self.infos = observations, actions, infos
-        self.reward = Leaf("reward", Unbounded((), device=HOST, dtype=torch.float64))
+        self.reward = Leaf("reward", Unbounded(torch.Size(rewards), device=HOST, dtype=torch.float64), REWARD_FIX)
         self.outputs = [*observations.leaves, *(entry.leaf for entry in infos)]
         refuse_collisions(
             {

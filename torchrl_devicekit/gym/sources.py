@@ -9,14 +9,23 @@ from typing import Any, Protocol
 import gymnasium
 import numpy as np
 
+from torchrl_devicekit.attributes import Reachable, Task
 from torchrl_devicekit.dtypes import Array, Arrays
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym.leaves import as_array, fit
-from torchrl_devicekit.gym.schema import Schema
+from torchrl_devicekit.gym.leaves import Leaf, as_array, fit
+from torchrl_devicekit.gym.rewards import reward_shape
+from torchrl_devicekit.gym.schema import REWARD_FIX, Schema
 from torchrl_devicekit.specs.spaces import Space
 
 Env = gymnasium.Env[Any, Any]
 Reset = tuple[Any, Mapping[str, Any]]
+#: What all envs of a batch share: the observation space, the action space and the shape of the reward.
+Spaces = tuple[Space, Space, tuple[int, ...]]
+
+OLD_API_FIX = (
+    "Port it to Gymnasium's API, or wrap it with Shimmy: shimmy.GymV26CompatibilityV0(env=env) for gym 0.26, and "
+    "shimmy.GymV21CompatibilityV0(env=env) if its step returns four values."
+)
 
 
 class Source(Protocol):
@@ -25,7 +34,13 @@ class Source(Protocol):
     size: int
     observation_space: Space
     action_space: Space
+    #: ``()`` for one number.
+    reward_shape: tuple[int, ...]
     rows: Arrays
+
+    @property
+    def members(self) -> Reachable:
+        """What reaches the attributes of each env."""
 
     def first_info(self) -> Mapping[str, Any]:
         """Reset every env, and return the info of the first. For use before :meth:`open`."""
@@ -46,15 +61,26 @@ class Source(Protocol):
         """Close the envs."""
 
 
-class Serial:
+class Serial(Reachable):
     """Envs in this process. Gymnasium's SyncVectorEnv would cast their values before they could be checked."""
 
     def __init__(self, envs: Sequence[Env], first: int = 0) -> None:
         self.envs = list(envs)
         self.size = len(envs)
-        self.observation_space, self.action_space = common_spaces(dict(enumerate(map(_spaces, envs), first)))
+        self.spaces = common_spaces(dict(enumerate(map(_spaces, envs), first)))
+        self.observation_space, self.action_space, self.reward_shape = self.spaces
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise DeviceKitError("The env function returned the same env twice, expected a new one at each call.")
+
+    @property
+    def members(self) -> Reachable:
+        return self
+
+    def count_envs(self) -> int:
+        return self.size
+
+    def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        return [task(env) for task, env in zip(tasks, self.envs, strict=True)]
 
     def first_info(self) -> Mapping[str, Any]:
         infos = [copy.copy(_reset(env, None, None)[1]) for env in self.envs]
@@ -70,8 +96,10 @@ class Serial:
     def step(self, indices: Sequence[int], actions: list[Array]) -> None:
         envs, rows, store = self.envs, self.rows, self.schema.store
         rewards, terminated, truncated = rows["reward"], rows["terminated"], rows["truncated"]
+        vector = self.schema.reward if self.reward_shape else None
         for index, action in zip(indices, self.schema.each_action(actions, len(indices)), strict=True):
-            observation, rewards[index], terminated[index], truncated[index], info = checked(envs[index].step(action))
+            step = checked(envs[index].step(action), vector)
+            observation, rewards[index], terminated[index], truncated[index], info = step
             store(rows, index, observation, info)
 
     def render(self) -> Any:
@@ -82,18 +110,22 @@ class Serial:
             env.close()
 
 
-def checked(step: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
-    """What an env's ``step`` returned, with a float for a reward and bools for flags."""
+def checked(step: Any, vector: Leaf | None = None) -> tuple[Any, Any, bool, bool, Mapping[str, Any]]:
+    """What an env's ``step`` returned, with bools for flags. The reward is a float, or as ``vector`` reads it."""
     try:
         observation, reward, terminated, truncated, info = step
     except (TypeError, ValueError):
         raise DeviceKitError(
             f"The env's step returned {step!r:.60}, expected (observation, reward, terminated, truncated, info). "
-            "Port it to Gymnasium's API."
+            f"{OLD_API_FIX}"
         ) from None
+    if vector is not None:
+        reward = vector.read(reward)
+    elif not isinstance(reward, float):
+        reward = number(reward, "reward")
     return (
         observation,
-        reward if isinstance(reward, float) else number(reward, "reward"),
+        reward,
         terminated if type(terminated) is bool else bool(number(terminated, "terminated")),
         truncated if type(truncated) is bool else bool(number(truncated, "truncated")),
         info,
@@ -104,7 +136,7 @@ def number(value: Any, key: str) -> float:
     """A reward or flag of any numeric type, as a float."""
     if isinstance(value, (float, int, np.bool_, np.floating, np.integer)):
         return float(value)
-    array = fit(as_array(value, key), (), key, "Return one number, and put the others in info.")
+    array = fit(as_array(value, key), (), key, REWARD_FIX if key == "reward" else "Return one flag.")
     if array.dtype.kind in "biuf":
         return float(array)
     if array.dtype == object and hasattr(array.item(), "__float__"):
@@ -112,25 +144,46 @@ def number(value: Any, key: str) -> float:
     raise DeviceKitError(f"{key!r} holds {value!r:.60}, expected a number. Correct what the env's step returns.")
 
 
+def trial_actions(space: Space, count: int) -> list[Any]:
+    """The same legal actions each time, drawn without using up the space's own generator."""
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return [space.sample() for _ in range(count)]
+
+
 def _reset(env: Env, seed: int | None, options: Any) -> Reset:
-    result = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=copy.copy(options))
+    try:
+        result = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=copy.copy(options))
+    except TypeError as error:
+        if "reset() got an unexpected keyword argument 'seed'" not in str(error):
+            raise
+        raise DeviceKitError(f"The env's reset takes no seed, expected reset(seed, options). {OLD_API_FIX}") from error
     if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise DeviceKitError(f"The env's reset returned {result!r:.60}, expected (observation, info) as in Gymnasium.")
+        raise DeviceKitError(f"The env's reset returned {result!r:.60}, expected (observation, info). {OLD_API_FIX}")
     return result
 
 
-def _spaces(env: Env) -> tuple[Space, Space]:
+def _spaces(env: Env) -> Spaces:
+    def trial_reward() -> Any:
+        _reset(env, None, None)
+        return env.step(*trial_actions(actions, 1))[1]
+
     try:
-        return env.observation_space, env.action_space
+        observations, actions = env.observation_space, env.action_space
     except AttributeError as error:
         raise DeviceKitError(f"{error}. Expected observation_space and action_space: set both in __init__.") from None
+    return observations, actions, reward_shape(_layers(env), trial_reward)
 
 
-def common_spaces(pairs: Mapping[int, tuple[Space, Space]]) -> tuple[Space, Space]:
-    """The observation and action spaces that these envs must share."""
-    (first, expected), *others = pairs.items()
-    for index, pair in others:
+def _layers(env: Env) -> list[Env]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def common_spaces(by_env: Mapping[int, Spaces]) -> Spaces:
+    """The spaces that these envs must share."""
+    (first, expected), *others = by_env.items()
+    for index, found in others:
         # By repr too: some custom spaces compare by identity.
-        if pair != expected and repr(pair) != repr(expected):
-            raise DeviceKitError(f"Env {index} has the spaces {pair}, expected those of env {first}: {expected}.")
+        if found != expected and repr(found) != repr(expected):
+            raise DeviceKitError(f"Env {index} has the spaces {found}, expected those of env {first}: {expected}.")
     return expected

@@ -1,7 +1,8 @@
-"""The private names of TorchRL's Gymnasium wrapper that the package reads; a test fails when one moves."""
+"""What is private to Gymnasium, or to TorchRL's wrapper of it, and yet is needed; a test fails when it moves."""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torchrl.data import tensor_specs
@@ -40,6 +41,18 @@ def members(env: SerialEnv) -> list[EnvBase]:
 def only_steps_its_members(env: SerialEnv) -> bool:
     """Whether ``env`` has no method of its own on the way."""
     return not any(name in vars(env) for name in _HOOKS)
+
+
+def pending_autoresets(vector: Any) -> set[int]:
+    """The workers of an ``AsyncVectorEnv`` that will answer their next step with a reset."""
+    vector.set_attr(_worker_will_reset.__name__, _worker_will_reset)
+    return {index for index, pending in enumerate(vector.call(_worker_will_reset.__name__)) if pending}
+
+
+def _worker_will_reset() -> bool:
+    """Gymnasium's worker keeps that in a local variable, which no message reads or clears. A custom one may not."""
+    frame = inspect.currentframe()
+    return bool(frame and frame.f_back and frame.f_back.f_locals.get("autoreset"))
 
 
 def _is_method_of(env: GymWrapper, method: Any) -> bool:

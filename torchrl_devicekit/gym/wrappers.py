@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.gym.leaves import as_array
 from torchrl_devicekit.gym.sources import Env, number
 from torchrl_devicekit.specs.spaces import Space
 
@@ -21,11 +22,11 @@ class FrameSkip(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.repeats = repeats
 
-    def step(self, action: Any) -> tuple[Any, float, Any, Any, dict[str, Any]]:
-        total = 0.0
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        total: Any = 0.0
         for _ in range(self.repeats):
             observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
-            total += number(reward, "reward")
+            total = total + _summand(reward)
             if number(terminated, "terminated") or number(truncated, "truncated"):
                 break
         return observation, total, terminated, truncated, info
@@ -73,6 +74,12 @@ def with_pixels(env: Env, only: bool) -> Env:
     if space is None or (isinstance(space, spaces.Dict) and "pixels" in space.spaces):
         return env
     return Pixels(env, only)
+
+
+def _summand(reward: Any) -> Any:
+    if isinstance(reward, float) or (array := as_array(reward, "reward")).size == 1 or array.dtype.kind not in "biuf":
+        return number(reward, "reward")
+    return array.astype(np.float64)
 
 
 def _is_frame(space: Space) -> bool:

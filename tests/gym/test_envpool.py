@@ -1,0 +1,113 @@
+"""EnvPool gives what a plain loop over the pool gives, without its autoreset rows."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.wrappers import vector as wrappers
+
+import torchrl_devicekit as dk
+from tests.runs import assert_on, collect, roll
+
+envpool = pytest.importorskip("envpool")
+pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
+
+
+def pool(name="CartPole-v1", num_envs=3, env_type="gymnasium", **options):
+    return envpool.make(name, env_type=env_type, num_envs=num_envs, num_threads=1, **options)
+
+
+def assert_replays(data, seed, name="CartPole-v1", limit=None, **options):
+    """Each row is a plain loop over a pool of one, which resets by itself unless ``limit`` cuts an episode short."""
+    for index, row in enumerate(data.cpu()):
+        alone = pool(name, 1, seed=seed + index, **options)
+        seen, age = alone.reset()[0], 0
+        for step in row:
+            assert_shows(step, seen)
+            action = step["action"].numpy()
+            action = action.argmax()[None] if action.dtype.kind == "i" else action[None]
+            seen, reward, terminated, truncated, _ = alone.step(action)
+            age += 1
+            assert_shows(step["next"], seen)
+            found = [step["next", key].item() for key in ("reward", "terminated", "truncated")]
+            assert found == [reward[0], terminated[0], truncated[0] or age == limit]
+            if terminated[0] or truncated[0]:
+                seen, age = alone.step(action)[0], 0
+            elif age == limit:
+                seen, age = alone.reset()[0], 0
+
+
+def assert_shows(step, seen):
+    for key, value in (seen if isinstance(seen, dict) else {"observation": seen}).items():
+        np.testing.assert_array_equal(step[key], value[0].astype(step[key].numpy().dtype))
+
+
+def test_only_true_transitions_reach_the_device(accelerator):
+    data = roll(dk.make_env(pool(seed=3), device=accelerator), steps=60)
+    assert_on(data, accelerator)
+    assert data["next", "terminated"].cpu().any(1).all()
+    assert_replays(data, 3)
+
+
+@pytest.mark.parametrize("run", [roll, collect])
+def test_max_steps_resets_single_envs(run):
+    data = run(dk.make_env(pool(seed=3), device="cpu", max_steps=17), steps=60)
+    assert data["next", "terminated"].any() and data["next", "truncated"].any()
+    assert_replays(data, 3, limit=17)
+
+
+@pytest.mark.parametrize("name", ["HalfCheetah-v5", "CartpoleBalance-v1"])
+def test_float64_and_dicts_come_as_a_plain_loop_s(name):
+    data = roll(dk.make_env(pool(name, 2, max_episode_steps=4), device="cpu", seed=1), steps=9)
+    assert data["next", "truncated"].sum() == 4
+    assert_replays(data, 1, name, max_episode_steps=4)
+
+
+def test_a_seed_is_used_and_the_pool_s_settings_stay():
+    env = dk.make_env(pool(seed=99, max_episode_steps=5, render_mode="rgb_array"), device="cpu", seed=7)
+    assert_replays(roll(env), 7, max_episode_steps=5)
+    env.set_seed(2**32 - 9)
+    assert_replays(roll(env), -9, max_episode_steps=5)
+    env.set_seed(1, static_seed=True)
+    assert len(env.reset()["observation"].unique(dim=0)) == 1
+    assert env.gym_env.render_mode == "rgb_array"
+
+
+def test_without_a_seed_the_user_s_own_pool_runs():
+    own = pool()
+    env = dk.make_env(own, device="cpu")
+    roll(env, steps=40)
+    assert env.gym_env is own
+
+
+def test_a_seed_for_some_envs_alone_is_refused():
+    env = dk.GymnasiumEnv(pool())
+    start = env.reset()
+    env.set_seed(1)
+    with pytest.raises(dk.DeviceKitError, match="seeds all of its 3 envs at once"):
+        env.reset(start.set("_reset", torch.tensor([[True], [False], [False]])))
+
+
+def test_vector_wrappers_and_infos_see_a_row_for_every_env():
+    wrapped = wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(wrappers.FlattenObservation(pool())))
+    env = dk.make_env(wrapped, device="cpu", seed=3, info_keys={("episode", "l"): 0, "elapsed_step": -1, "env_id": -1})
+    data = roll(env, steps=60)
+    assert_replays(data, 3)
+    ended = data["next", "done"].squeeze(-1)
+    assert torch.equal(data["next", "episode", "l"][ended], data["next", "elapsed_step"][ended])
+    assert torch.equal(data["next", "elapsed_step"], data["elapsed_step"] + 1)
+    assert (data["env_id"] == torch.arange(3)[:, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: pool(batch_size=2), "batch_size=2, expected 3"),
+        (lambda: pool(max_num_players=2), "max_num_players=2"),
+        (lambda: pool(env_type="dm"), "env_type='gymnasium'"),
+        (lambda: gymnasium.Wrapper(pool()), "gymnasium.wrappers.vector"),
+    ],
+)
+def test_what_has_no_row_for_each_env_is_refused(make, message):
+    with pytest.raises(dk.DeviceKitError, match=message):
+        dk.make_env(make(), device="cpu")
