@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torchrl_devicekit.dtypes import Array, Key, convert, locate, numpy_dtype, r
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
 _INT64 = np.dtype(np.int64)
+_MOST_DECODED = 256
+_SHORT = 32
 
 
 def as_array(value: Any, key: Key) -> Array:
@@ -90,6 +93,9 @@ class ArrayLeaf(Leaf):
         super().__init__(key, spec)
         self.declared = np.dtype(space.dtype)
         self.binary = isinstance(space, spaces.MultiBinary)
+        # Python finds a NaN in a short vector sooner than NumPy does.
+        is_short = self.declared.kind == "f" and len(self.shape) == 1 and self.shape[0] <= _SHORT
+        self._short = self.shape if is_short else None
 
     def write(self, action: Array, batch: tuple[int, ...]) -> Array:
         action = fit(action, batch + self.shape, self.key, ACTION_FIX)
@@ -102,6 +108,8 @@ class ArrayLeaf(Leaf):
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
 
     def write_one(self, action: Array) -> Array:
+        if action.shape == self._short and action.dtype == self.declared and not math.isnan(sum(action.tolist())):
+            return action.copy()
         return self.write(action, ())
 
 
@@ -124,6 +132,8 @@ class IndexLeaf(Leaf):
         self.spans = [slice(int(at), int(at + size)) for at, size in zip(self.offsets, self.sizes.ravel(), strict=True)]
         # A Discrete's own values, as Python integers: NumPy takes ten times as long over one number.
         self._values = range(int(self.start), int(self.start) + int(self.sizes)) if self.scalar else range(0)
+        # For the same reason, the value of each action that it has been given.
+        self._decoded: dict[tuple[Any, ...], Any] = {}
 
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
         if type(value) in (int, np.int64) and not batch and int(value) in self._values:
@@ -158,14 +168,13 @@ class IndexLeaf(Leaf):
         return np.asarray(index + self.start, dtype=self.declared)
 
     def write_one(self, action: Array) -> Any:
-        if self.scalar and action.shape == self.shape and action.dtype.kind in "biuf":
-            if self.one_hot:
-                index = int(action.argmax())
-                if action.item(index) > 0:  # Nor a NaN, which argmax would have picked.
-                    return self.declared.type(self._values[index])
-            elif type(index := action.item()) is int and 0 <= index < len(self._values):
-                return self.declared.type(self._values[index])
-        return super().write_one(action)
+        given = action.tobytes(), action.dtype, action.shape
+        value = self._decoded.get(given)
+        if value is None:
+            value = super().write_one(action)
+            if self.scalar and len(self._decoded) < _MOST_DECODED and not action.dtype.hasobject:
+                self._decoded[given] = value
+        return value
 
     def pick(self, actions: Array, index: Any) -> Any:
         return actions[index][()] if self.scalar else super().pick(actions, index)

@@ -131,7 +131,8 @@ def _make(env: str | EnvSpec, kwargs: dict[str, Any]) -> Env:
 
 def _build_from_id(env: str | EnvSpec, kwargs: dict[str, Any], frame_skip: int, pixels: Mapping[str, Any]) -> Env:
     """The pixel arguments are the constructor's if it takes them. Behind ``**kwargs``, only a call can tell."""
-    theirs, ours = dict(pixels), {}
+    theirs = dict(pixels)
+    ours: dict[str, Any] = {}
     while True:
         rendering = {"render_mode": "rgb_array"} if ours.get("from_pixels") else {}
         try:
