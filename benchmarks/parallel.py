@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv
 
 import torchrl_devicekit as dk
-from benchmarks import table, vector_loop
+from benchmarks import pairs, vector_loop
 from benchmarks.tasks import Task
 
 NAME = "HalfCheetah-v5"
@@ -17,7 +17,7 @@ NAME = "HalfCheetah-v5"
 TARGETS: list[tuple[int, Any, float]] = [(2, True, 1.15), (8, 2, 0.8)]
 
 
-def run(frames: int, repeats: int) -> None:
+def measure(frames: int, repeats: int) -> pairs.Table:
     rows = []
     for envs, parallel, most in TARGETS:
         task = Task(NAME, envs, frames // envs * envs, torch.device("cpu"))
@@ -27,4 +27,8 @@ def run(frames: int, repeats: int) -> None:
             env = dk.make_env(task.make, device="cpu", num_envs=envs, parallel=parallel, seed=0)
             rows.append([envs, f"parallel={parallel}", *vector_loop.compare(task, env, vector, repeats, most)])
     title = f"{NAME} in processes, over a loop on AsyncVectorEnv: wall time, median of {repeats} paired turns"
-    table.show(title, ["envs", "ours", *vector_loop.COLUMNS], rows)
+    return title, ["envs", "ours", *pairs.COLUMNS], rows
+
+
+if __name__ == "__main__":
+    pairs.main(measure, __doc__)

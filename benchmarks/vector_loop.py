@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +10,8 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import torchrl_devicekit as dk
+from benchmarks import pairs
 from benchmarks.tasks import Task
-
-COLUMNS = ["ours, µs a frame", "loop, µs a frame", "ratio", "at most", "verdict"]
 
 
 def hand_written(task: Task, vector: Any) -> Callable[[], dict[str, torch.Tensor]]:
@@ -38,23 +34,16 @@ def hand_written(task: Task, vector: Any) -> Callable[[], dict[str, torch.Tensor
     return collect
 
 
-def compare(task: Task, env: dk.DeviceEnv, vector: Any, repeats: int, most: float) -> list[object]:
-    """The cells of ``COLUMNS``. The two take turns, so that a slow spell of the machine falls on both alike."""
+def collector(task: Task, env: dk.DeviceEnv) -> Any:
+    """``make_collector`` with the same network."""
     policy = TensorDictModule(task.network(), ["observation"], ["action"])
-    collector = dk.make_collector(env, policy, frames_per_batch=task.frames)
+    return dk.make_collector(env, policy, frames_per_batch=task.frames)
+
+
+def compare(task: Task, env: dk.DeviceEnv, vector: Any, repeats: int, most: float) -> list[object]:
+    """The cells of ``pairs.COLUMNS``, in wall time, since other processes or threads do the stepping."""
+    ours = collector(task, env)
     try:
-        contenders = iter(collector).__next__, hand_written(task, vector)
-        _, *turns = [[_seconds(collect) for collect in contenders] for _ in range(1 + repeats)]
+        return pairs.compare(iter(ours).__next__, hand_written(task, vector), task.frames, repeats, most)
     finally:
-        collector.shutdown()
-    ratio = statistics.median(ours / theirs for ours, theirs in turns)
-    times = [f"{1e6 * statistics.median(column) / task.frames:.0f}" for column in zip(*turns, strict=True)]
-    return [*times, f"{ratio:.2f}", most, "met" if ratio <= most else "MISSED"]
-
-
-@torch.no_grad()
-def _seconds(collect: Callable[[], Any]) -> float:
-    gc.collect()
-    began = time.perf_counter()
-    collect()
-    return time.perf_counter() - began
+        ours.shutdown()
