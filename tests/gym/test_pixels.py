@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.envs.registration import EnvSpec
-from torchrl.envs import GymEnv
+from torchrl.envs import GymEnv, ToTensorImage
 
 import torchrl_devicekit as dk
 from tests import zoo
@@ -107,3 +107,15 @@ def test_from_pixels_false_changes_nothing():
 def test_what_cannot_give_frames_is_refused(make, value, message):
     with pytest.raises(dk.DeviceKitError, match=message):
         dk.GymnasiumEnv(make, from_pixels=value)
+
+
+@pytest.mark.parametrize("options", [{"from_pixels": True}, {}], ids=str)
+def test_to_tensor_image_makes_floats_of_them_on_the_device(options, accelerator):
+    key = "pixels" if options else "observation"
+    bytes_, floats = (
+        dk.make_env(zoo.ZooEnv(zoo.box(np.uint8, 0, 255, (6, 5, 3))), device=accelerator, seed=0, **options)
+        for _ in range(2)
+    )
+    found = floats.append_transform(ToTensorImage(in_keys=[key])).rollout(3)[key]
+    assert found.device == accelerator
+    torch.testing.assert_close(found.cpu(), bytes_.rollout(3)[key].cpu().movedim(-1, -3) / 255)
