@@ -69,10 +69,12 @@ def test_another_sub_env_s_reset_leaves_normalised_rewards_alone(lengths, mode):
     np.testing.assert_allclose(found[20:], plain_rewards(build(), mode, 190)[1, 20:], rtol=tolerance)
 
 
-def test_max_steps_starts_a_new_return():
-    vector = wrappers.NormalizeReward(counting(3, 99), gamma=1)
+def test_max_steps_is_a_reset_to_the_return_of_its_own_sub_env():
+    vector, alone = (wrappers.NormalizeReward(counting(*lengths), gamma=1) for lengths in [(3, 99), (99,)])
     roll(dk.make_env(vector, device="cpu", max_steps=5), steps=7)
-    assert vector.accumulated_reward[1] == 2
+    for steps in (5, 2):
+        plain_rewards(alone, AutoresetMode.NEXT_STEP, steps)
+    assert vector.accumulated_reward[1] == alone.accumulated_reward[0]
 
 
 class Stateful(VectorWrapper):
