@@ -28,8 +28,11 @@ def as_key(path: tuple[str, ...]) -> Key:
 
 def flatten(tensordict: TensorDict, groups: Groups, path: tuple[str, ...] = ()) -> Flat:
     """The entries of a plain TensorDict; its nodes' batch sizes go into ``groups``. Other kinds of node stay whole."""
+    entries: Any = upstream.entries(tensordict)
+    if TensorDict not in map(type, entries.values()):
+        return entries.copy()
     flat: Flat = {}
-    for name, value in upstream.entries(tensordict).items():
+    for name, value in entries.items():
         if type(value) is TensorDict and upstream.entries(value):
             if inner := _below(path, name):
                 groups[inner] = value.batch_size
@@ -48,13 +51,15 @@ def nest(
     time: int | None = None,
 ) -> TensorDict:
     """A TensorDict over values that have this batch size and device already. ``time`` is the dimension of that name."""
+    if time is None and tuple not in map(type, flat):
+        return upstream.new_tensordict(dict(flat), batch_size, device)
     entries: dict[str, Any] = {}
     nodes: dict[str, Flat] = {}
     for key, value in flat.items():
         if type(key) is str:
             entries[key] = value
         else:
-            nodes.setdefault(key[0], {})[as_key(key[1:])] = value
+            nodes.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
     for name, node in nodes.items():
         inner = _below(path, name)
         entries[name] = nest(node, groups.get(inner, batch_size) if groups else batch_size, device, groups, inner, time)

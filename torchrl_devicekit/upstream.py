@@ -18,7 +18,7 @@ from torch import nn
 from torchrl.data import Choice
 from torchrl.envs import CatFrames, EnvBase, Transform
 from torchrl.envs.transforms._base import _CallableTransform
-from torchrl.envs.utils import _aggregate_end_of_traj, _make_compatible_policy, _update_during_reset
+from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
 from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
 
 Policy = Callable[[TensorDictBase], Any]
@@ -207,6 +207,11 @@ def transform_hooks(transform: Transform) -> TransformHooks:
     )
 
 
+def only_maps_values(transform: Transform) -> bool:
+    """Whether all that a transform does to a step's outputs is to put each of its keys through one function."""
+    return type(transform)._call is Transform._call and "_call" not in vars(transform) and bool(transform.in_keys)
+
+
 def has_own_hooks(part: Transform | EnvBase) -> bool:
     """Whether a hook has been replaced on this one object."""
     return not vars(part).keys().isdisjoint(_ENV_HOOKS)
@@ -289,8 +294,3 @@ def reset_key(done_key: Any) -> Any:
 def merge_reset(env: EnvBase, fresh: TensorDictBase, running: TensorDictBase) -> TensorDictBase:
     """``running`` with ``fresh`` where its reset masks say so."""
     return _update_during_reset(fresh, running, env.reset_keys)
-
-
-def trajectory_ends(outputs: TensorDictBase, done_keys: Sequence[Any]) -> torch.Tensor:
-    """Where the stock collector would start a new trajectory."""
-    return _aggregate_end_of_traj(outputs, done_keys=done_keys)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from torchrl_devicekit.collect.choice import Choice, device_of
 from torchrl_devicekit.collect.loan import Loan
 from torchrl_devicekit.collect.replica import Replica, others_may_look
 from torchrl_devicekit.devices import HOST, is_host
-from torchrl_devicekit.engine import PolicySteps, Position, Site, Stepper, StockStepper, run
+from torchrl_devicekit.engine import Batch, PolicySteps, Position, Site, Stepper, StockStepper, run
 from torchrl_devicekit.engine.site import WHOLE, Hook
 from torchrl_devicekit.env.sampling import RandomActions
 from torchrl_devicekit.errors import DeviceKitError
@@ -38,7 +38,7 @@ class Acting:
     def __init__(self, env: EnvBase, choice: Choice, insisted: bool, policy: Any, lock: Any) -> None:
         self.choice = choice
         self._env, self._insisted, self._lock = env, insisted, lock
-        home = device_of(policy)
+        home, self._env_is_on_host = device_of(policy), is_host(env.device)
         self._policy_device: torch.device = env.device if home is None or is_host(home) else home
         self._builder, self._replica = threading.current_thread(), Replica()
         self._loan, self._epoch = Loan(self._policy_device, lock), object()
@@ -54,23 +54,25 @@ class Acting:
         where = "cpu" if self.choice.act_on == "cpu" else self._policy_device
         LOG.info("The policy acts on %s (%s).", where, self.choice.reason)
         if LOG.isEnabledFor(logging.INFO):
-            with torch.no_grad(), self._parts(policy, whole=False) as (_, steps):
-                for module in steps.adapted:
+            with torch.no_grad(), ExitStack() as stack:
+                for module in self._parts(stack, policy, whole=False)[1].adapted:
                     LOG.info("%s [adapter]", _name(module))
 
     def call(self, policy: Any, tensordict: TensorDictBase) -> TensorDictBase:
         """One call of the policy, outside any batch."""
         row = {WHOLE: tensordict}
-        with self._parts(policy, whole=True) as (_, steps):
-            steps(row)
+        with ExitStack() as stack:
+            for act in self._parts(stack, policy, whole=True)[1].runs:
+                act(row)
         self._is_lazy = False
         if self.choice.lends_policy:
             self._able.update(map(id, policy.modules() if isinstance(policy, nn.Module) else ()))
         return move_tensordict(row[WHOLE], self._env.device or HOST).clear_device_()
 
-    def run(self, policy: Any, position: Position, steps: int, reset: bool) -> TensorDictBase:
+    def run(self, policy: Any, position: Position, steps: int, reset: bool) -> Batch:
         """Take ``steps`` steps, after a ``reset`` or if there is no position. The policy ``None`` acts at random."""
-        with self._parts(policy, whole=False) as (stepper, act):
+        with ExitStack() as stack:
+            stepper, act = self._parts(stack, policy, whole=False)
             if reset or position.row is None:
                 before, position.row = position.row or {}, None
                 position.row = stepper.restart(before)
@@ -78,22 +80,20 @@ class Acting:
         self._is_lazy = self._is_lazy and policy is None
         return batch
 
-    @contextmanager
-    def _parts(self, policy: Any, whole: bool) -> Iterator[tuple[Stepper | StockStepper, PolicySteps]]:
+    def _parts(self, stack: ExitStack, policy: Any, whole: bool) -> tuple[Stepper | StockStepper, PolicySteps]:
+        """The env and the policy, where they are to run until ``stack`` closes."""
         choice = Choice("device", "") if self._is_lazy and self.choice.lends_policy else self.choice
         env, lends_policy = self._env, choice.lends_policy and policy is not None
-        with ExitStack() as stack:
-            if not (is_host(env.device) or choice.lends_env) or choice.act_on == "device":
-                stack.enter_context(self._lock)
-            if lends_policy or choice.lends_env:
-                env, policy = self._borrow(stack, policy, lends_policy, choice.lends_env)
-            stepper = self._steppers[choice.lends_env].of(env)
-            site = stepper.site
-            if policy is not None and is_host(site.device) != (choice.act_on == "cpu"):
-                site = site.at(HOST if choice.act_on == "cpu" else self._policy_device)
-            act = RandomActions(env) if policy is None else policy
-            guard = self._guard if lends_policy else None
-            yield stepper, PolicySteps(act, site, stepper, whole=whole, guard=guard)
+        if choice.act_on == "device" or not (choice.lends_env or self._env_is_on_host):
+            stack.enter_context(self._lock)
+        if lends_policy or choice.lends_env:
+            env, policy = self._borrow(stack, policy, lends_policy, choice.lends_env)
+        stepper = self._steppers[choice.lends_env].of(env)
+        site = stepper.site
+        if policy is not None and site.on_host != (choice.act_on == "cpu"):
+            site = site.at(HOST if choice.act_on == "cpu" else self._policy_device)
+        act = RandomActions(env) if policy is None else policy
+        return stepper, PolicySteps(act, site, stepper, whole=whole, guard=self._guard if lends_policy else None)
 
     def _borrow(self, stack: ExitStack, policy: Any, lends_policy: bool, lends_env: bool) -> tuple[EnvBase, Any]:
         """Bring the parts to the host until ``stack`` closes. Return the env and the policy to use meanwhile."""

@@ -6,6 +6,7 @@ All that the package uses of the stock class's protected members stands here. Te
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -22,20 +23,24 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.utils import set_exploration_type
 
-from torchrl_devicekit import upstream
 from torchrl_devicekit.collect import chain, choice, trajectories
 from torchrl_devicekit.collect.acting import Acting
 from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import Array, to_array
-from torchrl_devicekit.engine import Position
+from torchrl_devicekit.dtypes import Array, Key, to_array
+from torchrl_devicekit.engine import Batch, Position
 from torchrl_devicekit.engine.site import WHOLE, Site
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import Flat
+from torchrl_devicekit.flat import Flat, as_path
 from torchrl_devicekit.transfer import move_tensordict, tensor_leaves
 from torchrl_devicekit.upstream import TORCHRL, Policy
 
 _IDS = ("collector", "traj_ids")
+
+
+@functools.lru_cache(16)
+def _may_be_private(keys: tuple[Key, ...]) -> bool:
+    return WHOLE in keys or any(name.startswith("_") for key in keys for name in as_path(key))
 
 
 class _Routed:
@@ -64,12 +69,14 @@ class DeviceCollector(Collector):
     _last_row: Flat
     #: The id of each env's running trajectory.
     _ids: Array
+    _last_keys: tuple[Key, ...] | None
 
     def __init__(self, env: EnvBase, policy: Any = None, *, act_on: str = "auto", **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         #: Held while the collector uses the device. A learner in another thread holds it while it does.
         self.device_lock = threading.RLock()
         self._given, self._asked, self._has_no_policy = env, act_on, policy is None
+        self._core, self._last_keys = chain.core_of(env), None
         self._iterating: set[threading.Thread] = set()
         self._same: TensorDictBase | None = None
         if isinstance(policy, nn.Module) and not any(hasattr(m, "make_tensordict_primer") for m in policy.modules()):
@@ -83,6 +90,7 @@ class DeviceCollector(Collector):
         # A recurrent policy's next state is in no root key once an episode has ended.
         self._compacted = [key for key in self._compact_next_keys if key not in self._policy_output_keys]
         self._examples = dict(tensor_leaves(self._final_rollout)) if self._use_buffers else {}
+        self._flags = [("next", *as_path(key)) for key in self.env.done_keys]
 
     @property
     def act_on(self) -> str:
@@ -132,11 +140,10 @@ class DeviceCollector(Collector):
                 at_random = self._has_no_policy or self._should_use_random_frames()
                 batch = self._gather(None if at_random else self._wrapped_policy)
             if TORCHRL >= (0, 15):
-                self._record_stepped_frames(batch.numel())
+                self._record_stepped_frames(batch.shape.numel())
             with self.device_lock:
-                batch = self._maybe_set_truncated(self._complete(batch))
-                device = self.storing_device or self.env.device
-                return batch if device is None else move_tensordict(batch, device)
+                self._complete(batch)
+                return batch.on(self.storing_device or (self.env if self._core is None else self._core.cast).device)
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         """Start new episodes; see ``Collector.reset``."""
@@ -157,7 +164,7 @@ class DeviceCollector(Collector):
         if not hasattr(self, "_final_rollout"):
             self._maybe_make_final_rollout(make_rollout=True)
         zeros = self._final_rollout.expand(*self._batch_shape).clone().zero_().refine_names(..., "time")
-        return self._postproc(self._maybe_set_truncated(zeros))
+        return super()._postproc(self._maybe_set_truncated(zeros))
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """The stock state, in which the env's part is ``env.state_dict()``."""
@@ -203,9 +210,9 @@ class DeviceCollector(Collector):
         policy = None if self._has_no_policy else self._wrapped_policy
         return choice.choose(act_on, self.env, policy, self.frames_per_batch)
 
-    def _gather(self, policy: Policy | None) -> TensorDictBase:
+    def _gather(self, policy: Policy | None) -> Batch:
         """The next steps under ``policy``, or under random actions."""
-        lost, core = self._is_lost(), chain.core_of(self.env)
+        lost, core = self._is_lost(), self._core
         if self._opened is not None:
             self._ids = to_array(self._opened.get(_IDS)) if self.track_traj_ids else self._new_ids()
             self._position, self._opened = Position({WHOLE: self._opened.exclude("collector")}), None
@@ -229,20 +236,18 @@ class DeviceCollector(Collector):
         """Whether a step was cut short, or another has moved an env that keeps its state to itself."""
         if self._position.row is None:
             return True
-        core = chain.core_of(self.env)
+        core = self._core
         return core is not None and core.moves != self._moves and not core.base_env.state_keys
 
     def _count_moves(self) -> int:
-        core = chain.core_of(self.env)
-        return 0 if core is None else core.moves
+        return 0 if self._core is None else self._core.moves
 
     def _next_batch(self) -> TensorDictBase:
         # Not inline: a generator's variable would keep the last batch alive while the next is made.
         self._iter += 1
         batch = self.rollout()
         self._increment_frames(batch.numel())
-        with self.device_lock:
-            batch = self._postproc(batch)
+        batch = self._postproc(batch)
         if self.return_same_td:
             fits = self._same is not None and self._same.shape == batch.shape
             batch = self._same = self._same.update(batch) if self._same is not None and fits else batch
@@ -250,19 +255,34 @@ class DeviceCollector(Collector):
             self.post_collect_hook(batch)
         return batch
 
-    def _complete(self, batch: TensorDictBase) -> TensorDictBase:
+    def _complete(self, batch: Batch) -> None:
         """Give ``batch`` the stock keys. Those of a policy that has not acted yet are zeros there."""
-        batch.clear_device_()
         if self.track_traj_ids:
-            ended = to_array(upstream.trajectory_ends(batch.get("next"), self.env.done_keys))
-            ids, self._ids = trajectories.number(self._ids, ended.reshape(batch.shape), self._draw_ids)
-            batch.set(_IDS, torch.from_numpy(ids))
+            ended = trajectories.ends([batch.get(key) for key in self._flags], batch.shape)
+            ids, self._ids = trajectories.number(self._ids, ended, self._draw_ids)
+            batch.set(_IDS, ids)
         self._interrupted = False
-        for key, example in self._examples.items():
-            if batch.get(key, None) is None:
+        for key in self._examples.keys() - batch.columns.keys():
+            if batch.get(key) is None:
+                example = self._examples[key]
                 shape = (*batch.shape, *example.shape[self._final_rollout.ndim :])
                 batch.set(key, torch.zeros(shape, dtype=example.dtype, device=HOST))
-        return batch.exclude(*self._compacted, inplace=True).refine_names(..., "time")
+        batch.drop(self._compacted)
+        last = (*[slice(None)] * (len(batch.shape) - 1), -1)
+        for key in self._truncated_keys:
+            for flag in (("next", *as_path(key)), ("next", *as_path(key)[:-1], "done")):
+                column = batch.get(flag) | batch.get(("next", *as_path(key)))
+                column[last] = True
+                batch.set(flag, column)
+        self._last_keys = tuple(batch.columns)
+
+    def _postproc(self, batch: TensorDictBase) -> TensorDictBase:
+        """The stock method looks through all keys for private ones, which takes as long as two steps."""
+        keys, self._last_keys = self._last_keys, None
+        if self.split_trajs or self.postproc is not None or keys is None or _may_be_private(keys):
+            with self.device_lock:
+                return super()._postproc(batch)
+        return batch
 
     def _new_ids(self) -> Array:
         shape = self._batch_shape[:-1]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.collect import settings, statistics
@@ -18,6 +18,7 @@ from torchrl_devicekit.collect.host_pickle import HostPickle
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.worker import Request, Worker
 from torchrl_devicekit.devices import HOST, is_host
+from torchrl_devicekit.engine import Batch
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.processes import Processes
@@ -122,7 +123,7 @@ class WorkerCollector(DeviceCollector):
         home = device_of(self.policy)
         return Choice("cpu" if is_host(home or self.env.device) else "device", f"in {self.num_workers} workers")
 
-    def _gather(self, policy: Policy | None) -> TensorDictBase:
+    def _gather(self, policy: Policy | None) -> Batch:
         assert self._pool is not None
         env = self._given
         if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
@@ -147,7 +148,7 @@ class WorkerCollector(DeviceCollector):
             self._ids = self._new_ids()
         self._seed, self._moves, self._epoch = None, env.moves, env.cast.epoch
         self._send_state = self._restart = False
-        return TensorDict.maybe_dense_stack([answer.batch for answer in answers])
+        return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
 
     def _share_out(self, frames: int) -> None:
         envs = self.num_workers * self.n_env

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.dtypes import Array
+from torchrl_devicekit.dtypes import Array, to_array
+
+
+def ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:
+    """Where any of an env's done ``flags`` is set, an agent's too: there the stock collector starts a trajectory."""
+    arrays = [flag if type(flag) is np.ndarray else to_array(flag) for flag in flags]
+    marked = [array.reshape(*shape, -1).any(-1) for array in arrays if np.count_nonzero(array)]
+    return functools.reduce(np.logical_or, marked) if marked else np.zeros(shape, bool)
 
 
 def number(current: Array, ended: Array, draw: Callable[[int], Array]) -> tuple[Array, Array]:
@@ -18,11 +27,12 @@ def number(current: Array, ended: Array, draw: Callable[[int], Array]) -> tuple[
     array([[0, 0, 3],
            [1, 2, 2]])
     """
+    if not np.count_nonzero(ended):
+        return current[..., None].repeat(ended.shape[-1], -1), current
     starts = np.moveaxis(ended, -1, 0)
     ids = np.zeros((1 + len(starts), *current.shape), np.int64)
     ids[0] = current
-    if count := int(np.count_nonzero(starts)):
-        ids[1:][starts] = draw(count)
+    ids[1:][starts] = draw(int(np.count_nonzero(starts)))
     times = np.arange(len(ids)).reshape(-1, *[1] * current.ndim)
     latest = np.maximum.accumulate(np.concatenate([np.zeros_like(ids[:1]), starts * times[1:]]), 0)
     ids = np.take_along_axis(ids, latest, 0)

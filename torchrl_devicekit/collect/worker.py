@@ -16,7 +16,7 @@ from torchrl_devicekit.collect.host_pickle import HostPickle
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.merge import Merge
 from torchrl_devicekit.collect.statistics import Statistics
-from torchrl_devicekit.devices import is_host, stay_on_host
+from torchrl_devicekit.devices import HOST, is_host, stay_on_host
 from torchrl_devicekit.errors import DeviceKitError
 
 
@@ -98,7 +98,9 @@ class Worker(DeviceCollector):
         if restart := request.reset or (request.moved and env_has_changed):
             self._carrier = self.env.reset()
         self.exploration_type = request.exploration_type
-        return Answer(self._gather(None if request.at_random else self._replica), statistics.read(self.env), restart)
+        batch = self._gather(None if request.at_random else self._replica).on(HOST)
+        self._interrupted = False
+        return Answer(batch, statistics.read(self.env), restart)
 
     def _follow(self, learner: HostPickle) -> bool:
         """Take what the learner has changed since its last request. Return whether any of that is the env's."""

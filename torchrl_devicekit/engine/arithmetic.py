@@ -18,6 +18,8 @@ from torchrl_devicekit.engine.site import Site, as_tensor, as_value
 
 Shape = tuple[int, ...]
 
+_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
+
 
 class Arithmetic:
     """``xp`` is the module whose functions take the site's values."""
@@ -43,7 +45,7 @@ class Arithmetic:
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.dtype is not torch.float32:
             return None
         if self.on_host:
-            return value.detach().numpy() if value.is_cpu and value.layout is torch.strided else None
+            return value.numpy(force=True) if value.is_cpu and value.layout is torch.strided else None
         return value if value.device == self.device else None
 
     def cast(self, value: Any, dtype: torch.dtype) -> Any:
@@ -62,10 +64,14 @@ class Arithmetic:
         """The element at ``index`` of each last dimension, which is kept."""
         if not self.on_host:
             return values.gather(-1, index.unsqueeze(-1))
-        return values[index, None].copy() if values.ndim == 1 else np.take_along_axis(values, index[..., None], -1)
+        return values[int(index), None].copy() if values.ndim == 1 else np.take_along_axis(values, index[..., None], -1)
 
     def one_hot(self, index: Any, size: int, dtype: torch.dtype = torch.int64) -> Any:
         """A last dimension of ``size``."""
+        if self.on_host and not index.ndim:
+            result = np.zeros(size, numpy_dtype(dtype))
+            result[index] = 1
+            return result
         choices = np.arange(size) if self.on_host else torch.arange(size, device=self.device)
         return self.cast(index[..., None] == choices, dtype)
 
@@ -99,6 +105,8 @@ class Arithmetic:
         if bounds := self.bounds(spec):
             low, high = bounds
             span = high - low
+            if (_BELOW_ONE * span + low <= high).all():  # Then rounding cannot pass a bound.
+                return lambda: self.draw("uniform_", shape) * span + low
             return lambda: self.clip(self.draw("uniform_", shape) * span + low, low, high)
         if type(spec) not in (OneHot, Categorical) or (size := int(spec.space.n)) < 1:
             return stock

@@ -27,10 +27,17 @@ class _Within(dict[Key, bool]):
 
 
 class Episodes:
-    """Carries an env's data across steps and episode ends. Values may be at ``site`` or at ``simulator``."""
+    """Carries an env's data across steps and episode ends. Values may be at ``site`` or at ``simulator``.
 
-    def __init__(self, site: Site, simulator: Site) -> None:
-        env = site.env
+    ``plain`` outputs are all arrays and tensors.
+    """
+
+    def __init__(self, site: Site, simulator: Site, plain: bool) -> None:
+        env, self._plain = site.env, plain
+        #: The keys of the latest step; those of them that do not go on, and the outputs that do not replace an input.
+        self._keys: tuple[Key | None, ...] = ()
+        self._gone: list[Key] = []
+        self._kept: list[Key] = []
         self._site, self._simulator = site, simulator
         rewards = set(env.reward_keys) - set(env.state_keys)
         carried = [*upstream.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
@@ -45,11 +52,20 @@ class Episodes:
 
     def following(self, row: Flat, outputs: Flat) -> Flat:
         """The inputs of the step after the one that took ``row`` and gave ``outputs``."""
-        dropped, carried = self._dropped, self._carried
-        following = {key: value for key, value in row.items() if not dropped[key]}
-        for key, value in outputs.items():
-            if carried[key]:
-                following[key] = value if isinstance(value, (np.ndarray, torch.Tensor)) else value.copy()
+        keys = (*row, None, *outputs)
+        if keys != self._keys:
+            self._keys, dropped, carried = keys, self._dropped, self._carried
+            self._kept = [key for key in outputs if key in row and not carried[key] and not dropped[key]]
+            left = [key for key in {**row, **outputs} if key not in self._kept]
+            self._gone = [k for k in left if not (k in outputs and carried[k]) and (k not in row or dropped[k])]
+        following = {**row, **outputs}
+        for key in self._gone:
+            del following[key]
+        for key in self._kept:
+            following[key] = row[key]
+        for key, value in () if self._plain else following.items():
+            if type(value) is not np.ndarray and not isinstance(value, torch.Tensor):
+                following[key] = value.copy()
         return following
 
     def ended(self, following: Flat) -> Flat | None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-from tensordict import TensorDictBase
-
+from torchrl_devicekit.engine.batch import Batch
 from torchrl_devicekit.engine.policy import PolicySteps
 from torchrl_devicekit.engine.recorder import Recorder
 from torchrl_devicekit.engine.stepper import Stepper
@@ -29,22 +27,22 @@ def run(
     *,
     stop_at_done: bool = False,
     continues: bool = True,
-    device: torch.device | None = None,
-) -> TensorDictBase:
+) -> Batch:
     """Act for ``steps`` steps from ``position``, which stays true whatever is raised.
 
-    Unless the run ``continues`` later, an episode that ends at the last step is not restarted. Without a ``device``
-    each entry of the result stays where the loop left it.
+    Unless the run ``continues`` later, an episode that ends at the last step is not restarted.
     """
     recorder = Recorder(stepper.site, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
     assert position.row is not None
     advance, record, following = stepper.advance, recorder.add, stepper.admit(position.row)
+    acts = policy.runs
     for remaining in range(steps - 1, -1, -1):
-        row = dict(following)
-        policy(row)
+        row = following.copy()
+        for act in acts:
+            act(row)
         position.row = None
         following, ended = advance(row, record, not stop_at_done and (continues or remaining > 0))
         if ended:
             break
         position.row = following
-    return recorder.finish(device)
+    return recorder.finish()

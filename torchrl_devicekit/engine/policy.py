@@ -133,7 +133,8 @@ class PolicySteps:
         steps = [Step(policy, adapter(policy, site))] if whole or skip_existing() else steps_for(policy, site)
         #: The modules that have no lean form.
         self.adapted = [step.module for step in steps if step.reads is None]
-        self._runs = [
+        #: Each adds to a row. What none of them reads stays where it is.
+        self.runs = [
             guard(step.module, step.run, partial(adapter, step.module), site)
             if guard and step.module is not None
             else step.run
@@ -141,11 +142,6 @@ class PolicySteps:
         ]
         if not (site.on_host and stepper.site.on_host):
             reads = None if self.adapted else list({key: None for step in steps for key in step.reads or ()})
-            self._runs.insert(0, partial(site.fetch, keys=reads))
+            self.runs.insert(0, partial(site.fetch, keys=reads))
         if stepper.site.on_host and not site.on_host:
-            self._runs.append(stepper.site.fetch)
-
-    def __call__(self, row: Flat) -> None:
-        """Add the policy's outputs to ``row``. What it does not read stays where it is."""
-        for run in self._runs:
-            run(row)
+            self.runs.append(stepper.site.fetch)

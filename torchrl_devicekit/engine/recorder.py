@@ -9,9 +9,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 
 from torchrl_devicekit.dtypes import Array, Key
-from torchrl_devicekit.engine.site import WHOLE, Site, as_tensor
-from torchrl_devicekit.flat import Flat, as_path, nest
-from torchrl_devicekit.transfer import move, move_tensordict
+from torchrl_devicekit.engine.batch import Batch
+from torchrl_devicekit.engine.site import WHOLE, Site
+from torchrl_devicekit.flat import Flat
+from torchrl_devicekit.transfer import move_tensordict
 
 # A device joins few tensors at once far better than many.
 _CHUNK_STEPS = 128
@@ -21,35 +22,31 @@ class _Columns:
     """Values that keep their keys, shapes and dtypes from step to step. Arrays are copied, and the rest is kept."""
 
     def __init__(self, first: Flat, axis: int, capacity: int) -> None:
-        self._keys, self._axis = set(first), axis
+        self._count, self._axis = len(first), axis
         self._arrays: list[tuple[Key, Array, tuple[int, ...], Any]] = []
         #: For each key a first value, the values that are stacked already, and the latest.
         self._others: list[tuple[Key, Any, list[Any], list[Any]]] = []
         for key, value in first.items():
             if type(value) is np.ndarray:
                 column = np.empty((*value.shape[:axis], capacity, *value.shape[axis:]), value.dtype)
-                self._arrays.append(
-                    (
-                        key,
-                        column.swapaxes(0, axis) if axis == 1 else np.moveaxis(column, axis, 0) if axis else column,
-                        value.shape,
-                        value.dtype,
-                    )
-                )
+                self._arrays.append((key, _time_first(column, axis), value.shape, value.dtype))
             else:
                 self._others.append((key, value, [], []))
 
     def add(self, flat: Flat, time: int) -> bool:
         """Record a step, if it fits."""
-        if flat.keys() != self._keys:
+        if len(flat) != self._count:
             return False
-        for key, column, shape, dtype in self._arrays:
-            value = flat[key]
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
-                return False
-            column[time] = value
+        try:
+            for key, column, shape, dtype in self._arrays:
+                value = flat[key]
+                if value.shape != shape or (value.dtype is not dtype and value.dtype != dtype):
+                    return False
+                column[time] = value
+        except KeyError:
+            return False
         for key, first, chunks, latest in self._others:
-            value = flat[key]
+            value = flat.get(key)
             if isinstance(first, torch.Tensor):
                 if not isinstance(value, torch.Tensor) or _kind(value) != _kind(first):
                     return False
@@ -64,8 +61,8 @@ class _Columns:
     def grow(self) -> None:
         """Make room for as many steps again."""
         for index, (key, column, shape, dtype) in enumerate(self._arrays):
-            larger = np.concatenate([np.moveaxis(column, 0, self._axis)] * 2, self._axis)
-            self._arrays[index] = key, np.moveaxis(larger, self._axis, 0), shape, dtype
+            larger = np.concatenate([_time_in_place(column, self._axis)] * 2, self._axis)
+            self._arrays[index] = key, _time_first(larger, self._axis), shape, dtype
 
     def stacked(self, length: int) -> Flat:
         """The first ``length`` steps, with time after the batch's dimensions."""
@@ -73,8 +70,7 @@ class _Columns:
         flat: Flat = {}
         for key, column, _, _ in self._arrays:
             full = length == len(column)
-            column = np.moveaxis(column[:length], 0, axis) if axis else column[:length]
-            flat[key] = np.ascontiguousarray(column) if full else column.copy()
+            flat[key] = _time_in_place(column, axis) if full else _time_in_place(column[:length], axis).copy()
         for key, first, chunks, latest in self._others:
             if isinstance(first, torch.Tensor):
                 parts = [*chunks, torch.stack(latest, axis)] if latest else chunks
@@ -106,34 +102,36 @@ class Recorder:
                 part.grow()
         if columns is None or not (columns[0].add(row, time) and columns[1].add(outputs, time)):
             if columns is not None:
-                self._steps, self._columns = list(self.finish(None).rename(None).unbind(-1)), None
+                self._steps, self._columns = list(self.finish().on(None).rename(None).unbind(-1)), None
             step = {
                 key: value.copy() if type(value) is np.ndarray else value for key, value in joined(row, outputs).items()
             }
             self._steps.append(self._site.at(None).nest(step))
         self._length += 1
 
-    def finish(self, device: torch.device | None) -> TensorDictBase:
-        """The steps on ``device``, with time as the last dimension."""
-        site = self._site
+    def finish(self) -> Batch:
+        """All steps."""
+        site, length = self._site, self._length
         if self._columns is None:
             # As in TorchRL, steps that differ in their keys or shapes stack lazily.
-            device = device or site.device
-            steps = self._steps if device is None else [move_tensordict(step, device) for step in self._steps]
-            return TensorDict.maybe_dense_stack(steps, steps[0].ndim).refine_names(..., "time")
-        axis, columns = len(site.batch_size), joined(*(part.stacked(self._length) for part in self._columns))
-        values = {key: as_tensor(value) for key, value in columns.items()}
-        if device is not None:
-            tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
-            values = {key: value if key in tensors else move_tensordict(value, device) for key, value in values.items()}
-            values.update(move(tensors, device))
-        groups = {path: torch.Size((*size[:axis], self._length, *size[axis:])) for path, size in site.groups.items()}
-        return nest(values, torch.Size((*site.batch_size, self._length)), device, groups, time=axis)
+            steps = self._steps if site.device is None else [move_tensordict(step, site.device) for step in self._steps]
+            return Batch.whole(TensorDict.maybe_dense_stack(steps, steps[0].ndim))
+        axis, columns = len(site.batch_size), joined(self._columns[0].stacked(length), self._columns[1].stacked(length))
+        groups = {path: torch.Size((*size[:axis], length, *size[axis:])) for path, size in site.groups.items()}
+        return Batch(columns, torch.Size((*site.batch_size, length)), groups)
 
 
 def joined(row: Flat, outputs: Flat) -> Flat:
     """A step's root entries with its outputs under ``"next"``."""
-    return {**row, **{("next", *as_path(key)): value for key, value in outputs.items()}}
+    return {**row, **{("next", key) if type(key) is str else ("next", *key): v for key, v in outputs.items()}}
+
+
+def _time_first(column: Array, axis: int) -> Array:
+    return np.moveaxis(column, axis, 0) if axis > 1 else column.swapaxes(0, 1) if axis else column
+
+
+def _time_in_place(column: Array, axis: int) -> Array:
+    return np.moveaxis(column, 0, axis) if axis > 1 else _time_first(column, axis)
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:

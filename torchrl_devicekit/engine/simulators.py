@@ -70,10 +70,13 @@ def over_arrays(env: Any, site: Site) -> Simulator | None:
     def step(inputs: Flat) -> Flat:
         if "_step" in inputs:
             return adapter(env, site).step(inputs)
-        given = {key: require_input(inputs, key) for key in actions}
-        given = {key: value if type(value) is np.ndarray else to_array(value) for key, value in given.items()}
+        for key in actions:
+            if type(inputs.get(key)) is not np.ndarray:
+                inputs = {**inputs, key: to_array(require_input(inputs, key))}
+        if not upstream.default_device_may_be_set():
+            return arrays.step(inputs)
         with site.scope():
-            return arrays.step(given)
+            return arrays.step(inputs)
 
     def reset(inputs: Flat) -> Flat:
         mask = inputs.get("_reset")

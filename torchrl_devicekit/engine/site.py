@@ -31,7 +31,8 @@ Hook = Callable[..., None]
 #: Wraps a hook of a part that has been brought to the host, given the same hook for the part's own device.
 Guard = Callable[[Any, Hook, Callable[["Site"], Hook], "Site"], Hook]
 
-_ARRAY = np.ndarray
+_ARRAY, _from_numpy = np.ndarray, torch.from_numpy
+_NOTHING = contextlib.nullcontext()
 
 
 def as_tensor(value: Any) -> Any:
@@ -65,7 +66,7 @@ class Site:
 
     def scope(self) -> AbstractContextManager[object]:
         """The context for code of the user's: on the host, a default device must not capture its tensors."""
-        return host_default() if self.on_host else contextlib.nullcontext()
+        return host_default() if self.on_host else _NOTHING
 
     def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Any:
         """A new value."""
@@ -114,17 +115,21 @@ class Site:
 
         A tensordict that it returns takes the place of the last.
         """
-        tensors = [{key: as_tensor(value) for key, value in flat.items()} for flat in flats]
-        given = [nest(entries, self.batch_size, self.device, self.groups) for entries in tensors]
+        size, device, groups = self.batch_size, self.device, self.groups
+        tensors = [{k: _from_numpy(v) if type(v) is _ARRAY else v for k, v in flat.items()} for flat in flats]
+        given = [nest(entries, size, device, groups) for entries in tensors]
         with self.scope():
             result = function(*given)
         if result is not None:
             given[-1] = result if type(result) is TensorDict else result.to_tensordict()
         for flat, before, tensordict in zip(flats, tensors, given, strict=True):
-            after = flatten(tensordict, self.groups)
-            after = {key: flat[key] if value is before.get(key) else as_value(value) for key, value in after.items()}
-            flat.clear()
-            flat.update(after)
+            after = flatten(tensordict, groups)
+            if before.keys() != after.keys():
+                for key in before.keys() - after.keys():
+                    del flat[key]
+            for key, value in after.items():
+                if value is not before.get(key):
+                    flat[key] = as_value(value)
 
 
 def _groups(env: EnvBase) -> Groups:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 from torchrl.envs import StepCounter, Transform
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.engine.site import Hook, Site
+from torchrl_devicekit.engine.site import Hook, Site, as_tensor, as_value
 from torchrl_devicekit.flat import Flat
 
 HOOKS = ("inverse", "step", "before_reset", "reset", "after_step_mdp")
@@ -70,6 +71,8 @@ def adapter(transform: Transform, site: Site) -> Stage:
         stage.inverse = partial(site.call, own.inverse)
     if own.step:
         stage.step = partial(site.call, own.step)
+    elif upstream.only_maps_values(transform):
+        stage.step = partial(map_values, transform, site, own.call)
     elif own.call:
         stage.step = lambda inputs, outputs: site.call(own.call, outputs)
     if prepare := own.before_reset:
@@ -81,6 +84,25 @@ def adapter(transform: Transform, site: Site) -> Stage:
     if own.after_step_mdp:
         stage.after_step_mdp = partial(after_step_mdp, site, own.after_step_mdp)
     return stage
+
+
+def map_values(transform: Transform, site: Site, hook: Any, inputs: Flat, outputs: Flat) -> None:
+    """Call a transform that has only a function of one value with its values: it would never see a tensordict."""
+    sources, targets, function = transform.in_keys, transform.out_keys, upstream.value_functions(transform)[0]
+    if len(sources) != len(targets) or not all(key in outputs for key in sources):
+        return site.call(hook, outputs)
+    with site.scope():
+        for source, target in zip(sources, targets, strict=True):
+            value = as_value(result := function(as_tensor(outputs[source])))
+            if (
+                type(value) is np.ndarray
+                and site.on_host
+                and (not site.batch_size or value.shape == outputs[source].shape)
+            ):
+                outputs[target] = value
+            else:  # TensorDict converts such a result, or says what is wrong with it.
+                site.call(lambda tensordict, key=target, new=result: tensordict.set(key, new), outputs)
+    return None
 
 
 def _reset_counter(counter: StepCounter, site: Site, hook: Any, inputs: Flat, outputs: Flat) -> None:

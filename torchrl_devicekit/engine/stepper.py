@@ -89,11 +89,12 @@ class Stepper:
             self._sides.append(_Side(outer if outer.on_host else inner, near, self._sides[0].reads))
         if far[len(near) :]:
             self._sides.append(_Side(outer, far[len(near) :], ()))
+        self._inward = self._sides[::-1]
         #: Where a step's outputs are left.
         self.outlet = self._sides[-1].site
         self._crosses = not (inner.on_host and outer.on_host)
         self._needs = [key for side in self._sides for key in side.needs]
-        self._episodes = Episodes(outer, inner)
+        self._episodes = Episodes(outer, inner, plain=not self.adapted)
         self._reward_shapes = {
             key: spec.shape for key, spec in leaf_specs(env.full_reward_spec).items() if self.adapted
         }
@@ -131,34 +132,33 @@ class Stepper:
 
     def step(self, row: Flat) -> Flat:
         """The entries of ``"next"``. What the policy has written there is taken out of ``row``."""
-        inputs, views = row, []
-        for side in reversed(self._sides):
-            inputs = dict(inputs)
-            if self._crosses:
+        inputs, views, crosses = row, [], self._crosses
+        for side in self._inward:
+            inputs = inputs.copy()
+            if crosses:
                 self._fetch(side, inputs)
             for hook in side.inverses:
                 hook(inputs)
             views.append(inputs)
         for key in self._needs:
-            if not any(key in view for view in views):
+            if key not in inputs and not any(key in view for view in views):
                 require_input(inputs, key)
-        given = [key for key in row if type(key) is tuple and key[0] == "next"]
-        if "_step" in inputs and (outputs := self._skipped(inputs)) is not None:
-            views = []
-        else:
+        given = _under_next(row)
+        outputs = self._skipped(inputs) if "_step" in inputs else None
+        if outputs is None:
             outputs = self._simulator.step(inputs)
-        for side, view in zip(self._sides, reversed(views), strict=False):
-            for key in (
-                [key for key in view if type(key) is tuple and key[0] == "next"] if given or side.adapted else ()
-            ):
-                if side.reads is None or key in side.reads:
-                    outputs.setdefault(as_key(key[1:]), view[key])
-            if side.adapted and view is not inputs:
-                view.update(_added(inputs, view, side.site))
-            if self._crosses and view is not inputs:
-                side.site.fetch(outputs)
-            for hook in side.steps:
-                hook(view, outputs)
+            for side in self._sides:
+                view = views.pop()
+                for key in _under_next(view) if given or side.adapted else ():
+                    if side.reads is None or key in side.reads:
+                        outputs.setdefault(as_key(key[1:]), view[key])
+                if view is not inputs:
+                    if side.adapted and not inputs.keys() <= view.keys():
+                        view.update(_added(inputs, view, side.site))
+                    if crosses:
+                        side.site.fetch(outputs)
+                for hook in side.steps:
+                    hook(view, outputs)
         for key in given:
             outputs.setdefault(as_key(key[1:]), row.pop(key))
         for key, shape in self._reward_shapes.items():
@@ -240,6 +240,10 @@ class Stepper:
         nested = [key for key in stored if type(key) is tuple and key[0] == "next"]
         outputs = {as_key(key[1:]): stored.pop(key) for key in nested}
         return stored, outputs
+
+
+def _under_next(flat: Flat) -> Sequence[Any]:
+    return [key for key in flat if type(key) is tuple and key[0] == "next"] if tuple in map(type, flat) else ()
 
 
 def _added(inner: Flat, outer: Flat, site: Site) -> Flat:

@@ -40,6 +40,9 @@ class DeviceEnv(TransformedEnv):
     @property
     def cast(self) -> DeviceCast:
         """The transform that divides the sides."""
+        known = self.__dict__.get("_stepper")
+        if known is not None and known[0].epoch is known[1]:
+            return known[0]
         for transform in unnested(self.transform):
             if isinstance(transform, DeviceCast) and transform.whole:
                 return transform

@@ -56,7 +56,7 @@ def rollout(stepper: Stepper, policy: Any, start: TensorDictBase | None, steps: 
     site = stepper.site
     position = Position(stepper.reset() if start is None else site.flatten(start))
     act = PolicySteps(policy, site, stepper)
-    return run(stepper, act, position, steps, stop_at_done=stop, continues=False, device=site.device)
+    return run(stepper, act, position, steps, stop_at_done=stop, continues=False).on(site.device)
 
 
 def _delivered(stepper: Stepper, flat: Flat) -> TensorDictBase:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import unravel_key
 from torchrl.data import Composite
@@ -62,7 +63,8 @@ def greedy(module: QValueModule, arithmetic: Arithmetic) -> Made:
         chosen = arithmetic.pick(values, action)
         if one_hot:  # A tie marks all the best, as in TorchRL.
             action = arithmetic.cast(best := values == chosen, torch.int64)
-            chosen = (values * best).sum(-1)[..., None]
+            if not arithmetic.on_host or np.count_nonzero(best) != chosen.size:
+                chosen = (values * best).sum(-1)[..., None]
         return dict(zip(keys, (action, values, chosen), strict=False))
 
     known = one_hot or module.action_space == "categorical"
@@ -118,6 +120,8 @@ def epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
             drawn, action = as_tensor(drawn), as_tensor(action)
             dtype = torch.promote_types(drawn.dtype, action.dtype)
             drawn, action = as_value(drawn.to(dtype)), as_value(action.to(dtype))
+        if arithmetic.on_host and not rows:
+            return {key: drawn if explores else action}
         return {key: xp.where(explores.reshape(rows + (1,) * (len(shape) - len(rows))), drawn, action)}
 
     return [unravel_key(name) for name in module.in_keys], formula
