@@ -1,10 +1,16 @@
-"""One test for each private name of torch, TensorDict and TorchRL that the package reads."""
+"""The private names of torch, TensorDict and TorchRL that the package reads. Those not here fail any step."""
+
+import inspect
+import re
+import threading
 
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential, TensorDictModule
 from torchrl.data import Choice, Unbounded
 from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.modules import SafeModule
 
 from torchrl_devicekit import GymnasiumEnv, upstream
 
@@ -100,3 +106,86 @@ def test_advance_runs_the_hooks_that_a_stock_rollout_runs():
     stored, following = upstream.advance(env, env.rand_step(env.reset()))
     assert "marked" in stored and "marked" in env.rollout(2)
     assert torch.equal(following["observation"], stored["next", "observation"])
+
+
+def test_caches_go_by_the_names_that_we_exchange():
+    env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), transform := Transform())
+    parent, spec, locked = transform.parent, env.action_spec, TensorDict(a=torch.ones(())).lock_()
+    env.done_keys, spec.is_in(spec.rand()), locked.flatten_keys()
+    assert upstream.exchange_caches(transform, upstream.ENV_CACHES, {}) == {"_parent": parent}
+    assert transform.parent is not parent
+    assert upstream.exchange_caches(env, upstream.ENV_CACHES, {})["_cache"]
+    assert upstream.exchange_caches(locked, upstream.DATA_CACHES, {})["_cache"]
+    assert "_encode_memo_dict" in upstream.exchange_caches(spec, upstream.DATA_CACHES, {})
+    assert not any(isinstance(value, dict) and value for value in vars(spec).values())
+
+
+def test_what_vmap_leaves_behind_is_known():
+    kept = []
+    torch.vmap(lambda x: kept.append(x) or x)(whole := torch.ones(2))
+    assert upstream.is_vmapped(kept[0]) and not upstream.is_vmapped(whole)
+
+
+def test_a_thread_s_target():
+    assert upstream.thread_target(threading.Thread(target=print)) is print
+    assert upstream.thread_target(threading.Timer(1, print)) is threading.Timer.run
+
+
+@pytest.mark.parametrize("register", [name for name in dir(torch.nn.Module) if re.match("register_f.*_hook", name)])
+def test_every_kind_of_hook_is_seen(register):
+    module = torch.nn.Identity()
+    assert upstream.only_calls_forward(module)
+    getattr(module, register)(lambda *arguments: None)
+    assert not upstream.only_calls_forward(module)
+    assert sum(len(vars(module)[name]) for name in upstream.MODULE_HOOKS) == 1
+
+
+def test_the_hook_of_safe_is_told_from_others():
+    module = SafeModule(torch.nn.Identity(), ["a"], ["a"], spec=Unbounded(1), safe=True)
+    assert upstream.only_projects(module)
+    module.register_forward_hook(lambda *arguments: None)
+    assert not upstream.only_projects(module)
+
+
+def test_a_transform_has_no_hook_that_we_do_not_know():
+    composed = {name for name in vars(Compose) if re.match("_(step|call|inv|reset|post|pre)", name)}
+    hooks = {"_step", "_call", "_inv_call", "_reset", "_reset_env_preprocess", "_post_step_mdp_hooks"}
+    assert composed - {"_reset_on_native_autoreset", "_inv_drops_key"} == hooks
+    assert not any(upstream.transform_hooks(Transform()))
+    for name in hooks:
+        transform = Transform()
+        before = upstream.hook_choices(transform)
+        setattr(transform, name, print)
+        assert print in upstream.transform_hooks(transform)
+        assert upstream.has_own_hooks(transform) and upstream.hook_choices(transform) != before
+
+
+def test_new_keys_show_among_a_transform_s_attributes():
+    transform = Transform()
+    before = upstream.hook_choices(transform), upstream.attribute_values(transform)
+    transform.in_keys = ["a"]
+    assert upstream.hook_choices(transform) != before[0] and upstream.attribute_values(transform) != before[1]
+    assert upstream.only_maps_values(transform)
+
+
+def test_envs_that_step_their_own_way():
+    env = TransformedEnv(base := GymnasiumEnv("Pendulum-v1"))
+    assert not upstream.steps_its_own_way(env, base) and not upstream.is_compiled(env)
+    assert upstream.is_compiled(env.compile(backend="eager"))
+    assert "_torchrl_native_autoreset" in inspect.getsource(TransformedEnv)
+    base.run_type_checks = True
+    assert upstream.steps_its_own_way(env, base)
+
+
+def test_a_head_s_options_are_seen():
+    def head(**options):
+        return ProbabilisticTensorDictModule(["param"], ["action"], **options)
+
+    assert upstream.draws_plainly(head())
+    assert not any(
+        upstream.draws_plainly(head(**given)) for given in ({"generator": 0}, {"generator": "k"}, {"num_samples": 2})
+    )
+    assert upstream.samples_anew(ProbabilisticTensorDictSequential(TensorDictModule(abs, ["a"], ["param"]), head()))
+    assert not upstream.samples_anew(
+        ProbabilisticTensorDictSequential(TensorDictModule(abs, ["a"], ["action"]), head())
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ def flatten(tensordict: TensorDict, groups: Groups, path: tuple[str, ...] = ()) 
 
 
 def nest(
-    flat: Mapping[Any, Any],
+    flat: dict[Any, Any],
     batch_size: torch.Size,
     device: torch.device | None,
     groups: Groups | None = None,
@@ -52,7 +51,7 @@ def nest(
 ) -> TensorDict:
     """A TensorDict over values that have this batch size and device already. ``time`` is the dimension of that name."""
     if time is None and tuple not in map(type, flat):
-        return upstream.new_tensordict(dict(flat), batch_size, device)
+        return upstream.new_tensordict(flat, batch_size, device)
     entries: dict[str, Any] = {}
     nodes: dict[str, Flat] = {}
     for key, value in flat.items():

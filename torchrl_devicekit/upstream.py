@@ -227,6 +227,11 @@ def attribute_values(part: nn.Module) -> list[Any]:
     return [*vars(part).values(), *part._modules.values()]
 
 
+def buffers(module: nn.Module) -> dict[str, Any]:
+    """A module's own buffers, live."""
+    return module._buffers
+
+
 def value_functions(transform: Transform) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """What a transform does to one value, and its inverse."""
     return transform._apply_transform, transform._inv_apply_transform

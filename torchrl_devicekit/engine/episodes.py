@@ -79,9 +79,8 @@ class Episodes:
                 else None
             )
         flags = self._simulator.nest(self._fetched(following, self._flags))
-        with self._simulator.scope():
-            if not self._site.env.any_done(flags):
-                return None
+        if not self._simulator.run(self._site.env.any_done, flags):
+            return None
         return {key: value for key, value in self._simulator.flatten(flags).items() if key not in self._flags}
 
     def require_running(self, fresh: Flat, masks: Flat) -> None:

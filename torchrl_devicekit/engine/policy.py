@@ -99,8 +99,7 @@ def adapter(module: Any, site: Site) -> Hook:
         site.fetch(row)
         if WHOLE in row:
             row[WHOLE] = row[WHOLE].copy()
-            with site.scope():
-                act(row[WHOLE])
+            site.run(act, row[WHOLE])
         else:
             site.call(act, row)
 

@@ -49,12 +49,10 @@ def adapter(env: EnvBase, site: Site) -> Simulator:
     """Steps any TorchRL env through its own hooks."""
 
     def step(inputs: Flat) -> Flat:
-        with site.scope():
-            return site.flatten(upstream.step_base_env(env, site.nest(inputs)))
+        return site.flatten(site.run(upstream.step_base_env, env, site.nest(inputs)))
 
     def reset(inputs: Flat) -> Flat:
-        with site.scope():
-            return site.flatten(upstream.reset_base_env(env, site.nest(inputs) if inputs else None))
+        return site.flatten(site.run(upstream.reset_base_env, env, site.nest(inputs) if inputs else None))
 
     return Simulator(step, reset)
 
@@ -73,15 +71,11 @@ def over_arrays(env: Any, site: Site) -> Simulator | None:
         for key in actions:
             if type(inputs.get(key)) is not np.ndarray:
                 inputs = {**inputs, key: to_array(require_input(inputs, key))}
-        if not upstream.default_device_may_be_set():
-            return arrays.step(inputs)
-        with site.scope():
-            return arrays.step(inputs)
+        return site.run(arrays.step, inputs)
 
     def reset(inputs: Flat) -> Flat:
         mask = inputs.get("_reset")
-        with site.scope():
-            return arrays.reset(None if mask is None else mask.reshape(rows, -1).any(-1))
+        return site.run(arrays.reset, None if mask is None else mask.reshape(rows, -1).any(-1))
 
     return Simulator(step, reset, actions)
 

@@ -6,10 +6,8 @@ tensor. No part writes into a value that it is given.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Container, Iterable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.devices import host_default, is_host
+from torchrl_devicekit import upstream
+from torchrl_devicekit.devices import HOST, is_host
 from torchrl_devicekit.dtypes import Key, numpy_dtype
 from torchrl_devicekit.flat import Flat, Groups, as_path, flatten, nest
 from torchrl_devicekit.transfer import Mirror, move_tensordict
@@ -32,7 +31,6 @@ Hook = Callable[..., None]
 Guard = Callable[[Any, Hook, Callable[["Site"], Hook], "Site"], Hook]
 
 _ARRAY, _from_numpy = np.ndarray, torch.from_numpy
-_NOTHING = contextlib.nullcontext()
 
 
 def as_tensor(value: Any) -> Any:
@@ -64,9 +62,12 @@ class Site:
         site.device, site.on_host = device, is_host(device)
         return site
 
-    def scope(self) -> AbstractContextManager[object]:
-        """The context for code of the user's: on the host, a default device must not capture its tensors."""
-        return host_default() if self.on_host else _NOTHING
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call code of the user's: on the host, a default device must not capture its tensors."""
+        if self.on_host and upstream.default_device_may_be_set():
+            with HOST:
+                return function(*arguments)
+        return function(*arguments)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Any:
         """A new value."""
@@ -115,21 +116,24 @@ class Site:
 
         A tensordict that it returns takes the place of the last.
         """
-        size, device, groups = self.batch_size, self.device, self.groups
-        tensors = [{k: _from_numpy(v) if type(v) is _ARRAY else v for k, v in flat.items()} for flat in flats]
-        given = [nest(entries, size, device, groups) for entries in tensors]
-        with self.scope():
-            result = function(*given)
+        given, tensors = [], []
+        for flat in flats:
+            entries = flat.copy()
+            for key, value in flat.items():
+                if type(value) is _ARRAY:
+                    entries[key] = _from_numpy(value)
+            tensors.append(entries)
+            given.append(nest(entries, self.batch_size, self.device, self.groups))
+        result = self.run(function, *given)
         if result is not None:
             given[-1] = result if type(result) is TensorDict else result.to_tensordict()
-        for flat, before, tensordict in zip(flats, tensors, given, strict=True):
-            after = flatten(tensordict, groups)
-            if before.keys() != after.keys():
-                for key in before.keys() - after.keys():
-                    del flat[key]
+        for flat in reversed(flats):
+            before, after = tensors.pop(), flatten(given.pop(), self.groups)
             for key, value in after.items():
-                if value is not before.get(key):
+                if value is not before.pop(key, None):
                     flat[key] = as_value(value)
+            for key in before:
+                del flat[key]
 
 
 def _groups(env: EnvBase) -> Groups:

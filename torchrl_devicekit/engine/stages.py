@@ -89,19 +89,15 @@ def adapter(transform: Transform, site: Site) -> Stage:
 def map_values(transform: Transform, site: Site, hook: Any, inputs: Flat, outputs: Flat) -> None:
     """Call a transform that has only a function of one value with its values: it would never see a tensordict."""
     sources, targets, function = transform.in_keys, transform.out_keys, upstream.value_functions(transform)[0]
-    if len(sources) != len(targets) or not all(key in outputs for key in sources):
+    if len(sources) != len(targets) or not all(map(outputs.__contains__, sources)):
         return site.call(hook, outputs)
-    with site.scope():
-        for source, target in zip(sources, targets, strict=True):
-            value = as_value(result := function(as_tensor(outputs[source])))
-            if (
-                type(value) is np.ndarray
-                and site.on_host
-                and (not site.batch_size or value.shape == outputs[source].shape)
-            ):
-                outputs[target] = value
-            else:  # TensorDict converts such a result, or says what is wrong with it.
-                site.call(lambda tensordict, key=target, new=result: tensordict.set(key, new), outputs)
+    for source, target in zip(sources, targets, strict=False):
+        given = outputs[source]
+        value = as_value(result := site.run(function, as_tensor(given)))
+        if type(value) is np.ndarray and site.on_host and (not site.batch_size or value.shape == given.shape):
+            outputs[target] = value
+        else:  # TensorDict converts such a result, or says what is wrong with it.
+            site.call(lambda tensordict, key=target, new=result: tensordict.set(key, new), outputs)
     return None
 
 

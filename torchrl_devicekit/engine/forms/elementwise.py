@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torchrl.envs import ClipTransform, ObservationNorm, RewardClipping, RewardScaling, SignTransform, Transform
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import FLOAT32, Array, Key
+from torchrl_devicekit.dtypes import FLOAT32, FLOAT64, Array, Key
 from torchrl_devicekit.engine.site import Site, as_tensor, as_value
 from torchrl_devicekit.engine.stages import Stage, stage_form
 from torchrl_devicekit.flat import Flat
@@ -41,9 +42,11 @@ def elementwise(transform: Transform, site: Site) -> Stage | None:
     """Only for keys that the specs have: TorchRL's own code deals with the rest."""
     parent, (forward, backward) = transform.parent, upstream.value_functions(transform)
     known = {*leaf_specs(parent.full_observation_spec, parent.full_reward_spec, parent.full_done_spec)}
-    if not known.union(transform.out_keys).issuperset(transform.in_keys):
+    if len(transform.in_keys) != len(transform.out_keys) or not known.union(transform.out_keys).issuperset(
+        transform.in_keys
+    ):
         return None
-    forward = partial(_on_arrays, transform, _FORMULAS[type(transform)], forward)
+    forward = _on_arrays(transform, forward)
     stage = Stage(reads=transform.out_keys_inv)
     if transform.in_keys_inv:
         inverse = partial(_in_torch, backward)
@@ -55,15 +58,28 @@ def elementwise(transform: Transform, site: Site) -> Stage | None:
     return stage
 
 
-def _on_arrays(transform: Transform, formula: Any, own: Callable[[Any], Any], value: Any) -> Any:
+def _on_arrays(transform: Transform, own: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The transform's ``own`` code takes whatever NumPy would give another dtype."""
-    if type(value) is np.ndarray and value.ndim and value.dtype.kind == "f":
-        buffers = [as_value(getattr(transform, name)) for name in formula[1]]
-        if all(b is None or (type(b) is np.ndarray and b.dtype in (FLOAT32, value.dtype)) for b in buffers):
-            result = formula[0](transform, value, *buffers)
-            if result.dtype == value.dtype and result is not value:
-                return result
-    return _in_torch(own, value)
+    (formula, names), buffers = _FORMULAS[type(transform)], upstream.buffers(transform)
+    if any(name not in buffers and getattr(transform, name) is not None for name in names):
+        return partial(_in_torch, own)
+    marks: list[Any] = [...]
+    arrays: list[Any] | None = None
+
+    def apply(value: Any) -> Any:
+        nonlocal marks, arrays
+        if type(value) is not np.ndarray or not value.ndim or value.dtype not in (FLOAT32, FLOAT64):
+            return _in_torch(own, value)
+        # A view follows a change in place, but not a new tensor or new memory.
+        now = [(id(b), b.data_ptr()) if type(b) is torch.Tensor else id(b) for b in map(buffers.get, names)]
+        if now != marks:
+            marks, arrays = now, [as_value(buffers.get(name)) for name in names]
+            if not all(array is None or (type(array) is np.ndarray and array.dtype.kind == "f") for array in arrays):
+                arrays = None
+        result = None if arrays is None else formula(transform, value, *arrays)
+        return _in_torch(own, value) if result is None or result is value or result.dtype != value.dtype else result
+
+    return apply
 
 
 def _in_torch(function: Callable[[Any], Any], value: Any) -> Any:
@@ -79,7 +95,7 @@ def _apply(
     inputs: Flat | None,
     flat: Flat,
 ) -> None:
-    for source, target in zip(sources, targets, strict=True):
+    for source, target in zip(sources, targets, strict=False):
         if source in flat:
             flat[target] = function(flat[source])
         elif not tolerant and not transform.missing_tolerance:

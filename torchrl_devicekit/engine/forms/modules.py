@@ -65,8 +65,7 @@ def plain_module(module: TensorDictModule, site: Site) -> list[Step] | None:
         inputs = [value for key in in_keys if type(value := row.get(key)) in (np.ndarray, torch.Tensor)]
         if len(inputs) < len(in_keys):
             return adapter(module, site)(row)
-        with site.scope():
-            result = function(*inputs)
+        result = site.run(function, *inputs)
         outputs = result if type(result) is tuple else (result,)
         for value in outputs:
             if type(value) is np.ndarray:

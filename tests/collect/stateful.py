@@ -1,0 +1,103 @@
+"""Policies that keep state in each way that people do, and ways to tell true data from false."""
+
+import collections
+
+import numpy as np
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.modules import MultiAgentMLP, NoisyLinear
+
+import torchrl_devicekit as dk
+
+
+def pendulum(device="auto", **options):
+    return dk.make_env("Pendulum-v1", device=device, seed=0, **options)
+
+
+def linear(device="cpu"):
+    torch.manual_seed(0)
+    return TensorDictModule(nn.Sequential(nn.Linear(3, 1), nn.Tanh()), ["observation"], ["action"]).to(device)
+
+
+class Extra(nn.Module):
+    """A network that also writes one number, which `draw` gives."""
+
+    def __init__(self, state, draw):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.state, self.draw = nn.Linear(3, 1), state, draw
+
+    def forward(self, x):
+        return self.net(x).tanh(), torch.as_tensor(self.draw(self, x)).float().reshape(1).to(x.device)
+
+    def on(self, device):
+        return TensorDictModule(self, ["observation"], ["action", "extra"]).to(device)
+
+
+def count_in_dict(net, x):
+    net.state["calls"] += 1
+    return net.state["calls"]
+
+
+def count_in_attribute(net, x):
+    net.state += 1
+    return net.state
+
+
+def remember_in_tuple(net, x):
+    net.state = (x[:1] * 0 + 1 + (0 if net.state is None else net.state[0]), x)
+    return net.state[0]
+
+
+def remember_in_list(net, x):
+    net.state.append(x)
+    return torch.stack(net.state).sum()
+
+
+def learn_online(net, x):
+    net.state = net.state or torch.optim.Adam(net.net.parameters(), 0.1, foreach=False)
+    with torch.enable_grad():
+        net.state.zero_grad()
+        (loss := net.net(x).square().sum()).backward()
+    net.state.step()
+    return loss.detach()
+
+
+STATES = {
+    "numpy generator": lambda: Extra(np.random.default_rng(0), lambda net, x: net.state.normal()),
+    "torch generator": lambda: Extra(torch.Generator().manual_seed(0), lambda n, x: torch.rand(1, generator=n.state)),
+    "dict": lambda: Extra({"calls": 0}, count_in_dict),
+    "attribute": lambda: Extra(0, count_in_attribute),
+    "deque": lambda: Extra(collections.deque(), lambda net, x: net.state.append(1) or len(net.state)),
+    "tuple": lambda: Extra(None, remember_in_tuple),
+    "list": lambda: Extra([], remember_in_list),
+    "frozen parameter": lambda: Extra(nn.Parameter(torch.zeros(1), False), lambda net, x: net.state.add_(1).clone()),
+    "optimiser": lambda: Extra(None, learn_online),
+}
+
+
+def agents(share):
+    network = MultiAgentMLP(1, 1, 3, centralized=False, share_params=share, norm_class=None)
+    network.register_forward_hook(lambda *arguments: None)  # So that TorchRL's own forward runs.
+    return nn.Sequential(nn.Unflatten(-1, (3, 1)), network, nn.Flatten(-2), nn.Linear(3, 1))
+
+
+NETWORKS = {
+    "weight_norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 1)),
+    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))),
+    "noisy": lambda: NoisyLinear(3, 1, use_exploration_type=False),
+    "agents": lambda: agents(False),
+    "agents, shared": lambda: agents(True),
+}
+
+
+def column(batches, key, count=3):
+    return torch.cat([next(batches)[key].cpu().clone() for _ in range(count)])
+
+
+def false_rows(batch):
+    """The rows of a Pendulum-v1 batch that break the pendulum's own law."""
+    before, after = batch["observation"].cpu(), batch["next", "observation"].cpu()
+    angle = torch.atan2(before[:, 1], before[:, 0]) + 0.05 * after[:, 2]
+    return ((angle.cos() - after[:, 0]).abs() + (angle.sin() - after[:, 1]).abs() > 1e-3).nonzero().flatten().tolist()
