@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -153,6 +154,30 @@ def test_a_learner_in_another_thread_never_sees_anything_move(mps, builder_colle
         other = pool.submit(there)
         here(), other.result()
     assert seen == {mps.device}
+
+
+@pytest.mark.parametrize("place", ["wrapper", "function"])
+def test_a_host_side_that_uses_the_policy_on_the_device_finds_it_there(mps, place):
+    class Rival(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return reward + self.network(torch.ones(3, device="mps")).item()
+
+    def scenario(kind):
+        network = (policy := linear("mps")).module
+        if place == "wrapper":
+            env = dk.make_env(Rival(gymnasium.make("Pendulum-v1")), seed=0)
+            env.gym_env.network = network
+        else:
+            env = pendulum(
+                transforms=[
+                    lambda data: data.set(
+                        "observation", data["observation"] + network(torch.ones(3, device="mps")).cpu()
+                    )
+                ]
+            )
+        return column(iter(kind(env, policy, frames_per_batch=10)), ("next", "reward"))
+
+    agrees_with_stock(scenario)
 
 
 class Breaks(nn.Module):

@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase, Transform
 from torchrl_devicekit.collect import chain
 from torchrl_devicekit.collect.choice import Choice, device_of
 from torchrl_devicekit.collect.loan import Loan
-from torchrl_devicekit.collect.replica import Replica, others_may_look
+from torchrl_devicekit.collect.replica import Replica, host_side_may_look, others_may_look
 from torchrl_devicekit.devices import HOST, is_host
 from torchrl_devicekit.engine import Batch, PolicySteps, Position, Site, Stepper, StockStepper, run
 from torchrl_devicekit.engine.site import WHOLE, Hook
@@ -108,7 +108,7 @@ class Acting:
                 )
         if not lends_policy:
             skipped.add(id(policy))
-        if others_may_look(self._builder):
+        if others_may_look(self._builder) or (core is not None and host_side_may_look(core.base_env, before)):
             with self._lock:
                 stand_in = stack.enter_context(self._replica.of(roots, skipped))
             env, policy, roots = stand_in(env), stand_in(policy), list(map(stand_in, roots))

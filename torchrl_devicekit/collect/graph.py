@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
+import gymnasium
 import torch
 from tensordict import TensorDictBase
 from torch import nn
@@ -73,7 +74,7 @@ def is_node(value: Any, libraries: Container[str] = ("torch", "tensordict", "tor
     """Whether ``value`` has :func:`slots` that are part of the graph."""
     if isinstance(value, (dict, list, deque, types.CellType, *_NAMESPACES)):
         return True
-    if isinstance(value, (type, torch.Tensor, types.ModuleType, EnvBase, BaseCollector, ReplayBuffer)):
+    if isinstance(value, (type, torch.Tensor, types.ModuleType, EnvBase, gymnasium.Env, BaseCollector, ReplayBuffer)):
         return False
     if isinstance(value, nn.Module):
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import threading
 import types
 import weakref
@@ -11,13 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium
 import torch
+from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.collect import graph
 from torchrl_devicekit.collect.loan import device_leaves
+from torchrl_devicekit.gym import GymnasiumEnv
 
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+# A simulator may be made of very many objects; a network that it uses is among the first that it refers to.
+_MOST_NODES = 300
 
 
 def others_may_look(builder: threading.Thread) -> bool:
@@ -25,6 +31,21 @@ def others_may_look(builder: threading.Thread) -> bool:
     current = threading.current_thread()
     others = [thread for thread in threading.enumerate() if thread is not current]
     return current is not builder or any(thread is threading.main_thread() or _is_user_s(thread) for thread in others)
+
+
+def host_side_may_look(base: EnvBase, transforms: Sequence[Transform]) -> bool:
+    """Whether the user's simulator or host-side transforms use the device, as a rival that plays by the policy does."""
+    parts, simulator = [base, *transforms], base.gym_env if isinstance(base, GymnasiumEnv) else None
+    simulator = simulator[0] if isinstance(simulator, list) else simulator
+    while isinstance(simulator, gymnasium.Env):
+        parts.append(simulator)
+        simulator = vars(simulator).get("env")
+    own = [part for part in parts if not graph.is_installed(type(part).__module__)]
+    roots = [value for part in own for value in vars(type(part)).values() if _is_function(value)]
+    roots += [graph.slots(part) for part in own]
+    roots += [value for part in parts for value in vars(part).values() if _is_function(value)]
+    nearest = itertools.islice(graph.walk(roots), _MOST_NODES)
+    return any(device_leaves(*slot) for _, content in nearest for slot in content.items())
 
 
 def _is_user_s(thread: threading.Thread) -> bool:

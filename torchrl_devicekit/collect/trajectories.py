@@ -14,7 +14,7 @@ from torchrl_devicekit.dtypes import Array, to_array
 def ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:
     """Where any of an env's done ``flags`` is set, an agent's too: there the stock collector starts a trajectory."""
     arrays = [flag if type(flag) is np.ndarray else to_array(flag) for flag in flags]
-    marked = [array.reshape(*shape, -1).any(-1) for array in arrays if np.count_nonzero(array)]
+    marked: list[Any] = [array.reshape(*shape, -1).any(-1) for array in arrays if np.count_nonzero(array)]
     return functools.reduce(np.logical_or, marked) if marked else np.zeros(shape, bool)
 
 
