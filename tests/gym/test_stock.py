@@ -6,12 +6,22 @@ import pytest
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
+from torchrl import envs
 from torchrl.data import Unbounded, tensor_specs
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv, default_info_dict_reader
 
+import torchrl_devicekit as dk
 from tests import zoo
+from tests.runs import Unknown, assert_same, collect, counting_policy, general, roll
+from torchrl_devicekit.engine.simulators import simulator_for
+from torchrl_devicekit.engine.site import Site
 from torchrl_devicekit.gym import upstream
-from torchrl_devicekit.gym.stock import direct_simulator
+
+
+def direct_simulator(env):
+    """The engine's simulator for ``env``, over arrays, unless it is the adapter."""
+    simulator = simulator_for(env, Site(env, env.device or torch.device("cpu")))
+    return None if simulator.reads is None else simulator
 
 
 class Lenient(zoo.ZooEnv):
@@ -54,7 +64,7 @@ def assert_steps_as_stock(make, change=lambda env: None, steps=14):
     for env in (stock, ours):
         change(env)
         env.set_seed(3)
-    pairs = [(simulator.reset(None), arrays(stock.reset()), ...)]
+    pairs = [(simulator.reset({}), arrays(stock.reset()), ...)]
     for _ in range(steps):
         action = stock.full_action_spec.rand()
         given = arrays(action)
@@ -64,7 +74,7 @@ def assert_steps_as_stock(make, change=lambda env: None, steps=14):
         if (done := stepped["done"]).any():
             request = TensorDict({"_reset": torch.from_numpy(done)}, stock.batch_size)
             rows = done[:, 0] if stock.batch_size else ...
-            pairs.append((simulator.reset(done.reshape(-1)), arrays(stock.reset(request).exclude("_reset")), rows))
+            pairs.append((simulator.reset({"_reset": done}), arrays(stock.reset(request).exclude("_reset")), rows))
     for pair in pairs:
         assert_equal(*pair)
     return stock, ours
@@ -119,7 +129,7 @@ def test_a_vector_reward_is_summed_over_skipped_frames():
 
 def test_a_reused_buffer_is_copied():
     simulator = direct_simulator(GymWrapper(zoo.ReusedBuffer()))
-    first = simulator.reset()["observation"]
+    first = simulator.reset({})["observation"]
     kept = first.copy()
     simulator.step({"action": np.zeros(2, np.float32)})
     np.testing.assert_array_equal(first, kept)
@@ -135,9 +145,8 @@ def double_the_reward(info, tensordict):
         lambda env: setattr(env, "wrapper_frame_skip", 3),
         lambda env: env.set_info_dict_reader(reader()),
         lambda env: env.set_info_dict_reader(double_the_reward),
-        lambda env: setattr(env, "_env", gymnasium.wrappers.TimeLimit(upstream.wrapped_env(env), 2)),
     ],
-    ids=["frame_skip", "info_reader", "function", "env"],
+    ids=["frame_skip", "info_reader", "function"],
 )
 def test_a_later_change_to_the_stock_env_is_followed(change):
     assert_steps_as_stock(lambda: GymWrapper(Lenient()), change)
@@ -145,7 +154,7 @@ def test_a_later_change_to_the_stock_env_is_followed(change):
 
 def test_an_info_entry_comes_in_its_spec_s_dtype():
     env = GymWrapper(Lenient()).set_info_dict_reader(default_info_dict_reader(["where"], [Unbounded((2,))]))
-    assert direct_simulator(env).reset()["where"].dtype == np.float32
+    assert direct_simulator(env).reset({})["where"].dtype == np.float32
 
 
 @pytest.mark.parametrize("name", ["float64", "discrete", "nested"])
@@ -156,16 +165,59 @@ def test_a_serial_env_gives_the_stock_data(name):
     assert_steps_as_stock(lambda: SerialEnv(3, member))
 
 
-def test_a_partial_reset_keeps_the_other_rows_and_a_closed_serial_env_starts_anew():
-    env = SerialEnv(2, lambda: GymWrapper(Lenient()))
-    simulator, action = direct_simulator(env), {"action": np.zeros((2, 2), np.float32)}
-    simulator.reset(None)
-    stepped = simulator.step(action)["observation"]
-    assert (simulator.reset(np.array([True, False]))["observation"] == stepped).all(-1).tolist() == [False, True]
-    assert [member.t for member in upstream.members(env)] == [0, 1]
-    env.close()
-    simulator.reset(None), simulator.step(action)
-    assert [len(member.actions) for member in upstream.members(env)] == [1, 1]
+def stock_chain(base, *more):
+    chain = [envs.InitTracker(), StepCounter(6), envs.RewardSum(), *more, envs.DoubleToFloat()]
+    return TransformedEnv(base, envs.Compose(*chain))
+
+
+def member(*more):
+    return stock_chain(GymWrapper(Lenient(*SPACES["float64"])).set_info_dict_reader(reader()), *more)
+
+
+PORTED = {
+    "one": member,
+    "under_a_batch": lambda: stock_chain(SerialEnv(3, lambda: GymWrapper(Lenient(*SPACES["float64"])))),
+    "within_a_batch": lambda: SerialEnv(3, member),
+    "with_memory": lambda: SerialEnv(2, lambda: member(envs.CatFrames(2, -1, ["observation"]))),
+    "with_an_unknown": lambda: SerialEnv(2, lambda: member(Unknown())),
+}
+
+
+@pytest.mark.parametrize("name", PORTED)
+def test_a_ported_env_gives_the_stock_data_without_the_wrapper_s_step(name, accelerator, monkeypatch):
+    stock = PORTED[name]()
+    stock.set_seed(2)
+    expected = roll(stock, counting_policy(stock)).apply(lambda v: v.float() if v.is_floating_point() else v)
+    env = dk.make_env(PORTED[name](), device=accelerator, seed=2)
+    monkeypatch.setattr(GymWrapper, "_step", None)
+    assert_same(roll(env, counting_policy(env)), expected)
+
+
+@pytest.mark.parametrize("name", ["one", "within_a_batch"])
+def test_the_stock_collector_sees_no_difference(name):
+    ours, theirs = (path(dk.make_env(PORTED[name](), device="cpu", seed=2)) for path in (lambda env: env, general))
+    assert_same(*(collect(env, counting_policy(env)) for env in (ours, theirs)))
+
+
+def test_the_base_env_stays_the_user_s_and_what_is_done_to_it_is_followed():
+    base = GymWrapper(Lenient())
+    env = dk.make_env(base, device="cpu", seed=0)
+    assert env.base_env is base and env.lean and len(env.rollout(9)) > 2
+    base._env = gymnasium.wrappers.TimeLimit(upstream.wrapped_env(base), 2)
+    assert len(env.rollout(9)) == 2 and env.lean
+    base.read_reward = lambda reward: torch.tensor([7.0])
+    assert env.rollout(1)["next", "reward"].item() == 7
+
+
+def test_a_member_s_new_setting_is_followed_and_a_closed_serial_env_starts_anew():
+    base = SerialEnv(2, member)
+    env = dk.make_env(base, device="cpu", seed=0)
+    env.rollout(2)
+    upstream.members(base)[1].transform[1].max_steps = 1
+    assert env.rollout(3)["next", "truncated"].flatten().tolist() == [False, True]
+    base.close()
+    env.rollout(3)
+    assert [len(each.base_env.unwrapped.actions) for each in upstream.members(base)] == [3, 3]
 
 
 class Subclass(GymWrapper):
@@ -185,7 +237,7 @@ UNCERTAIN = {
     "tuple": lambda: GymWrapper(Lenient(spaces.Tuple([zoo.box(), zoo.box()]))),
     "tensor_actions": lambda: GymWrapper(Lenient(), convert_actions_to_numpy=False),
     "vector": lambda: GymWrapper(gymnasium.vector.SyncVectorEnv([Lenient] * 2, autoreset_mode="Disabled")),
-    "serial_of_transformed": lambda: SerialEnv(2, UNCERTAIN["transformed"]),
+    "serial_of_subclasses": lambda: SerialEnv(2, UNCERTAIN["subclass"]),
     "serial_of_serial": lambda: SerialEnv(2, lambda: SerialEnv(2, lambda: GymWrapper(Lenient()))),
     "serial_of_unlike": lambda: SerialEnv(2, [lambda n=n: GymWrapper(Lenient(zoo.box(shape=(n,)))) for n in (2, 3)]),
     "serial_patched": lambda: patched(SerialEnv(2, lambda: GymWrapper(Lenient())), "_step"),
@@ -216,3 +268,14 @@ def test_the_stock_switches_are_where_they_were(monkeypatch):
         assert upstream.steps_as_stock(env)
     monkeypatch.setattr(tensor_specs, "_CHECK_SPEC_ENCODE", True)
     assert not upstream.steps_as_stock(env)
+
+
+def test_the_stock_double_to_float_is_lean_and_rounds_as_torch_does():
+    def make():
+        renamed = envs.DoubleToFloat(["observation"], ["single"], ["action"], ["move"])
+        return dk.make_env(TransformedEnv(GymWrapper(Lenient(*SPACES["float64"])), renamed), device="cpu", seed=0)
+
+    ours, theirs = make(), general(make())
+    assert ours.lean
+    assert_same(*(roll(env, counting_policy(env)) for env in (ours, theirs)))
+    assert ours.base_env.unwrapped.actions == theirs.base_env.unwrapped.actions

@@ -27,6 +27,8 @@ class Simulator:
     reset: Callable[[Flat], Flat]
     #: The keys that a step looks at; ``None`` for the adapter, which is handed all.
     reads: Sequence[Key] | None = None
+    #: Whether what it was built from is still as it was.
+    is_current: Callable[[], bool] = lambda: True
 
 
 Form = Callable[[Any, Site], Simulator | None]
@@ -57,9 +59,9 @@ def adapter(env: EnvBase, site: Site) -> Simulator:
     return Simulator(step, reset)
 
 
-def over_arrays(env: Any, site: Site) -> Simulator | None:
+def over_arrays(env: Any, site: Site, arrays: Any = None) -> Simulator | None:
     """The form of an env whose ``arrays`` has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
-    arrays, actions, rows = env.arrays, list(env.action_keys), site.batch_size.numel()
+    arrays, actions, rows = arrays or env.arrays, list(env.action_keys), site.batch_size.numel()
     if any(
         isinstance(spec, NonTensor) for spec in leaf_specs(env.full_observation_spec, env.full_action_spec).values()
     ):

@@ -92,6 +92,8 @@ class Stepper:
         self._inward = self._sides[::-1]
         #: Where a step's outputs are left.
         self.outlet = self._sides[-1].site
+        #: The inputs that a step looks at, if it all runs at one site; ``None`` for all.
+        self.reads = self._sides[-1].reads
         self._crosses = not (inner.on_host and outer.on_host)
         self._needs = [key for side in self._sides for key in side.needs]
         self._episodes = Episodes(outer, inner, plain=not self.adapted)
@@ -118,7 +120,7 @@ class Stepper:
             now = read(part)
             if len(now) != len(settings) or not all(map(operator.is_, now, settings)):
                 return False
-        return True
+        return self._simulator.is_current()
 
     def admit(self, row: Flat) -> Flat:
         """The inputs of a run's first step, where those of its later steps will be."""

@@ -1,6 +1,6 @@
-"""Steps the Gymnasium env under a stock ``GymEnv``, ``GymWrapper`` or ``SerialEnv``, with the data that it gives.
+"""Steps the Gymnasium env under a stock ``GymEnv`` or ``GymWrapper``, with the data that it gives.
 
-The stock env stays in charge of all else. Its frame skip, its info readers and the env itself are read at each step.
+The stock env stays in charge of all else. Its frame skip and its info readers are read at each step.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from torchrl.data import Categorical, Composite, MultiOneHot, NonTensor, OneHot, TensorSpec
-from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv
+from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from torchrl_devicekit.devices import HOST, is_host
 from torchrl_devicekit.dtypes import Array, Arrays, Key, numpy_dtype, to_array
@@ -28,48 +28,37 @@ _PLAIN_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 _NUMBERS = (np.ndarray, np.generic, float, int)
 
 
-def direct_simulator(env: EnvBase) -> StockEnv | StockBatch | None:
-    """A simulator that gives what ``env``'s own ``step`` and ``reset`` would, or ``None`` where that is not certain.
+class StockEnv:
+    """For an env that :func:`can_step_directly` takes.
 
-    >>> simulator = direct_simulator(GymEnv("CartPole-v1"))
-    >>> simulator.reset()["observation"].shape, simulator.step({"action": np.array([0, 1])})["reward"]
+    >>> arrays = StockEnv(GymEnv("CartPole-v1"))
+    >>> arrays.reset()["observation"].shape, arrays.step({"action": np.array([0, 1])})["reward"]
     ((4,), array([1.], dtype=float32))
     """
-    if type(env) is not SerialEnv:
-        return StockEnv(env) if _is_plain(env) else None
-    if len(env.batch_size) != 1 or not _is_on_host(env) or not upstream.only_steps_its_members(env):
-        return None
-    members, expected = upstream.members(env), _entries(env, 1)
-    alike = expected is not None and all(_is_plain(member) and _entries(member) == expected for member in members)
-    return StockBatch(env) if alike else None
-
-
-class StockEnv:
-    """One ``GymEnv`` or ``GymWrapper``."""
-
-    batch: tuple[int, ...] = ()
 
     def __init__(self, env: GymWrapper) -> None:
-        self.env = env
-        #: The keys that a step reads.
-        self.action_keys: list[Key] = list(env.action_keys)
+        self.env, self._inner = env, upstream.wrapped_env(env)
         self._decode = _decoder(env)
         self._reward = _encoder(env.reward_spec)
         self._no_reward = to_array(env.reward_spec.zero())
         self._observations = [(path, key, _encoder(env.observation_spec[key])) for path, key in _observed(env)]
         self._info_leaves: dict[Key, Leaf | None] = {}
 
+    def is_current(self) -> bool:
+        """Whether the wrapper still has the same env, and the stock methods."""
+        return upstream.wrapped_env(self.env) is self._inner and upstream.steps_as_stock(self.env)
+
     def reset(self, mask: Array | None = None) -> Arrays:
         """The first entries of an episode."""
-        observation, info = upstream.wrapped_env(self.env).reset()
+        observation, info = self._inner.reset()
         result = self._with_info(self._observe(observation), info)
         return {name: np.zeros(1, bool) for name in FLAGS} | result
 
     def step(self, inputs: Mapping[Key, Array]) -> Arrays:
         """The entries of ``"next"``."""
-        simulator, action, total = upstream.wrapped_env(self.env), self._decode(inputs), 0
+        action, total = self._decode(inputs), 0
         for _ in range(self.env.wrapper_frame_skip):
-            observation, reward, terminated, truncated, info = simulator.step(action)
+            observation, reward, terminated, truncated, info = self._inner.step(action)
             if reward is not None:
                 total = total + reward
             if terminated or truncated:
@@ -99,7 +88,7 @@ class StockEnv:
         for reader in readers:
             read = reader(info, tensordict)
             tensordict = tensordict if read is None else read
-        for key, value in flatten(tensordict).items():
+        for key, value in flatten(tensordict, {}).items():
             if value is not own.get(key):
                 # Readers hand on the env's own memory, in whatever dtype it has.
                 leaf = self._info_leaf(key)
@@ -115,50 +104,14 @@ class StockEnv:
         return self._info_leaves[key]
 
 
-class StockBatch:
-    """A ``SerialEnv`` of them."""
-
-    def __init__(self, env: SerialEnv) -> None:
-        self.env, self.batch = env, tuple(env.batch_size)
-        #: The keys that a step reads.
-        self.action_keys: list[Key] = list(env.action_keys)
-        blank = flatten(env.observation_spec.zero().update(env.full_done_spec.zero()))
-        self._reset_keys = list(blank)
-        self._step_keys = [*blank, "reward"]
-        self._latest = [{key: to_array(rows[0]) for key, rows in blank.items()}] * self.batch[0]
-        self._envs: list[EnvBase] = []
-        self._simulators: list[StockEnv] = []
-
-    def reset(self, mask: Array | None = None) -> Arrays:
-        """Reset the envs that ``mask`` marks, or all. The others keep their latest observations in the result."""
-        for index, member in enumerate(self._members()):
-            if mask is None or mask[index]:
-                self._latest[index] = member.reset()
-        result = self._stacked(self._reset_keys)
-        return result | {name: np.zeros_like(result[name]) for name in FLAGS}
-
-    def step(self, inputs: Mapping[Key, Array]) -> Arrays:
-        """The entries of ``"next"``."""
-        for index, member in enumerate(self._members()):
-            self._latest[index] = member.step({key: inputs[key][index, ...] for key in self.action_keys})
-        return self._stacked(self._step_keys)
-
-    def _members(self) -> list[StockEnv]:
-        if (envs := upstream.members(self.env)) is not self._envs:
-            self._envs, self._simulators = envs, [StockEnv(env) for env in envs]
-        return self._simulators
-
-    def _stacked(self, keys: list[Key]) -> Arrays:
-        return {key: np.array([row[key] for row in self._latest]) for key in keys}
-
-
-def _is_plain(env: EnvBase) -> bool:
-    if type(env) not in (GymEnv, GymWrapper) or env.batch_size or not _is_on_host(env):
+def can_step_directly(env: EnvBase) -> bool:
+    """Whether :class:`StockEnv` is certain to give what the env's own ``step`` and ``reset`` would."""
+    if type(env) not in (GymEnv, GymWrapper) or env.batch_size or not is_host(env.device):
         return False
     inner = upstream.wrapped_env(env)
     if not isinstance(inner, gymnasium.Env) or isinstance(inner.unwrapped, VectorEnv):
         return False
-    entries = _entries(env)
+    entries = array_entries(env)
     return (
         entries is not None
         and upstream.steps_as_stock(env)
@@ -170,17 +123,13 @@ def _is_plain(env: EnvBase) -> bool:
     )
 
 
-def _is_on_host(env: EnvBase) -> bool:
-    return env.device is None or is_host(env.device)
-
-
 def _is_plain_space(space: Space) -> bool:
     if isinstance(space, spaces.Dict):
         return all(isinstance(name, str) and _is_plain_space(part) for name, part in space.spaces.items())
     return isinstance(space, _PLAIN_SPACES)
 
 
-def _entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple[int, ...], torch.dtype]] | None:
+def array_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple[int, ...], torch.dtype]] | None:
     """The shape and dtype of each key of one env, or ``None`` unless an array can hold each."""
     entries = {}
     for group in (env.observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec):
@@ -211,7 +160,7 @@ def _paths(space: Space) -> Iterator[tuple[str, ...]]:
 
 def _encoder(spec: TensorSpec) -> Callable[[Any], Array]:
     """``spec.encode`` into a new array. Like it, and unlike ``GymnasiumEnv``, it casts without a check."""
-    shape, dtype = tuple(spec.shape), numpy_dtype(spec.dtype)
+    shape, dtype, least = tuple(spec.shape), numpy_dtype(spec.dtype), min(1, len(spec.shape))
 
     def stock(value: Any) -> Array:
         return to_array(spec.encode(value, ignore_device=True)).astype(dtype).reshape(shape)
@@ -219,7 +168,7 @@ def _encoder(spec: TensorSpec) -> Callable[[Any], Array]:
     def cast(value: Any) -> Array:
         if not isinstance(value, _NUMBERS):
             return stock(value)
-        array = np.array(value, dtype, order="C")
+        array = np.array(value, dtype, order="C", ndmin=least)
         return array if array.shape == shape else array.reshape(shape)
 
     def one_hot(value: Any) -> Array:

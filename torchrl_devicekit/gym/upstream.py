@@ -21,9 +21,9 @@ def wrapped_env(env: GymWrapper) -> Any:
 
 def steps_as_stock(env: GymWrapper) -> bool:
     """Whether ``env`` has no method of its own on the way, hands over arrays, and checks nothing more than usual."""
-    stock = [getattr(env, name) for name in _ENCODERS]
+    own = vars(env)
     return (
-        all(vars(env)[name] in stock for name in _HOOKS if name in vars(env))
+        all(own[name] in [getattr(env, encoder) for encoder in _ENCODERS] for name in _HOOKS if name in own)
         and all(_is_method_of(env, getattr(env, name)) for name in ("_output_transform", "_reset_output_transform"))
         and env._convert_actions_to_numpy
         and not env.run_type_checks
@@ -38,9 +38,9 @@ def members(env: SerialEnv) -> list[EnvBase]:
     return env._envs
 
 
-def only_steps_its_members(env: SerialEnv) -> bool:
-    """Whether ``env`` has no method of its own on the way."""
-    return not any(name in vars(env) for name in _HOOKS)
+def has_members(env: SerialEnv, envs: list[EnvBase]) -> bool:
+    """Whether :func:`members` would still give ``envs``."""
+    return not env.is_closed and env._envs is envs
 
 
 def pending_autoresets(vector: Any) -> set[int]:

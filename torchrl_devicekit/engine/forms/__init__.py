@@ -10,6 +10,8 @@ from torchrl_devicekit.engine.forms import (
     modules,
     normalisers,
     recurrent,
+    stock_casts,
+    stock_envs,
 )
 
 __all__ = [
@@ -22,4 +24,6 @@ __all__ = [
     "modules",
     "normalisers",
     "recurrent",
+    "stock_casts",
+    "stock_envs",
 ]
