@@ -22,11 +22,17 @@ from torchrl_devicekit.processes import Processes, shares
 class Parallel(Reachable):
     """A :class:`Serial` in each worker, over its share of the envs and of the rows: so the data is the same."""
 
-    def __init__(self, makers: Sequence[Callable[[], Env]], processes: int, info_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        makers: Sequence[Callable[[], Env]],
+        processes: int,
+        info_names: Sequence[str],
+        known: Spaces | None = None,
+    ) -> None:
         self.size, self._info_names = len(makers), list(info_names)
         self._shares = shares(self.size, processes)
         self._places = [(worker, index) for worker, share in enumerate(self._shares) for index in range(len(share))]
-        self._workers = Processes([functools.partial(_Share, makers[s.start : s.stop], s) for s in self._shares])
+        self._workers = Processes([functools.partial(_Share, makers[s.start : s.stop], s, known) for s in self._shares])
         try:
             spaces = zip((share.start for share in self._shares), self._workers.call_all("spaces"), strict=True)
             self.observation_space, self.action_space, self.reward_shape = common_spaces(dict(spaces))
@@ -107,8 +113,9 @@ class Parallel(Reachable):
 class _Share:
     """One worker's envs."""
 
-    def __init__(self, makers: Sequence[Callable[[], Env]], share: range) -> None:
-        self.serial, self.own = Serial([make() for make in makers], share.start), slice(share.start, share.stop)
+    def __init__(self, makers: Sequence[Callable[[], Env]], share: range, known: Spaces | None) -> None:
+        self.serial = Serial([make() for make in makers], share.start, known)
+        self.own = slice(share.start, share.stop)
         self.render, self.close = self.serial.render, self.serial.close
 
     def spaces(self) -> Spaces:
@@ -179,7 +186,8 @@ def _cannot_pass(error: Exception) -> DeviceKitError:
 
 
 def _respawn(dumps: Sequence[bytes], processes: int, schema: Schema, rows: Arrays) -> Parallel:
-    source = Parallel([functools.partial(pickle.loads, dump) for dump in dumps], processes, [])
+    known = schema.observations.space, schema.actions.space, schema.reward.shape
+    source = Parallel([functools.partial(pickle.loads, dump) for dump in dumps], processes, [], known)
     source.open(schema)
     for key, array in rows.items():
         source.rows[key][...] = array

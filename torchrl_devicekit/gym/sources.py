@@ -62,12 +62,15 @@ class Source(Protocol):
 
 
 class Serial(Reachable):
-    """Envs in this process. Gymnasium's SyncVectorEnv would cast their values before they could be checked."""
+    """Envs in this process. Gymnasium's SyncVectorEnv would cast their values before they could be checked.
 
-    def __init__(self, envs: Sequence[Env], first: int = 0) -> None:
+    ``first`` is the number of the first in the whole batch. Copies come with ``spaces``, to spare them a trial step.
+    """
+
+    def __init__(self, envs: Sequence[Env], first: int = 0, spaces: Spaces | None = None) -> None:
         self.envs = list(envs)
         self.size = len(envs)
-        self.spaces = common_spaces(dict(enumerate(map(_spaces, envs), first)))
+        self.spaces = spaces or common_spaces(dict(enumerate(map(_spaces, envs), first)))
         self.observation_space, self.action_space, self.reward_shape = self.spaces
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise DeviceKitError("The env function returned the same env twice, expected a new one at each call.")
