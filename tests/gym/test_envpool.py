@@ -19,10 +19,10 @@ def pool(name="CartPole-v1", num_envs=3, env_type="gymnasium", **options):
 
 def assert_replays(data, seed, name="CartPole-v1", limit=None, **options):
     """Each row is a plain loop over a pool of one, which resets by itself unless ``limit`` cuts an episode short."""
-    for index, row in enumerate(data.cpu()):
+    for index, row in enumerate(data):
         alone = pool(name, 1, seed=seed + index, **options)
         seen, age = alone.reset()[0], 0
-        for step in row:
+        for step in row.cpu():
             assert_shows(step, seen)
             action = step["action"].numpy()
             action = action.argmax()[None] if action.dtype.kind == "i" else action[None]
@@ -80,12 +80,17 @@ def test_without_a_seed_the_user_s_own_pool_runs():
     assert env.gym_env is own
 
 
-def test_a_seed_for_some_envs_alone_is_refused():
-    env = dk.GymnasiumEnv(pool())
-    start = env.reset()
-    env.set_seed(1)
-    with pytest.raises(dk.DeviceKitError, match="seeds all of its 3 envs at once"):
-        env.reset(start.set("_reset", torch.tensor([[True], [False], [False]])))
+@pytest.mark.parametrize("wrap", [lambda env: env, wrappers.RecordEpisodeStatistics], ids=["bare", "wrapped"])
+def test_a_running_collector_s_seed_takes_each_env_at_its_next_reset(wrap):
+    env = dk.make_env(wrap(pool(seed=3)), device="cpu")
+    collector = dk.make_collector(env, None, frames_per_batch=450)
+    collector.set_seed(20)
+    data = next(iter(collector))
+    starts = [row["next", "done"].flatten().nonzero()[0].item() + 1 for row in data]
+    assert len(set(starts)) > 1
+    assert_replays([row[:start] for row, start in zip(data, starts, strict=True)], 3)
+    assert_replays([row[start:] for row, start in zip(data, starts, strict=True)], 20)
+    assert env.gym_env.unwrapped.config["seed"] == 20
 
 
 def test_vector_wrappers_and_infos_see_a_row_for_every_env():

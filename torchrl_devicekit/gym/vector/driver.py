@@ -90,13 +90,14 @@ class Driver(Reachable):
         )
 
     def _seed(self, seeds: Seeds) -> Any:
-        """The ``seed`` argument of a reset. Gymnasium's API has one number for all."""
-        if list(seeds.values()) != [(seeds.get(0) or 0) + index for index in range(self.size)]:
+        """The ``seed`` argument of a reset. Gymnasium's API has one number, to which each sub-env adds its own."""
+        first, *others = {None if seed is None else seed - index for index, seed in seeds.items()}
+        if others or first is None or first < 0:
             raise DeviceKitError(
-                f"{type(self.core).__name__} takes one seed, at a reset of all its sub-envs, but got the seeds "
+                f"{type(self.core).__name__} takes one seed for the sub-envs that it resets, but got the seeds "
                 f"{dict(seeds)}. Call reset() right after set_seed(), without static_seed."
             )
-        return seeds[0]
+        return first
 
     def _options(self, seeds: Seeds, options: Any) -> Any:
         if len(seeds) == self.size:

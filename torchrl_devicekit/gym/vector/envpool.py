@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,51 +34,77 @@ class EnvPoolDriver(Driver):
                 f"The pool has max_num_players={config['max_num_players']}, expected 1: its rows are players, and "
                 "not envs. Pass a PettingZoo env for a game of several."
             )
+        #: The pool that runs each env. They differ only after a seed, until every env has been reset.
+        self._pools = [self.core] * self.size
+        #: The envs that are still new in the latest pool, each with the seed that it has there.
+        self._unused: dict[int, int] = {}
 
     def reset(self, seeds: Seeds, options: Any, ended: set[int] | None) -> tuple[Any, Any]:
-        if any(seed is not None for seed in seeds.values()):
-            self._put_under_wrappers(self._seeded_pool(seeds))
-        with contextlib.nullcontext() if len(seeds) == self.size else self._padded():
+        given = {index: seed for index, seed in seeds.items() if seed is not None}
+        for index, seed in given.items():
+            if self._unused.get(index) != seed:
+                # The envs that are reset later will most likely bring seeds in the same sequence.
+                self._make_pool({other: seed - index + other for other in range(self.size)} | given)
+            self._pools[index] = self.core
+            del self._unused[index]
+        if len(seeds) < self.size or not self._has_one_pool():
+            self._put_under_wrappers(_AllRows(self.core, self._pools))
+        try:
             return self.env.reset(options=self._options(seeds, options))
+        finally:
+            if self._has_one_pool():
+                self._put_under_wrappers(self.core)
 
-    def _seeded_pool(self, seeds: Seeds) -> Any:
+    def _has_one_pool(self) -> bool:
+        return all(pool is self.core for pool in self._pools)
+
+    def _make_pool(self, seeds: dict[int, int]) -> None:
         """A pool takes seeds only as it is made, so this makes another like it."""
-        given = [seed for index in range(self.size) if (seed := seeds.get(index)) is not None]
-        if len(given) < self.size:
-            raise DeviceKitError(
-                f"EnvPool seeds all of its {self.size} envs at once, but only {sorted(seeds)} are being reset. "
-                "Call reset() right after set_seed()."
-            )
-        signed = np.array([seed % 2**32 for seed in given], np.uint32).view(np.int32).tolist()
+        signed = np.array([seed % 2**32 for seed in seeds.values()], np.uint32).view(np.int32).tolist()
         old = self.core
         new = type(old)(type(old.spec)(old.spec.config._replace(seed=signed[0], env_seed=signed)))
         vars(new).update(vars(old) | vars(new))  # Such as its render mode.
-        return new
-
-    @contextlib.contextmanager
-    def _padded(self) -> Iterator[None]:
-        pool = self.core
-        self._put_under_wrappers(_Padded(pool))
-        try:
-            yield
-        finally:
-            self._put_under_wrappers(pool)
+        self._put_under_wrappers(new)
+        self._unused = seeds
 
     def _put_under_wrappers(self, env: VectorEnv[Any, Any, Any]) -> None:
-        if layers := [layer for layer in wrappers_of(self.env) if not isinstance(layer, _Padded)]:
+        if layers := [layer for layer in wrappers_of(self.env) if not isinstance(layer, _AllRows)]:
             layers[-1].env = env
         else:
             self.env = env
 
 
-class _Padded(VectorWrapper):
-    """A pool returns only the rows that it has reset, and wrappers expect all. The others repeat one of those."""
+class _AllRows(VectorWrapper):
+    """Runs each env in its own pool, and gives the row for each that wrappers expect.
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
-        rows = np.maximum(np.cumsum(options["reset_mask"]) - 1, 0)
-        observations, infos = self.env.reset(seed=seed, options=options)
-        return _taken(observations, rows), _taken(infos, rows)
+    A pool returns only the rows that it has reset. The others repeat one of those.
+    """
+
+    def __init__(self, latest: VectorEnv[Any, Any, Any], pools: list[Any]) -> None:
+        super().__init__(latest)
+        self._pools = pools
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if unknown := set(options or ()) - {"reset_mask"}:
+            raise DeviceKitError(f"reset got the options {sorted(unknown)}, but EnvPool takes none. Leave them out.")
+        chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        return self._gather(np.flatnonzero(chosen), lambda pool, ids: pool.reset(ids))
+
+    def step(self, actions: Any) -> Any:
+        return self._gather(np.arange(self.num_envs), lambda pool, ids: pool.step(_joined([actions], ids), ids))
+
+    def _gather(self, envs: Array, run: Callable[[Any, Array], Any]) -> Any:
+        groups: dict[int, list[int]] = {}
+        for index in envs.tolist():
+            groups.setdefault(id(self._pools[index]), []).append(index)
+        results = [run(self._pools[ids[0]], np.array(ids, np.int32)) for ids in groups.values()]
+        rows = np.zeros(self.num_envs, int)
+        rows[np.concatenate(list(groups.values()))] = range(len(envs))
+        return tuple(_joined(batches, rows) for batches in zip(*results, strict=True))
 
 
-def _taken(batch: Any, rows: Array) -> Any:
-    return {name: _taken(part, rows) for name, part in batch.items()} if isinstance(batch, Mapping) else batch[rows]
+def _joined(batches: Sequence[Any], rows: Array) -> Any:
+    """These rows of some batches that are laid end to end."""
+    if isinstance(batches[0], Mapping):
+        return {name: _joined([batch[name] for batch in batches], rows) for name in batches[0]}
+    return np.concatenate(batches)[rows]
