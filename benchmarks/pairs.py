@@ -3,35 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import gc
-import statistics
-import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from benchmarks import table
+from benchmarks.timing import Collect, Turns, judged
 
-COLUMNS = ["ours, µs a frame", "other, µs a frame", "ratio", "at most", "verdict"]
+COLUMNS = ["ours, µs a frame", "other, µs a frame", "ratio", "target", "verdict"]
 
 #: The title, the header and the rows.
 Table = tuple[str, list[str], list[list[object]]]
 
 
-def compare(
-    ours: Callable[[], Any],
-    other: Callable[[], Any],
-    frames: int,
-    repeats: int,
-    most: float,
-    clock: Callable[[], float] = time.perf_counter,
-) -> list[object]:
-    """The cells of ``COLUMNS``. The two take turns, so that a slow spell of the machine falls on both alike."""
-    _, *turns = [[_seconds(collect, clock) for collect in (ours, other)] for _ in range(1 + repeats)]
-    ratio = statistics.median(mine / theirs for mine, theirs in turns)
-    times = [f"{1e6 * statistics.median(column) / frames:.0f}" for column in zip(*turns, strict=True)]
-    return [*times, f"{ratio:.2f}", most, "met" if ratio <= most else "MISSED"]
+def compare(ours: Collect, other: Collect, frames: int, repeats: int, most: float, wall: bool = False) -> list[object]:
+    """The cells of ``COLUMNS``."""
+    turns = Turns({"ours": ours, "other": other}, repeats, torch.device("cpu"), wall)
+    times = [f"{turns.micros(name, frames):.0f}" for name in ("ours", "other")]
+    return [*times, *judged(turns.ratio("ours", "other"), most)]
 
 
 def main(measure: Callable[[int, int], Table], description: str | None) -> None:
@@ -44,11 +33,3 @@ def main(measure: Callable[[int, int], Table], description: str | None) -> None:
         parser.error("expected --repeats of at least 1, and --frames of at least 16")
     torch.set_num_threads(1)
     table.show(*measure(options.frames, options.repeats))
-
-
-@torch.no_grad()
-def _seconds(collect: Callable[[], Any], clock: Callable[[], float]) -> float:
-    gc.collect()
-    began = clock()
-    collect()
-    return clock() - began

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 import torch
 from torchrl import envs as stock
 
@@ -26,7 +24,7 @@ def measure(frames: int, repeats: int) -> pairs.Table:
         task = Task(NAME, envs, frames // envs * envs, torch.device("cpu"))
         native = dk.make_env(NAME, device="cpu", seed=0, num_envs=None if envs == 1 else envs)
         ours, other = (iter(vector_loop.collector(task, env)).__next__ for env in (ported(envs), native))
-        rows.append([name, *pairs.compare(ours, other, task.frames, repeats, MOST, time.process_time)])
+        rows.append([name, *pairs.compare(ours, other, task.frames, repeats, MOST)])
     title = f"A stock {NAME} with four transforms, over the id alone: CPU time, median of {repeats} paired turns"
     return title, ["stock env", *pairs.COLUMNS], rows
 

@@ -44,6 +44,6 @@ def compare(task: Task, env: dk.DeviceEnv, vector: Any, repeats: int, most: floa
     """The cells of ``pairs.COLUMNS``, in wall time, since other processes or threads do the stepping."""
     ours = collector(task, env)
     try:
-        return pairs.compare(iter(ours).__next__, hand_written(task, vector), task.frames, repeats, most)
+        return pairs.compare(iter(ours).__next__, hand_written(task, vector), task.frames, repeats, most, wall=True)
     finally:
         ours.shutdown()

@@ -12,7 +12,7 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, Transformed
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.runs import Unknown, assert_same, collect, counting_policy, general, roll
+from tests.runs import MPS_ONLY, Unknown, assert_same, collect, counting_policy, general, roll
 from torchrl_devicekit.engine.simulators import simulator_for
 from torchrl_devicekit.engine.site import Site
 from torchrl_devicekit.gym import upstream
@@ -183,6 +183,7 @@ PORTED = {
 }
 
 
+@MPS_ONLY
 @pytest.mark.parametrize("name", PORTED)
 def test_a_ported_env_gives_the_stock_data_without_the_wrapper_s_step(name, accelerator, monkeypatch):
     stock = PORTED[name]()
