@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit import pickling
-from torchrl_devicekit.attributes import Reachable, Task
+from torchrl_devicekit.attributes import Task
 from torchrl_devicekit.dtypes import Array, Arrays
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.schema import Schema
 from torchrl_devicekit.gym.shared import Block, offered
-from torchrl_devicekit.gym.sources import Env, Serial, Spaces, common_spaces
+from torchrl_devicekit.gym.sources import Env, OwnMembers, Serial, Spaces, common_spaces
 from torchrl_devicekit.processes import Processes, shares
 
 
-class Parallel(Reachable):
+class Parallel(OwnMembers):
     """A :class:`Serial` in each worker, over its share of the envs and of the rows: so the data is the same."""
 
     def __init__(
@@ -43,13 +43,6 @@ class Parallel(Reachable):
     def __reduce__(self) -> tuple[Any, ...]:
         dumps = [dump for share in self._workers.call_all("dump") for dump in share]
         return _respawn, (dumps, len(self._shares), self._schema, self.rows)
-
-    @property
-    def members(self) -> Reachable:
-        return self
-
-    def count_envs(self) -> int:
-        return self.size
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         # Pickled apart from the call, whose failure would end the workers.

@@ -61,7 +61,20 @@ class Source(Protocol):
         """Close the envs."""
 
 
-class Serial(Reachable):
+class OwnMembers(Reachable):
+    """A source that reaches its envs by itself."""
+
+    size: int
+
+    @property
+    def members(self) -> Reachable:
+        return self
+
+    def count_envs(self) -> int:
+        return self.size
+
+
+class Serial(OwnMembers):
     """Envs in this process. Gymnasium's SyncVectorEnv would cast their values before they could be checked.
 
     ``first`` is the number of the first in the whole batch. Copies come with ``spaces``, to spare them a trial step.
@@ -74,13 +87,6 @@ class Serial(Reachable):
         self.observation_space, self.action_space, self.reward_shape = self.spaces
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise DeviceKitError("The env function returned the same env twice, expected a new one at each call.")
-
-    @property
-    def members(self) -> Reachable:
-        return self
-
-    def count_envs(self) -> int:
-        return self.size
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         return [task(env) for task, env in zip(tasks, self.envs, strict=True)]
