@@ -28,6 +28,7 @@ from tqdm import tqdm
 import torchrl_devicekit as dk
 from torchrl_devicekit import checkpoint
 
+ENV = "InvertedDoublePendulum-v5"
 CHECKPOINT = "checkpoint.pt"
 FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 1}
 
@@ -53,13 +54,12 @@ class Options:
     entropy_coeff: float = 1e-4
     max_grad_norm: float = 1.0
     eval_episodes: int = 10
+    compile: bool = False
 
 
 def build_env(device: str, seed: int) -> EnvBase:
     # Observations are normalised on the host at full precision, and arrive on the device as float32.
-    return dk.make_env(
-        "InvertedDoublePendulum-v5", device=device, normalize_obs=True, transforms=[RewardSum()], seed=seed
-    )
+    return dk.make_env(ENV, device=device, normalize_obs=True, transforms=[RewardSum()], seed=seed)
 
 
 def build_networks(env: EnvBase, hidden: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
@@ -89,8 +89,18 @@ def train(options: Options) -> float:
     print(f"device: {env.device}")
     policy, critic = build_networks(env, options.hidden)
     advantage = GAE(gamma=options.gamma, lmbda=options.lmbda, value_network=critic, average_gae=True, device=env.device)
-    loss = ClipPPOLoss(policy, critic, clip_epsilon=options.clip_epsilon, entropy_coeff=options.entropy_coeff)
-    optimizer = torch.optim.Adam(loss.to(env.device).parameters(), options.lr)
+    loss = ClipPPOLoss(
+        policy,
+        critic,
+        clip_epsilon=options.clip_epsilon,
+        entropy_coeff=options.entropy_coeff,
+        functional=False,  # PPO has no target networks, so the loss need not swap parameters in and out.
+        log_explained_variance=False,
+    ).to(env.device)
+    if options.compile:
+        loss.compile()
+    # A checkpoint holds the optimiser's state by position, so this order is part of its format.
+    optimizer = torch.optim.Adam([*policy.parameters(), *critic.parameters()], options.lr, fused=True)
 
     # Each worker builds the host side of an env of its own, so with workers the collector takes the function.
     source = partial(build_env, options.device, seed) if options.workers else env
@@ -131,13 +141,14 @@ def train(options: Options) -> float:
 
 def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: Any, options: Options) -> None:
     """Several epochs of PPO over one batch, all on the device."""
+    with torch.no_grad():
+        steps = advantage(batch).select("observation", "action", "action_log_prob", "advantage", "value_target")
+    steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
     for _ in range(options.epochs):
-        with torch.no_grad():
-            steps = advantage(batch).reshape(-1)
         for indices in torch.randperm(len(steps), device=steps.device).split(options.sub_batch_size):
             terms = loss(steps[indices])
             (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
-            nn.utils.clip_grad_norm_(loss.parameters(), options.max_grad_norm)
+            nn.utils.clip_grad_norm_(parameters, options.max_grad_norm)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -178,7 +189,7 @@ def plot(curve: list[tuple[int, float]], path: Path) -> None:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot([frames for frames, _ in curve], [value for _, value in curve], marker=".")
-    axes.set(title="PPO on InvertedDoublePendulum-v5", xlabel="frames", ylabel="mean return of training episodes")
+    axes.set(title=f"PPO on {ENV}", xlabel="frames", ylabel="mean return of training episodes")
     figure.savefig(path, dpi=120)
 
 
@@ -191,6 +202,7 @@ def parse(argv: list[str] | None) -> Options:
     parser.add_argument("--workers", type=int, default=Options.workers, help="processes that collect; 0 for none")
     parser.add_argument("--backend", choices=["local", "ray"], default=Options.backend, help="what runs the workers")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="PATH", help="default: the one in --out")
+    parser.add_argument("--compile", action="store_true", help="torch.compile the loss; pays in long runs")
     arguments = parser.parse_args(argv)
     if arguments.total_frames < 1:
         parser.error(f"--total-frames is {arguments.total_frames}, expected at least 1")

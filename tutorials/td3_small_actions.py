@@ -88,7 +88,7 @@ def build_networks(env: EnvBase) -> tuple[nn.Module, nn.Module]:
 def train(env: EnvBase, actor: nn.Module, critic: nn.Module, options: Options) -> None:
     loss = TD3Loss(actor, critic, action_spec=env.action_spec)
     loss.make_value_estimator(gamma=options.gamma, device=env.device)
-    optimizer = torch.optim.Adam(loss.parameters(), options.lr)
+    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=True)
     targets = SoftUpdate(loss, tau=0.05)
     buffer = ReplayBuffer(storage=LazyTensorStorage(options.total_frames + options.frames_per_batch, device=env.device))
     collector = dk.make_collector(

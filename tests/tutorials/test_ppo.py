@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torchrl_devicekit as dk
+from benchmarks import whole_run
 from tests.runs import MPS_ONLY
 from tests.tutorials.running import load, run
 from tutorials import ppo_mps
@@ -55,6 +56,54 @@ def test_a_run_resumes_on_another_device(first, second, tmp_path):
 
 def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
     assert_same_state(train("mps", tmp_path, 400, resume=SAMPLE), torch.load(SAMPLE, weights_only=True))
+
+
+def test_a_checkpoint_of_format_1_gives_each_parameter_its_own_optimiser_state(tmp_path, monkeypatch):
+    def look(batch, advantage, loss, optimizer, options):
+        found.extend(optimizer.state[p] for net in (loss.actor_network, loss.critic_network) for p in net.parameters())
+
+    found, saved = [], torch.load(SAMPLE, weights_only=True)
+    monkeypatch.setattr(ppo_mps, "update", look)
+    train("cpu", tmp_path, 600, resume=SAMPLE)
+    weights = [value for part in ("policy", "critic") for value in saved[part].values() if value.is_floating_point()]
+    assert [state["exp_avg"].shape for state in found] == [weight.shape for weight in weights]
+    torch.testing.assert_close(found, list(saved["optimizer"]["state"].values()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("simulation", ["mps"], indirect=True)
+def test_an_update_waits_only_where_stock_tanh_normal_and_gae_do(simulation, tmp_path, monkeypatch):
+    def waits(action):
+        before = simulation.counts.waits
+        action()
+        return simulation.counts.waits - before
+
+    def counted(batch, advantage, loss, *rest):
+        stock = waits(lambda: advantage(batch.clone())) + 4 * waits(lambda: loss.actor_network.get_dist(batch.clone()))
+        excess.append(waits(lambda: update(batch, advantage, loss, *rest)) - stock)
+
+    excess, update = [], ppo_mps.update
+    monkeypatch.setattr(ppo_mps, "update", counted)
+    ppo_mps.train(ppo_mps.Options(device="mps", out=tmp_path, total_frames=400, **SMALL))  # Four minibatches each.
+    assert excess == [0, 0]
+
+
+def test_a_compiled_loss_learns_what_the_plain_one_does(tmp_path, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):  # The default one takes a minute to generate code.
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
+    plain, compiled = (train("cpu", tmp_path / str(flag), 200, compile=flag, sub_batch_size=100) for flag in (0, 1))
+    assert graphs
+    torch.testing.assert_close(compiled["policy"], plain["policy"], rtol=1e-3, atol=1e-4)
+
+
+def test_the_whole_run_s_benchmark_prints_both_times_and_their_ratio(capsys):
+    whole_run.run(1, ppo_mps.Options(**SMALL))
+    ours, theirs, ratio = map(float, capsys.readouterr().out.splitlines()[-1].split("|")[1:4])
+    assert ratio == pytest.approx(ours / theirs, abs=0.02)
 
 
 def test_workers_continue_the_statistics_of_a_run_without_them(tmp_path):
