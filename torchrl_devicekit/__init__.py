@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from torchrl_devicekit.factory import make_env
     from torchrl_devicekit.gym import GymnasiumEnv
     from torchrl_devicekit.specs import safe_spec, spec_from_space
-    from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
+    from torchrl_devicekit.transforms import (
+        DeviceCast,
+        DoubleToFloat,
+        FloatAction,
+        NormalizeObservation,
+        NormalizeReward,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +30,7 @@ __all__ = [
     "FloatAction",
     "GymnasiumEnv",
     "NormalizeObservation",
+    "NormalizeReward",
     "Report",
     "check_env",
     "detect_device",
@@ -43,7 +50,7 @@ _HOMES = {
     "factory": ("make_env",),
     "gym": ("GymnasiumEnv",),
     "specs": ("safe_spec", "spec_from_space"),
-    "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation"),
+    "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),
 }
 
 

@@ -16,7 +16,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl_devicekit.devices import HOST
 from torchrl_devicekit.dtypes import downloadable
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms.normalize_observation import require_version
+from torchrl_devicekit.transforms.normaliser import require_version
 
 FORMAT_VERSION = 1
 

@@ -1,4 +1,4 @@
-"""A running mean and variance for each element of an observation, in float64."""
+"""A running mean and variance for each element of a value, in float64."""
 
 from __future__ import annotations
 
@@ -20,12 +20,29 @@ class Moments:
     """Welford's algorithm, about the first value seen, so that a large mean costs no precision.
 
     ``mean`` is measured from ``origin``, and ``m2`` is the sum of squared deviations from the mean. ``count`` is one
-    number until a NaN or an infinity, which is left out, makes the elements differ.
+    number until a NaN or an infinity, which is left out, makes the elements differ. They start as if from ``prior``
+    samples with mean 0 and variance 1.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.count: float | Array = 0.0
-        self.origin, self.mean, self.m2 = (np.zeros(shape, FLOAT64) for _ in range(3))
+    def __init__(self, shape: tuple[int, ...], prior: float = 0.0) -> None:
+        self.count: float | Array = prior
+        self.origin, self.mean, self.m2 = (np.full(shape, value, FLOAT64) for value in (0, 0, prior))
+
+    @property
+    def centre(self) -> Array:
+        """The mean of what it has seen."""
+        return np.asarray(self.origin + self.mean)
+
+    @property
+    def variance(self) -> Array:
+        """The variance of what it has seen; 0 if that is nothing."""
+        return np.asarray(self.m2 / np.maximum(self.count, _TINY))
+
+    @property
+    def scale(self) -> Array:
+        """What :meth:`standardise` divides by: the standard deviation, or 1 for an element that never varied."""
+        deviation = np.sqrt(self.variance)
+        return np.where(deviation > 0, deviation, 1)
 
     def observe(self, values: Array, key: Key) -> Array:
         """Add one sample, or a batch of them along the first dimension, and return it standardised."""
@@ -43,12 +60,12 @@ class Moments:
         self.add(values.reshape(-1, *self.mean.shape), key)
         return self.standardise(values, key)
 
-    def add(self, rows: Array, key: Key) -> None:
-        """Add a batch of samples, leaving out the values that are not finite."""
+    def add(self, rows: Array, key: Key, counted: Array | bool = True) -> None:
+        """Add a batch of samples, leaving out the values that are not finite or not ``counted``."""
         if not len(rows):
             return
         rows = rows.astype(FLOAT64)
-        finite = np.isfinite(rows)
+        finite = np.isfinite(rows) & counted
         first = np.take_along_axis(rows, finite.argmax(0)[None], 0)[0]
         origin = np.where((self.count == 0) & finite.any(0), first, self.origin)
         count = self.count + finite.sum(0)
@@ -63,12 +80,11 @@ class Moments:
             )
         self._set(count, origin, self.mean + shift, m2)
 
-    def standardise(self, values: Array, key: Key) -> Array:
-        """``values`` in deviations from the mean, as float32. An element that never varied is only shifted."""
-        deviation = np.sqrt(self.m2 / np.maximum(self.count, 1))
-        scaled = (values - self.origin - self.mean) / np.where(deviation > 0, deviation, 1)
+    def standardise(self, values: Array, key: Key, clip: float | None = None) -> Array:
+        """``values`` in deviations from the mean, at most ``clip`` of them, as float32."""
+        scaled = clipped((values - self.origin - self.mean) / self.scale, clip)
         fix = "It is far outside what the statistics have seen: gather them with env.train() first."
-        return convert(np.asarray(scaled), FLOAT32, key, fix)
+        return convert(scaled, FLOAT32, key, fix)
 
     def fields(self) -> dict[str, Array]:
         """A copy of the state, as arrays of the sample's shape."""
@@ -103,3 +119,8 @@ class Moments:
         counts = np.array(count, FLOAT64)
         self.count = float(counts.flat[0]) if counts.size and (counts == counts.flat[0]).all() else counts
         self.origin, self.mean, self.m2 = (np.array(value, FLOAT64) for value in (origin, mean, m2))
+
+
+def clipped(values: Array, clip: float | None) -> Array:
+    """``values`` within ``clip`` of zero. A NaN stays."""
+    return np.asarray(values if clip is None else np.minimum(np.maximum(values, -clip), clip))

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Composite, TensorSpec, Unbounded
-from torchrl.envs import EnvBase, Transform
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+from torchrl.data import Composite
+from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import Array, Key, marked_rows, to_array
+from torchrl_devicekit.dtypes import FLOAT32, Array, Key, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path
-from torchrl_devicekit.specs.box import is_box
-from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys
-from torchrl_devicekit.transforms.moments import FIELDS, Moments
+from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
+from torchrl_devicekit.transforms.moments import Moments, clipped
+from torchrl_devicekit.transforms.normaliser import Normaliser, both, rows_marked, saved_name, spread
+from torchrl_devicekit.transforms.observation_keys import first_release_s_observations, observations, presence_key
 
-FORMAT_VERSION = 1
+#: The living tensors that a normaliser wrote under "next", each with that normaliser's ``moments``.
+_WRITTEN_AS_NEXT = WeakIdKeyDictionary()
+#: In standard deviations: how far rounding the exported statistics to float32 may move a result.
+_EXPORT_TOLERANCE = 1e-5
 
 
-class NormalizeObservation(Transform):
-    """Standardises observations by running statistics, kept in float64 on the host; the result is float32.
+class NormalizeObservation(Normaliser):
+    """Standardises observations by running statistics, then clips them to ``clip``; the result is float32.
 
-    A batch of envs has one set of statistics, and clones share it. ``env.eval()`` freezes them and ``env.train()``
-    resumes. A NaN passes through and is not counted. Without ``in_keys`` it takes the env's numeric observations:
-    not info, state, counters, flags or categories, nor byte images if there is anything else.
+    A NaN passes through and is not counted, nor is an absent agent's padding. Without ``in_keys`` it takes the env's
+    numeric observations: not info, masks, state, counters, flags or categories, nor byte images if there is anything
+    else. On stored data, ``("next", key)`` gets the statistics of ``key``. See :class:`Normaliser` for the rest.
 
     >>> from torchrl_devicekit import GymnasiumEnv
     >>> env = GymnasiumEnv("Pendulum-v1", seed=0).append_transform(NormalizeObservation())
@@ -35,72 +41,54 @@ class NormalizeObservation(Transform):
     tensor([0., 0., 0.])
     """
 
-    def __init__(self, in_keys: Sequence[Key] | None = None, out_keys: Sequence[Key] | None = None) -> None:
-        super().__init__(in_keys=in_keys, out_keys=in_keys if out_keys is None else out_keys)
-        if len(self.in_keys) != len(self.out_keys):
-            raise DeviceKitError(f"in_keys is {in_keys} and out_keys is {out_keys}, expected equal lengths.")
-        self.moments: dict[Key, Moments] = {}
+    default_key = "observation"
 
-    @property
-    def targets(self) -> dict[Key, Key]:
-        """Each key that it reads, with the key that it writes."""
-        found = from_parent(self, self._find_targets)
-        if found is not None:
-            return found
-        return dict(zip(self.in_keys, self.out_keys, strict=True)) or {
-            key: key for key in self.moments or ["observation"]
-        }
-
-    def train(self, mode: bool = True) -> NormalizeObservation:
-        """Gather statistics, or freeze them. TorchRL's own ``eval()`` of each transform it attaches is passed over."""
-        if (mode or not upstream.is_being_attached()) and mode != self.training:
-            super().train(mode)
-            if self.container is not None:
-                self.container.transform.empty_cache()  # Later transforms step through clones of this one.
-        return self
+    def __init__(
+        self, in_keys: Sequence[Key] | None = None, out_keys: Sequence[Key] | None = None, clip: float | None = None
+    ) -> None:
+        super().__init__(in_keys, out_keys, clip)
 
     def normalise(self, key: Key, values: Array, batch_dims: int, mask: Array | None = None) -> Array:
-        """Standardise ``values``, after counting those that ``mask`` marks, or all, unless it is frozen."""
-        moments = self.moments.get(key)
-        if moments is None:
-            moments = self.moments[key] = Moments(values.shape[batch_dims:])
-        if values.shape[batch_dims:] != moments.mean.shape:
-            raise DeviceKitError(
-                f"{key!r} has shape {values.shape[batch_dims:]}, but its statistics have shape {moments.mean.shape}. "
-                "Use a new NormalizeObservation for each kind of env."
-            )
-        if not self.training or (mask is not None and not mask.any()):
-            return moments.standardise(values, key)
-        if mask is None and batch_dims <= 1:
-            return moments.observe(values, key)
-        rows = values.reshape(-1, *moments.mean.shape)
-        if mask is None:
-            return moments.observe(rows, key).reshape(values.shape)
-        counted = moments.observe(rows[mask], key)
-        result = moments.standardise(rows, key)
-        result[mask] = counted
-        return result.reshape(values.shape)
+        """Standardise ``values``, after counting them unless it is frozen.
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Standardise the entries of ``tensordict`` in place."""
-        return self._normalise_all(tensordict, None)
+        ``mask`` covers their first dimensions, those of the batch at least, and marks what to count.
+        """
+        moments = self._moments_for(key, values.shape[batch_dims:])
+        if not self.training:
+            self._warn_if_empty(key)
+        elif mask is None or mask.all():
+            if batch_dims <= 1:
+                result = moments.observe(values, key)
+            else:
+                result = moments.observe(values.reshape(-1, *moments.mean.shape), key).reshape(values.shape)
+            return result if self.clip is None else clipped(result, self.clip)
+        elif mask.any():
+            counted = np.broadcast_to(spread(mask, values.ndim), values.shape)
+            moments.add(values.reshape(-1, *moments.mean.shape), key, counted.reshape(-1, *moments.mean.shape))
+        return moments.standardise(values, key, self.clip)
 
-    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalise_all(next_tensordict, None)
+    def to_observation_norm(self) -> Compose:
+        """Stock transforms that do what this one would do if it were frozen now, for ``torch.export``.
 
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalise_all(next_tensordict, tensordict.get("_step", None))
-
-    def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        key = "_reset" if self.parent is None else self.parent.reset_keys[0]
-        return self._normalise_all(tensordict_reset, None if tensordict is None else tensordict.get(key, None))
+        Their statistics are float32, unless that is too coarse for the data, as it is for timestamps.
+        """
+        parts: list[Transform] = []
+        targets = self.targets
+        for in_key, out_key in targets.items():
+            loc, scale = _exported(self._statistics(in_key))
+            self._warn_if_empty(in_key)
+            parts.append(ObservationNorm(loc, scale, in_keys=[in_key], out_keys=[out_key], standard_normal=True))
+            if self.clip is not None:
+                parts.append(ClipTransform([out_key], low=-self.clip, high=self.clip))
+            # DTypeCastTransform would have to be told the dtype that it will meet.
+            parts.append(UnaryTransform([out_key], [out_key], fn=torch.Tensor.float))
+        frozen = Compose(*parts)
+        frozen.in_keys, frozen.out_keys = list(targets), list(targets.values())  # TensorDictSequential reads these.
+        return frozen
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        """Make the standardised entries unbounded float32."""
-        for in_key, out_key in self.targets.items():
-            spec = observation_spec[in_key]
-            observation_spec[out_key] = Unbounded(spec.shape, device=spec.device, dtype=torch.float32)
-        return observation_spec
+        """Make the standardised entries float32, bounded by ``clip`` alone."""
+        return self._with_results(observation_spec)
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         """See :meth:`transform_observation_spec`."""
@@ -108,27 +96,58 @@ class NormalizeObservation(Transform):
         output_spec["full_observation_spec"] = self.transform_observation_spec(output_spec["full_observation_spec"])
         return output_spec
 
-    def __repr__(self) -> str:
-        options = [f"in_keys={self.in_keys}"] * bool(self.in_keys) + ["frozen"] * (not self.training)
-        return f"NormalizeObservation({', '.join(options)})"
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._normalise_all(next_tensordict, None)
 
-    def _normalise_all(self, tensordict: TensorDictBase, mask: torch.Tensor | None) -> TensorDictBase:
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._normalise_all(next_tensordict, rows_marked(tensordict, "_step"))
+
+    def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self._normalise_all(tensordict_reset, self._reset_rows(tensordict))
+
+    def _normalise_all(self, tensordict: TensorDictBase, rows: Array | None) -> TensorDictBase:
         # The rows that a partial reset or step leaves alone have been counted already.
-        rows = None if mask is None else marked_rows(mask, tensordict.batch_size.numel())
-        rows = None if rows is None or rows.all() else rows
         for in_key, out_key in self.targets.items():
-            value = tensordict.get(in_key, None)
-            if value is not None:
-                result = self.normalise(in_key, to_array(value), tensordict.ndim, rows)
+            value = self._read(tensordict, in_key)
+            if value is not None and _WRITTEN_AS_NEXT.get(value) is not self.moments:
+                presence = presence_key(tensordict, in_key)
+                mask = both(rows, None if presence is None else to_array(tensordict.get(presence)))
+                result = self.normalise(in_key, to_array(value), tensordict.ndim, mask)
                 tensordict.set(out_key, torch.from_numpy(result).to(value.device))
-            elif not self.missing_tolerance:
-                require_keys(self, "in_keys", [in_key], tensordict.keys(True, True))
         return tensordict
+
+    def _normalise_data(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._normalise_all(tensordict, None)
+        if "next" not in tensordict.keys() or self._is_called_by_its_network():  # noqa: SIM118
+            return tensordict
+        targets = self.targets
+        named = {*targets, *targets.values()}
+        for key, out_key in targets.items():
+            source, destination = ("next", *as_path(key)), ("next", *as_path(out_key))
+            value = tensordict.get(source, None)
+            if value is not None and named.isdisjoint((source, destination)):
+                moments = self._moments_for(key, tuple(value.shape[tensordict.ndim :]))
+                result = moments.standardise(to_array(value), source, self.clip)
+                tensordict.set(destination, torch.from_numpy(result).to(value.device))
+                # A caller may go on to pass data["next"] by itself.
+                _WRITTEN_AS_NEXT[tensordict.get(destination)] = self.moments
+        return tensordict
+
+    def _is_called_by_its_network(self) -> bool:
+        """A loss calls a network a second time, on "next". Only the caller tells that from a pass over stored data."""
+        frame = inspect.currentframe()
+        while frame is not None:
+            caller = frame.f_locals.get("self") if "forward" in frame.f_code.co_name else None
+            is_network = isinstance(caller, nn.Module) and not isinstance(caller, Transform)
+            if is_network and any(module is self for module in nn.Module.modules(caller)):  # type: ignore[arg-type]
+                return True
+            frame = frame.f_back
+        return False
 
     def _find_targets(self, parent: EnvBase) -> dict[Key, Key]:
         specs, state = leaf_specs(parent.full_observation_spec), leaf_specs(parent.full_state_spec)
         require_keys(self, "in_keys", self.in_keys, specs)
-        targets = dict(zip(self.in_keys, self.out_keys, strict=True))
+        targets = self._named
         for in_key, out_key in targets.items():
             if out_key in state or specs[in_key].dtype is None:
                 raise DeviceKitError(
@@ -136,71 +155,34 @@ class NormalizeObservation(Transform):
                     "back as its state. Leave it out of in_keys, or write to another key with out_keys."
                 )
         if not targets:
-            own = leaf_specs(parent.base_env.full_observation_spec)
-            skipped = {*state, *vars(parent.base_env).get("info_keys", ())}
-            keys = [key for key, spec in specs.items() if key not in skipped and _is_measurement(spec, key in own)]
-            keys = [key for key in keys if not _is_image(specs[key], parent.ndim)] or keys
-            targets = {key: key for key in keys}
+            earlier = first_release_s_observations(parent)
+            loaded = earlier and self.moments.keys() >= set(earlier)
+            targets = {key: key for key in (earlier if loaded else observations(parent))}
         if not targets:
             warnings.warn(f"NormalizeObservation finds no numeric observation among {list(specs)}.", stacklevel=1)
         for key in targets:
             self.moments.setdefault(key, Moments(tuple(specs[key].shape[parent.ndim :])))
         return targets
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
-        for key in self.targets:
-            if key in self.moments:
-                for name, array in self.moments[key].fields().items():
-                    destination[_entry(prefix, key, name)] = torch.from_numpy(array)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        version = f"{prefix}format_version"
-        if version in state_dict:
-            require_version(state_dict[version], FORMAT_VERSION, "NormalizeObservation")
-        expected = [version]
-        for key in self.targets:
-            names = {name: _entry(prefix, key, name) for name in FIELDS}
-            if key in self.moments or names["mean"] in state_dict:
-                expected += names.values()
-            if all(entry in state_dict for entry in names.values()):
-                fields = {name: to_array(state_dict[entry]) for name, entry in names.items()}
-                shape = self.moments[key].mean.shape if key in self.moments else fields["mean"].shape
-                if all(array.shape == shape for array in fields.values()):
-                    self.moments[key] = Moments.from_fields(fields)
-                else:
-                    error_msgs.append(f"The statistics of {key!r} have shape {fields['mean'].shape}, expected {shape}.")
-        missing_keys.extend(entry for entry in expected if entry not in state_dict)
-        unexpected_keys.extend(entry for entry in state_dict if entry.startswith(prefix) and entry not in expected)
+    def _keys_saved_as(self, names: Collection[str]) -> list[Key]:
+        """A policy needs its inputs as it was trained on them, so a state of the first release brings back its keys."""
+        keys = super()._keys_saved_as(names)
+        if self.parent is not None and not self.in_keys and set(names) != set(map(saved_name, keys)):
+            specs, batch_dims = self.parent.full_observation_spec, self.parent.ndim
+            for choice in (observations(self.parent), first_release_s_observations(self.parent)):
+                if set(names) == set(map(saved_name, choice)):
+                    self.moments.clear()
+                    self.moments.update({key: Moments(tuple(specs[key].shape[batch_dims:])) for key in choice})
+                    self.container.empty_cache()
+                    return choice
+        return keys
 
 
-def require_version(found: Any, newest: int, what: str) -> None:
-    """Raise unless a saved state has a format version that this release reads."""
-    number = found.item() if isinstance(found, torch.Tensor) and found.numel() == 1 else found
-    if not isinstance(number, int) or not 1 <= number <= newest:
-        raise DeviceKitError(
-            f"The saved state of {what} has format version {number!r}, expected at most {newest}. "
-            "Upgrade torchrl_devicekit to the release that saved it."
-        )
-
-
-def _entry(prefix: str, key: Key, name: str) -> str:
-    return f"{prefix}{'.'.join(as_path(key))}.{name}"
-
-
-def _is_measurement(spec: TensorSpec, from_env: bool) -> bool:
-    # Integers that a transform added are counters.
-    return is_box(spec) and (spec.dtype.is_floating_point or (from_env and spec.dtype != torch.bool))
-
-
-def _is_image(spec: TensorSpec, batch_dims: int) -> bool:
-    return spec.dtype == torch.uint8 and len(spec.shape) - batch_dims >= 3
+def _exported(moments: Moments) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean and the divisor, in float32 where that changes no result."""
+    loc, scale = moments.centre, moments.scale
+    with np.errstate(over="ignore"):
+        narrow_loc, narrow_scale = loc.astype(FLOAT32), scale.astype(FLOAT32)
+    if (np.abs(narrow_loc - loc) + np.abs(narrow_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
+        loc, scale = narrow_loc, narrow_scale
+    return torch.from_numpy(loc), torch.from_numpy(scale)

@@ -1,0 +1,174 @@
+"""A normaliser after training and outside its env: evaluation, export and stored data."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.data import LazyTensorStorage, OneHot, TensorDictReplayBuffer
+from torchrl.envs import check_env_specs
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss
+
+import torchrl_devicekit as dk
+from tests.runs import roll
+from tests.transforms.parts import Masked, Pays
+from tests.transforms.test_normalize_observation import KINDS, Noisy, standard
+
+STATES = torch.linspace(0, 100, 11, dtype=torch.float64)[:, None]
+
+
+def offline():
+    return TensorDict({"observation": STATES[:-1], ("next", "observation"): STATES[1:]}, [10])
+
+
+def fitted(**options):
+    normaliser = dk.NormalizeObservation(**options)
+    normaliser(offline())
+    return normaliser.eval()
+
+
+def test_clipping_comes_after_normalising_and_spares_the_statistics(accelerator):
+    envs = [dk.make_env(Pays(), transforms=[dk.NormalizeObservation(clip=clip)]) for clip in (None, 0.7)]
+    for mode in (True, False):
+        free, clipped = (roll(env.train(mode))["observation"] for env in envs)
+        assert free.abs().max() > 1
+        assert torch.equal(clipped, free.clamp(-0.7, 0.7))
+    check_env_specs(envs[1])
+
+
+def test_a_clip_catches_what_would_overflow():
+    far = TensorDict(observation=torch.tensor([1e300], dtype=torch.float64))
+    assert fitted(clip=5)(far)["observation"].item() == 5
+
+
+@pytest.mark.parametrize("clip", [0, -1, float("nan"), "5", True])
+def test_a_bad_clip_is_refused(clip):
+    with pytest.raises(dk.DeviceKitError, match="clip is"):
+        dk.NormalizeObservation(clip=clip)
+
+
+def test_the_true_mean_and_deviation_can_be_read():
+    log, normaliser = [], dk.NormalizeObservation()
+    with pytest.raises(dk.DeviceKitError, match="no statistics yet"):
+        normaliser.mean()
+    roll(dk.make_env(Noisy("mean_100", log), device="cpu", seed=0, transforms=[normaliser]))
+    np.testing.assert_allclose(normaliser.mean(), np.mean(log, 0))
+    np.testing.assert_allclose(normaliser.std("observation"), np.std(log, 0))
+    with pytest.raises(dk.DeviceKitError, match=r"'typo', expected one of \['observation'\]"):
+        normaliser.std("typo")
+
+
+def test_a_frozen_clone_follows_the_statistics_and_changes_nothing(accelerator):
+    log, normaliser = [], dk.NormalizeObservation()
+    training = dk.make_env(Noisy("mean_100", log), seed=0, transforms=[normaliser])
+    evaluation = dk.make_env(Noisy("mean_100", seen := []), seed=1, transforms=[normaliser.clone().eval()])
+    for _ in range(2):
+        roll(training)
+        found = roll(evaluation)["next", "observation"][-1].cpu()
+        np.testing.assert_allclose(found, standard(seen[-1], log), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [dk.NormalizeObservation, dk.NormalizeReward])
+def test_frozen_statistics_that_saw_nothing_give_a_warning(kind, recwarn):
+    env = dk.make_env(Pays(), device="cpu", transforms=[kind()])
+    with pytest.warns(UserWarning, match="statistics .* have seen nothing"):
+        env.eval().rollout(2)
+    env.train().rollout(2)
+    env.eval().rollout(2)
+    assert not [warning for warning in recwarn if "statistics" in str(warning.message)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_policy_exports_with_its_normaliser(kind):
+    log, normaliser = [], dk.NormalizeObservation(clip=1.2)
+    roll(dk.make_env(Noisy(kind, log), device="cpu", seed=0, transforms=[normaliser]))
+    policy, raw = TensorDictModule(nn.Linear(3, 2), ["observation"], ["action"]), torch.tensor(np.array(log))
+    whole = TensorDictSequential(normaliser.to_observation_norm(), policy).select_out_keys("action")
+    assert not any(type(module).__module__.startswith("torchrl_devicekit") for module in whole.modules())
+    exported = torch.export.export(whole, (), kwargs={"observation": torch.ones_like(raw)}).module()
+    expected = policy.module(torch.tensor(standard(np.array(log, float), log)).clamp(-1.2, 1.2).float())
+    torch.testing.assert_close(exported(observation=raw), expected, atol=5e-4 if kind == "timestamps" else 1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_the_stock_form_stands_in_for_it_in_an_env(accelerator, side):
+    normaliser = dk.NormalizeObservation(["observation"], ["scaled"], clip=1)
+    training = dk.make_env(Pays(), transforms=[normaliser])
+    roll(training)
+    frozen, expected = normaliser.to_observation_norm(), roll(training.eval())
+    roll(training.train(), steps=3)
+    env = dk.make_env(Pays(), transforms=[frozen]) if side == "host" else dk.make_env(Pays()).append_transform(frozen)
+    check_env_specs(env)
+    torch.testing.assert_close(roll(env)["scaled"].cpu(), expected["scaled"].cpu(), atol=1e-5, rtol=0)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, normaliser):
+        super().__init__()
+        self.normaliser = normaliser
+
+    def forward(self, observation):
+        return self.normaliser(TensorDict(observation=observation))["observation"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace", [torch.export.export, lambda *given: torch.export.export(*given, strict=True), torch.jit.trace]
+)
+def test_tracing_the_normaliser_itself_is_an_error_that_names_the_remedy(trace):
+    with pytest.raises(Exception, match="to_observation_norm"):
+        trace(Wrapped(fitted()), (torch.ones(1),))
+
+
+def test_a_compiled_network_runs_it_as_it_is():
+    compiled = torch.compile(Wrapped(fitted()), backend="eager")
+    for state in STATES[:2]:
+        np.testing.assert_allclose(compiled(state), standard(state.numpy(), STATES[:-1].numpy()), rtol=1e-6)
+
+
+def test_stored_data_is_normalised_by_one_set_of_statistics(accelerator):
+    expected = torch.tensor(standard(STATES.numpy(), STATES[:-1].numpy())).float()
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10, device=accelerator), transform=fitted())
+    buffer.extend(offline().float())
+    for data in (
+        dk.NormalizeObservation()(offline()),
+        fitted()(offline()),
+        *(buffer[torch.arange(10)].cpu() for _ in range(2)),
+    ):
+        torch.testing.assert_close(data["observation"], expected[:-1])
+        torch.testing.assert_close(data["next", "observation"], expected[1:])
+
+
+def test_next_is_normalised_once_for_a_caller_who_passes_it_too():
+    normaliser = fitted()
+    data = normaliser(offline())
+    torch.testing.assert_close(normaliser(data["next"])["observation"][:-1], data["observation"][1:])
+
+
+def test_a_next_key_that_is_named_keeps_statistics_of_its_own():
+    normaliser = dk.NormalizeObservation(["observation", ("next", "observation")])
+    data = normaliser(offline())
+    torch.testing.assert_close(data["next", "observation"], data["observation"])
+    assert normaliser.state_dict()["next.observation.count"].item() == 10
+
+
+@pytest.mark.filterwarnings("ignore:No target network updater")
+def test_a_normaliser_inside_a_network_is_applied_once_to_each_state():
+    head = QValueActor(nn.Linear(1, 2), spec=OneHot(2))
+    data = offline().update({"action": torch.eye(2)[[0, 1] * 5], ("next", "reward"): torch.ones(10, 1)})
+    data["next", "done"] = data["next", "terminated"] = torch.zeros(10, 1, dtype=torch.bool)
+    network = TensorDictSequential(fitted(), head)
+    assert torch.equal(network(data.clone())["next", "observation"], STATES[1:])
+    inside = DQNLoss(network, action_space="one-hot")(data.clone())["loss"]
+    torch.testing.assert_close(inside, DQNLoss(head, action_space="one-hot")(fitted()(data))["loss"])
+
+
+def test_statistics_load_into_a_normaliser_that_has_no_env():
+    source, alone = dk.NormalizeObservation(["action_mask"]), dk.NormalizeObservation()
+    roll(dk.make_env(Masked(), device="cpu", transforms=[source]))
+    alone.load_state_dict(copy.deepcopy(source.state_dict()))
+    assert torch.equal(alone.mean("action_mask"), source.mean())

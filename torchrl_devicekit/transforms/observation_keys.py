@@ -1,0 +1,86 @@
+"""What the entries of an observation spec are: measurements, masks, info, or the padding of absent agents."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from weakref import WeakKeyDictionary
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+
+from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.specs.box import is_box
+from torchrl_devicekit.transforms.chain import leaf_specs
+
+_INFO_OF_WORKERS: WeakKeyDictionary[ParallelEnv, set[Key]] = WeakKeyDictionary()
+
+
+def observations(env: EnvBase) -> list[Key]:
+    """The keys that hold what ``env`` observes, as numbers."""
+    keys = [key for key in _numbers(env) if not any("action_mask" in name for name in as_path(key))]
+    if keys != ["observation"]:
+        info = _info_keys(env)
+        keys = [key for key in keys if key not in info and not _is_agent_info(env.full_observation_spec, key)]
+    return _without_images(env, keys)
+
+
+def first_release_s_observations(env: EnvBase) -> list[Key]:
+    """The keys in a state that release 0.1 saved, which took masks and a stock env's info for observations."""
+    info = vars(env.base_env).get("info_keys", ())
+    return _without_images(env, [key for key in _numbers(env) if key not in info])
+
+
+def presence_key(tree: Composite | TensorDictBase, key: Key) -> Key | None:
+    """The bool ``"mask"`` that says which agents of the group around ``key`` are present, if there is one."""
+    path = as_path(key)
+    for depth in range(len(path) - 1, 0, -1):
+        group, mask = tree.get(path[:depth], None), tree.get((*path[:depth], "mask"), None)
+        if mask is not None and mask.dtype == torch.bool and mask.shape == group.shape != tree.shape:
+            return (*path[:depth], "mask")
+    return None
+
+
+def _numbers(env: EnvBase) -> list[Key]:
+    state, own = leaf_specs(env.full_state_spec), leaf_specs(env.base_env.full_observation_spec)
+    return [
+        key
+        for key, spec in leaf_specs(env.full_observation_spec).items()
+        # Integers that a transform added are counters.
+        if key not in state
+        and is_box(spec)
+        and (spec.dtype.is_floating_point or (key in own and spec.dtype != torch.bool))
+    ]
+
+
+def _without_images(env: EnvBase, keys: Collection[Key]) -> list[Key]:
+    """Byte images stay bytes, unless there is nothing else."""
+    specs = env.full_observation_spec
+    return [key for key in keys if specs[key].dtype != torch.uint8 or specs[key].ndim - env.ndim < 3] or list(keys)
+
+
+def _is_agent_info(specs: Composite, key: Key) -> bool:
+    path = as_path(key)
+    return "info" in path[1:] and specs[path[: path.index("info", 1)]].shape != specs.shape
+
+
+def _info_keys(env: EnvBase) -> set[Key]:
+    """The keys that ``env`` fills from its simulator's ``info``."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    if isinstance(env, ParallelEnv):
+        # A worker that is asked for an attribute that it lacks dies. So build one env here, as ParallelEnv does too.
+        if env not in _INFO_OF_WORKERS:
+            make = env.create_env_fn[0]
+            _INFO_OF_WORKERS[env] = _info_keys(make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0]))
+        return _INFO_OF_WORKERS[env]
+    if isinstance(env, SerialEnv):
+        if env.is_closed:
+            env.start()
+        keys, readers = (getattr(env, name, [()])[0] for name in ("info_keys", "info_dict_reader"))
+    else:
+        keys, readers = (getattr(env, name, ()) for name in ("info_keys", "info_dict_reader"))
+    specs = [getattr(reader, "info_spec", None) for reader in readers]  # A reader may be a plain function.
+    return {*keys, *leaf_specs(*(Composite(spec) if isinstance(spec, dict) else spec for spec in specs))}
