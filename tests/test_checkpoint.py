@@ -1,4 +1,7 @@
+import errno
 import os
+import resource
+from collections import Counter, OrderedDict, defaultdict
 
 import numpy as np
 import pytest
@@ -32,11 +35,85 @@ def test_an_interrupted_save_leaves_the_file_as_it_was(path, monkeypatch):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [content]
 
 
-@pytest.mark.parametrize("state, message", [({"mean": np.zeros(2)}, "numpy"), ({"kind": 1}, "'kind'")])
-def test_what_would_not_load_is_not_saved(path, state, message):
+@pytest.mark.parametrize(
+    "state, header, message",
+    [
+        ({"mean": np.zeros(2)}, {}, "numpy"),
+        ({"kind": 1}, {}, "'kind'"),
+        ({"counts": defaultdict(int)}, {}, "defaultdict"),
+        ({"schedule": lambda step: step}, {}, "cannot be saved"),
+        ({"seed": 2**4000}, {}, "cannot be saved"),
+        ({"lazy": torch.nn.LazyLinear(1).state_dict()}, {}, "expected tensors"),
+        ([1], {}, "is a list"),
+        *(({}, {"version": version}, "version is") for version in (0, "1.0", 1.0, True)),
+        ({}, {"kind": None}, "kind is"),
+    ],
+)
+def test_what_would_not_load_is_not_saved(path, state, header, message):
     with pytest.raises(DeviceKitError, match=message):
-        checkpoint.save(path, state, **FORMAT)
+        checkpoint.save(path, state, **{**FORMAT, **header})
     assert checkpoint.load(path, **FORMAT)["weights"].sum() == 7000
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_every_container_comes_back_equal(path):
+    values = [Counter(a=2, b=0), OrderedDict(b=1, a=2), {(1, 2): None}, {1, 2}, (1, [2.5]), torch.Size([2]), 1j]
+    values += [b"ab", bytearray(b"ab"), torch.float16, torch.device("cpu")]
+    network = torch.nn.BatchNorm1d(1).state_dict()
+    checkpoint.save(path, {"values": values, "network": network, "sparse": torch.eye(2).to_sparse()}, **FORMAT)
+    found = checkpoint.load(path, **FORMAT)
+    assert [(type(value), value) for value in found["values"]] == [(type(value), value) for value in values]
+    assert found["network"]._metadata == network._metadata
+    assert torch.equal(found["sparse"].to_dense(), torch.eye(2))
+
+
+def test_a_host_tensor_is_not_copied_and_so_is_written_once(path):
+    weights = torch.ones(3)
+    checkpoint.save(path, {"encoder": weights, "decoder": weights}, **FORMAT)
+    found = checkpoint.load(path, **FORMAT)
+    assert found["encoder"].data_ptr() == found["decoder"].data_ptr()
+
+
+def test_a_resumed_scheduler_decays_once_at_its_milestone(path):
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1], gamma=0.5)
+    checkpoint.save(path, {"scheduler": scheduler.state_dict()}, **FORMAT)
+    scheduler.load_state_dict(checkpoint.load(path, **FORMAT)["scheduler"])
+    optimizer.step()
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.5]
+
+
+@pytest.mark.parametrize("name", ["run.pt", "new.pt"])
+def test_it_writes_through_a_link(path, name):
+    (link := path.with_name("latest.pt")).symlink_to(name)
+    checkpoint.save(link, {"frames": 1}, **FORMAT)
+    assert link.is_symlink()
+    assert checkpoint.load(path.with_name(name), **FORMAT)["frames"] == 1
+
+
+def test_a_private_file_stays_private(path):
+    path.chmod(0o600)
+    checkpoint.save(path, {}, **FORMAT)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_what_is_no_file_is_not_replaced(tmp_path, make):
+    make(tmp_path / "run.pt")
+    with pytest.raises(DeviceKitError, match="not a regular file"):
+        checkpoint.save(tmp_path / "run.pt", {}, **FORMAT)
+
+
+def test_a_disk_that_takes_no_more_is_a_clear_error(path):
+    content, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(DeviceKitError, match=f"{os.strerror(errno.EFBIG)}.*disk space"):
+            checkpoint.save(path, {"weights": torch.ones(2**21)}, **FORMAT)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [content]
 
 
 @pytest.mark.parametrize(

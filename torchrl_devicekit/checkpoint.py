@@ -9,8 +9,8 @@
 
 from __future__ import annotations
 
-import copy
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping
@@ -18,42 +18,47 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 
 from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import downloadable
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.snapshot import snapshot
 
 _HEADER = ("kind", "format_version")
+_EXPECTED = "expected tensors, numbers, strings, lists and dicts. Save state dicts, and convert NumPy values."
 
 
 def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, version: int) -> None:
     """Write ``state``, with its tensors on the host. If that fails or is interrupted, ``path`` stays as it was.
 
-    ``kind`` names the program whose file this is, and ``version`` the layout of ``state``.
+    ``kind`` names the program whose file this is, and ``version`` the layout of ``state``. What :func:`load` could
+    not open is refused. A symbolic link stays, and the file that it points to is written.
     """
+    _require_header(kind, version)
+    if not isinstance(state, Mapping):
+        raise DeviceKitError(f"The state is a {type(state).__name__}, expected a dict. Put it in one.")
     if taken := [key for key in _HEADER if key in state]:
         raise DeviceKitError(f"The state has the key {taken[0]!r}, which the file's header uses. Rename it.")
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
+        raise DeviceKitError(f"{path} is not a regular file, so a checkpoint cannot replace it. Name a file.")
     try:
-        with draft.open("wb") as file:
-            torch.save({"kind": kind, "format_version": version, **_on_host(state)}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
-            raise DeviceKitError(
-                f"The state holds {', '.join(unsafe)}, which weights_only=True would not load; expected tensors, "
-                "numbers, strings, lists and dicts. Save state dicts, and convert NumPy values."
-            )
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        _replace(target, {"kind": kind, "format_version": version, **snapshot(state, HOST, share=True)})
+    except DeviceKitError:
+        raise
+    except Exception as error:
+        # torch's writer fails again as it closes, which hides the system's error behind its own.
+        cause = next((e for e in (error, error.__context__) if isinstance(e, OSError)), None)
+        if cause is None:
+            raise DeviceKitError(f"The state cannot be saved ({error}); {_EXPECTED}") from error
+        raise DeviceKitError(
+            f"Could not write {path}: {cause.strerror or cause}. What was there is left as it is. "
+            "Free some disk space, or name a place that can be written."
+        ) from error
 
 
 def load(path: str | os.PathLike[str], *, kind: str, version: int) -> dict[str, Any]:
     """Read onto the host what :func:`save` wrote for ``kind``, at ``version`` or before; see its ``format_version``."""
+    _require_header(kind, version)
     fix = "The file is left as it is. Name another checkpoint, or start a new run."
     if not Path(path).is_file():
         raise DeviceKitError(f"There is no file {path}; expected a {kind} checkpoint. Check the path.")
@@ -80,13 +85,33 @@ def load(path: str | os.PathLike[str], *, kind: str, version: int) -> dict[str, 
     return state
 
 
-def _on_host(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return downloadable(value.detach()).to(HOST)
-    if isinstance(value, TensorDictBase):
-        value = value.to_dict()
-    if isinstance(value, Mapping):
-        result = copy.copy(value) if isinstance(value, dict) else {}  # A state dict's attributes hold its versions.
-        result.update({key: _on_host(item) for key, item in value.items()})
-        return result
-    return type(value)(map(_on_host, value)) if type(value) in (list, tuple) else value
+def _replace(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        _require_loadable(draft)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _require_loadable(path: Path) -> None:
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        raise DeviceKitError(
+            f"The state holds {', '.join(unsafe)}, which weights_only=True would not load; {_EXPECTED}"
+        )
+    # The names alone do not tell: the loader also refuses some things that are built of known ones.
+    torch.load(path, map_location=HOST, weights_only=True, mmap=True)
+
+
+def _require_header(kind: str, version: int) -> None:
+    if not isinstance(kind, str):
+        raise DeviceKitError(f"kind is {kind!r:.60}, expected a string that names the program.")
+    if type(version) is not int or version < 1:
+        raise DeviceKitError(f"version is {version!r:.60}, expected an int of at least 1.")

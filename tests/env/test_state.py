@@ -82,6 +82,15 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(spoil, message
     assert_same(TensorDict(env.state_dict()), TensorDict(before))
 
 
+def test_torchrl_s_own_checkpoint_carries_the_state(accelerator, tmp_path):
+    stock_checkpoint = pytest.importorskip("torchrl.checkpoint", reason="TorchRL 0.13 has none").Checkpoint
+    saved, fresh = make(accelerator), make("cpu")
+    roll(saved)
+    stock_checkpoint(env=saved).save(tmp_path / "run")
+    stock_checkpoint(env=fresh).load(tmp_path / "run")
+    assert_same(replay(fresh), replay(saved))
+
+
 def ramp(device):
     """Observations that depend on the step's number alone, and so on no release's random numbers."""
     space = spaces.Dict(clock=zoo.box(np.float64, shape=(1,)), arm=spaces.Dict(angle=zoo.box(shape=(2,))))

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 from torchrl.envs import TrajCounter, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import downloadable
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.snapshot import snapshot
 from torchrl_devicekit.transforms.normaliser import require_version
 
 FORMAT_VERSION = 1
@@ -29,7 +27,7 @@ def save(env: TransformedEnv) -> OrderedDict[str, Any]:
     state = _renamed(state, _labels(env))
     if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := env.base_env.state_dict()):
         state["base_env"] = inner
-    return _copied(state, HOST)
+    return snapshot(OrderedDict(state), HOST, plain=True)
 
 
 def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
@@ -39,7 +37,7 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
     require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "the env")
     before = save(env)
     try:
-        _load(env, _copied(state, HOST), strict)
+        _load(env, snapshot(state, HOST, plain=True), strict)
     except (RuntimeError, DeviceKitError) as error:
         _load(env, before, strict=False)
         raise DeviceKitError(
@@ -66,7 +64,7 @@ def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
     for name, module in env.transform.named_modules():
         key, buffer = f"{name}._extra_state", next(module.buffers(), None)
         if key in state and buffer is not None:
-            state[key] = _copied(state[key], buffer.device)
+            state[key] = snapshot(state[key], buffer.device)
     result = env.transform.load_state_dict(state, strict=False)
     missing = [name for name in result.missing_keys if name not in still_lazy]
     if strict and (missing or result.unexpected_keys):
@@ -102,15 +100,3 @@ def _counters(env: TransformedEnv) -> dict[str, TrajCounter]:
 
 def _has_values(state: Any) -> bool:
     return not isinstance(state, Mapping) or any(map(_has_values, state.values()))
-
-
-def _copied(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        return downloadable(value.detach()).to(device, copy=True)
-    if isinstance(value, TensorDictBase):
-        value = value.to_dict()
-    if isinstance(value, Mapping):
-        return OrderedDict((key, _copied(item, device)) for key, item in value.items() if not is_lazy(item))
-    if type(value) in (list, tuple):
-        return type(value)(_copied(item, device) for item in value)
-    return copy.deepcopy(value)
