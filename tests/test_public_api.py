@@ -21,7 +21,8 @@ SIGNATURES = {
         "(env_or_id, *, num_envs=None, parallel=False, info_keys=(), seed=None, frame_skip=1, "
         "categorical_action_encoding=False, reward_dtype=torch.float32, **make_kwargs)"
     ),
-    "NormalizeObservation": "(in_keys=None, out_keys=None)",
+    "NormalizeObservation": "(in_keys=None, out_keys=None, clip=None)",
+    "NormalizeReward": "(gamma=0.99, clip=10.0, epsilon=1e-08, *, in_keys=None, out_keys=None)",
     "check_env": "(env, *, device='mps', policy=None, steps=200)",
     "detect_device": "()",
     "make_collector": (
@@ -36,6 +37,7 @@ SIGNATURES = {
     "safe_spec": "(spec, device)",
     "spec_from_space": "(space, *, device=None, categorical_action_encoding=False)",
     "supported_dtypes": "(device)",
+    "to_device": "(data, device)",
     "testing.simulate": "(kind, *, profile=False)",
     "testing.active": "()",
     "testing.is_present": "(kind)",

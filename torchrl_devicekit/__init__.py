@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchrl_devicekit.env import DeviceEnv
     from torchrl_devicekit.factory import make_env
     from torchrl_devicekit.gym import GymnasiumEnv
+    from torchrl_devicekit.offline import to_device
     from torchrl_devicekit.specs import safe_spec, spec_from_space
     from torchrl_devicekit.transforms import (
         DeviceCast,
@@ -39,6 +40,7 @@ __all__ = [
     "safe_spec",
     "spec_from_space",
     "supported_dtypes",
+    "to_device",
 ]
 
 # Imported on first use: pytest loads this package for its plugin in every run, and torch takes seconds.
@@ -49,6 +51,7 @@ _HOMES = {
     "env": ("DeviceEnv",),
     "factory": ("make_env",),
     "gym": ("GymnasiumEnv",),
+    "offline": ("to_device",),
     "specs": ("safe_spec", "spec_from_space"),
     "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),
 }
