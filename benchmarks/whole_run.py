@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import dataclasses
 import gc
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -26,8 +28,8 @@ BATCHES = 2
 TARGET = 0.8
 
 
-def run(repeats: int, options: ppo_mps.Options | None = None) -> None:
-    """Print the medians of ``repeats`` pairs of turns on the CPU, at the tutorial's own sizes by default."""
+def measure(repeats: int, options: ppo_mps.Options | None = None) -> tuple[str, list[str], list[list[str]]]:
+    """The title, header and rows of a table: the medians of ``repeats`` pairs of turns on the CPU."""
     options = options or ppo_mps.Options()
     pairs = []
     for turn in range(repeats):
@@ -39,7 +41,7 @@ def run(repeats: int, options: ppo_mps.Options | None = None) -> None:
     ratios = [ours / theirs for ours, theirs in pairs]
     ratio = statistics.median(ratios)
     spread, verdict = f"{min(ratios):.2f} to {max(ratios):.2f}", "met" if ratio <= TARGET else "MISSED"
-    table.show(
+    return (
         f"A whole PPO run: µs of CPU time a frame, start-up aside, median of {repeats} paired turns",
         ["tutorial", "SB3", "ratio", "range", "target", "verdict"],
         [[*times, f"{ratio:.2f}", spread, f"<= {TARGET}", verdict]],
@@ -93,3 +95,17 @@ def stable_baselines(options: ppo_mps.Options) -> float:
     began = time.process_time()
     model.learn(BATCHES * options.frames_per_batch, reset_num_timesteps=False)
     return time.process_time() - began
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_run", description=__doc__)
+    parser.add_argument("--repeats", type=int, default=7)
+    repeats = parser.parse_args(argv).repeats
+    if repeats < 1:
+        parser.error(f"--repeats is {repeats}, expected at least 1")
+    torch.set_num_threads(1)
+    table.show(*measure(repeats))
+
+
+if __name__ == "__main__":
+    main()

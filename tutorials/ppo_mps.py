@@ -145,8 +145,8 @@ def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: 
         steps = advantage(batch).select("observation", "action", "action_log_prob", "advantage", "value_target")
     steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
     for _ in range(options.epochs):
-        for indices in torch.randperm(len(steps), device=steps.device).split(options.sub_batch_size):
-            terms = loss(steps[indices])
+        for minibatch in steps[torch.randperm(len(steps), device=steps.device)].split(options.sub_batch_size):
+            terms = loss(minibatch)
             (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
             nn.utils.clip_grad_norm_(parameters, options.max_grad_norm)
             optimizer.step()

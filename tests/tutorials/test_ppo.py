@@ -100,9 +100,9 @@ def test_a_compiled_loss_learns_what_the_plain_one_does(tmp_path, monkeypatch):
     torch.testing.assert_close(compiled["policy"], plain["policy"], rtol=1e-3, atol=1e-4)
 
 
-def test_the_whole_run_s_benchmark_prints_both_times_and_their_ratio(capsys):
-    whole_run.run(1, ppo_mps.Options(**SMALL))
-    ours, theirs, ratio = map(float, capsys.readouterr().out.splitlines()[-1].split("|")[1:4])
+def test_the_whole_run_s_benchmark_gives_both_times_and_their_ratio():
+    _, _, [row] = whole_run.measure(1, ppo_mps.Options(**SMALL))
+    ours, theirs, ratio = map(float, row[:3])
     assert ratio == pytest.approx(ours / theirs, abs=0.02)
 
 
