@@ -1,0 +1,131 @@
+"""DQN on an Atari game, from pixels.
+
+Gymnasium's wrappers shrink and stack the frames on the host. They cross to the device and fill the replay buffer as
+bytes, a quarter of the size of floats, and only the network's first layer turns them into floats.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import ale_py
+import gymnasium
+import torch
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+from tensordict.nn import TensorDictSequential
+from torch import nn
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs import EnvBase, RewardClipping, RewardSum
+from torchrl.modules import MLP, ConvNet, EGreedyModule, QValueActor
+from torchrl.objectives import DQNLoss, HardUpdate
+from tqdm import tqdm
+
+import torchrl_devicekit as dk
+from torchrl_devicekit import checkpoint
+
+gymnasium.register_envs(ale_py)
+
+STORED = ["observation", "action", *(("next", key) for key in ("observation", "reward", "done", "terminated"))]
+
+
+@dataclass
+class Options:
+    device: str = "auto"
+    game: str = "Pong"
+    total_frames: int = 500_000
+    buffer_size: int = 20_000  # Each entry has two stacks of 28 kB.
+    seed: int = 0
+    out: Path = Path("runs/atari")
+
+    random_frames: int = 1000
+    annealing_frames: int = 100_000
+    frames_per_batch: int = 100
+    updates_per_batch: int = 25
+    target_interval: int = 250
+    batch_size: int = 32
+    lr: float = 1e-4
+    gamma: float = 0.99
+
+
+class ToFloat(nn.Module):
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        return frames / 255
+
+
+def build_env(options: Options) -> EnvBase:
+    game = gymnasium.make(f"ALE/{options.game}-v5", frameskip=1)  # AtariPreprocessing does the skipping.
+    return dk.make_env(
+        FrameStackObservation(AtariPreprocessing(game), 4),
+        device=options.device,
+        transforms=[RewardSum(), RewardClipping(-1, 1)],  # In this order, episode_reward is the game's score.
+        categorical_action_encoding=True,
+        seed=options.seed,
+    )
+
+
+def build_actor(env: EnvBase) -> nn.Module:
+    """The network of the DQN paper, for four frames of 84 by 84."""
+    features = ConvNet(4, num_cells=[32, 64, 64], kernel_sizes=[8, 4, 3], strides=[4, 2, 1], activation_class=nn.ReLU)
+    values = MLP(64 * 7 * 7, env.action_spec.n, num_cells=[512], activation_class=nn.ReLU)
+    return QValueActor(nn.Sequential(ToFloat(), features, values), spec=env.action_spec).to(env.device)
+
+
+def train(env: EnvBase, actor: nn.Module, options: Options) -> ReplayBuffer:
+    loss = DQNLoss(actor, action_space=env.action_spec, loss_function="smooth_l1", double_dqn=True)
+    loss.make_value_estimator(gamma=options.gamma, device=env.device)
+    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=True)
+    targets = HardUpdate(loss, value_network_update_interval=options.target_interval)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(min(options.buffer_size, options.total_frames), device=env.device))
+    greedy = EGreedyModule(env.action_spec, 1.0, 0.02, options.annealing_frames, device=env.device)
+    collector = dk.make_collector(
+        env,
+        TensorDictSequential(actor, greedy),
+        frames_per_batch=options.frames_per_batch,
+        total_frames=options.total_frames,
+        init_random_frames=options.random_frames,
+    )
+    with tqdm(total=options.total_frames, unit="frame") as progress:
+        for batch in collector:
+            buffer.extend(batch.select(*STORED))
+            greedy.step(batch.numel())
+            progress.update(batch.numel())
+            for _ in range(options.updates_per_batch if progress.n >= options.random_frames else 0):
+                loss(buffer.sample(options.batch_size))["loss"].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                targets.step()
+            for score in batch["next", "episode_reward"][batch["next", "done"]].tolist():
+                progress.write(f"frames {progress.n:7d}  score {score:.0f}")
+    collector.shutdown()
+    return buffer
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default=Options.device)
+    parser.add_argument("--game", default=Options.game, help="as in ALE/Pong-v5")
+    parser.add_argument("--total-frames", type=int, default=Options.total_frames, help="actions, of 4 game frames each")
+    parser.add_argument("--buffer-size", type=int, default=Options.buffer_size)
+    parser.add_argument("--seed", type=int, default=Options.seed)
+    parser.add_argument("--out", type=Path, default=Options.out, metavar="DIR", help="for the network's weights")
+    options = Options(**vars(parser.parse_args(argv)))
+    if min(options.total_frames, options.buffer_size) < options.frames_per_batch:
+        parser.error(f"expected --total-frames and --buffer-size of at least {options.frames_per_batch}")
+
+    torch.manual_seed(options.seed)
+    try:
+        env = build_env(options)
+    except (dk.DeviceKitError, gymnasium.error.Error) as error:
+        sys.exit(f"error: {error}")
+    actor = build_actor(env)
+    frames = train(env, actor, options).sample(1)["observation"]
+    print(f"the buffer holds {frames.dtype} on {frames.device}")
+    checkpoint.save(options.out / "checkpoint.pt", {"actor": actor.state_dict()}, kind="atari_dqn", version=1)
+    print(f"saved {options.out / 'checkpoint.pt'}")
+
+
+if __name__ == "__main__":
+    main()
