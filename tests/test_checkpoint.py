@@ -6,6 +6,8 @@ from collections import Counter, OrderedDict, defaultdict
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from torchrl_devicekit import DeviceKitError, checkpoint
 
@@ -72,6 +74,15 @@ def test_a_host_tensor_is_not_copied_and_so_is_written_once(path):
     checkpoint.save(path, {"encoder": weights, "decoder": weights}, **FORMAT)
     found = checkpoint.load(path, **FORMAT)
     assert found["encoder"].data_ptr() == found["decoder"].data_ptr()
+
+
+def test_a_buffer_that_was_on_a_device_loads_on_another(accelerator, path):
+    saved, fresh = (ReplayBuffer(storage=LazyTensorStorage(5, device=device)) for device in (accelerator, "cpu"))
+    saved.extend(TensorDict({("next", "reward"): torch.arange(3)}, [3]))
+    checkpoint.save(path, {"buffer": saved.state_dict()}, **FORMAT)
+    fresh.add(TensorDict())
+    fresh.load_state_dict(checkpoint.load(path, **FORMAT)["buffer"])
+    assert fresh[:]["next", "reward"].tolist() == [0, 1, 2]
 
 
 def test_a_resumed_scheduler_decays_once_at_its_milestone(path):

@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 
+from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import downloadable
 
 
@@ -31,6 +32,7 @@ def snapshot(value: Any, device: torch.device, *, plain: bool = False, share: bo
             keeps_type = type(item) in (dict, OrderedDict, Counter) if plain else isinstance(item, dict)
             result: Any = copy.copy(item) if keeps_type else OrderedDict()  # A state dict has attributes too.
             result.clear()
+            upstream.forget_devices(result)
             for key, entry in item.items():
                 if not (plain and is_lazy(entry)):
                     result[key] = copied(entry)  # Not update(), which adds in a Counter.

@@ -91,6 +91,13 @@ def declare_device(tensordict: TensorDictBase, device: torch.device | None) -> N
     tensordict._device = device
 
 
+def forget_devices(state: dict[Any, Any]) -> None:
+    """Let a state dict load anywhere. That of a TensorDict notes its device, and one on another would refuse it."""
+    for name, notes in getattr(state, "_metadata", {}).items():
+        if "device" in notes:
+            state._metadata = {**state._metadata, name: {**notes, "device": None}}  # type: ignore[attr-defined]
+
+
 def choices(spec: Choice) -> list[Any]:
     """What a ``Choice`` spec chooses from."""
     return spec._choices
