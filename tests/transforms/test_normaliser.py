@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.data import LazyTensorStorage, OneHot, TensorDictReplayBuffer
 from torchrl.envs import check_env_specs
 from torchrl.modules import QValueActor
@@ -117,7 +118,13 @@ class Wrapped(nn.Module):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "trace", [torch.export.export, lambda *given: torch.export.export(*given, strict=True), torch.jit.trace]
+    "trace",
+    [
+        torch.export.export,
+        lambda *given: torch.export.export(*given, strict=True),
+        torch.jit.trace,
+        lambda module, given: make_fx(module)(*given),
+    ],
 )
 def test_tracing_the_normaliser_itself_is_an_error_that_names_the_remedy(trace):
     with pytest.raises(Exception, match="to_observation_norm"):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 from tensordict import TensorDictBase, unravel_key
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
@@ -78,7 +79,7 @@ class Normaliser(Transform):
     @torch.compiler.disable(reason=_UNTRACEABLE)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Normalise data outside an env, in place: offline, in a replay buffer or in a network."""
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() or get_proxy_mode() is not None:
             raise DeviceKitError(_UNTRACEABLE)
         return self._normalise_data(tensordict)
 

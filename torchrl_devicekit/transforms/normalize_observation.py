@@ -8,8 +8,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
+import torchrl
 from tensordict import TensorDictBase
 from torch import nn
+from torch.torch_version import TorchVersion
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
@@ -75,9 +77,8 @@ class NormalizeObservation(Normaliser):
         parts: list[Transform] = []
         targets = self.targets
         for in_key, out_key in targets.items():
-            loc, scale = _exported(self._statistics(in_key))
+            parts.append(_observation_norm(self._statistics(in_key), in_key, out_key))
             self._warn_if_empty(in_key)
-            parts.append(ObservationNorm(loc, scale, in_keys=[in_key], out_keys=[out_key], standard_normal=True))
             if self.clip is not None:
                 parts.append(ClipTransform([out_key], low=-self.clip, high=self.clip))
             # DTypeCastTransform would have to be told the dtype that it will meet.
@@ -178,11 +179,16 @@ class NormalizeObservation(Normaliser):
         return keys
 
 
-def _exported(moments: Moments) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and the divisor, in float32 where that changes no result."""
+def _observation_norm(moments: Moments, in_key: Key, out_key: Key) -> ObservationNorm:
+    """The stock transform, in float32 where that changes no result."""
     loc, scale = moments.centre, moments.scale
     with np.errstate(over="ignore"):
         narrow_loc, narrow_scale = loc.astype(FLOAT32), scale.astype(FLOAT32)
     if (np.abs(narrow_loc - loc) + np.abs(narrow_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
         loc, scale = narrow_loc, narrow_scale
-    return torch.from_numpy(loc), torch.from_numpy(scale)
+    norm = ObservationNorm(torch.from_numpy(loc), torch.from_numpy(scale), [in_key], [out_key], standard_normal=True)
+    if TorchVersion(torchrl.__version__) < "0.15":
+        # These releases branch on the flag's tensor, which torch.export cannot follow.
+        del norm.standard_normal
+        norm.standard_normal = True
+    return norm
