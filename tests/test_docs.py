@@ -19,6 +19,12 @@ def test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch)
     exec(compile("\n".join(samples), page, "exec"), {})
 
 
+@pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
+@pytest.mark.parametrize("page", ["docs/normalisation.md", "docs/data.md", "docs/porting.md"])
+def test_a_training_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch):
+    test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_s_links_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
