@@ -1,0 +1,1 @@
+"""Scripts to read and to run. The tests and the benchmark import them."""
