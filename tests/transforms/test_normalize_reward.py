@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from torchrl.data import Unbounded
 
 import torchrl_devicekit as dk
-from tests.runs import general, roll
+from tests.runs import MPS_ONLY, general, roll
 from tests.transforms.parts import Pays, two_agents
 
 PATHS = pytest.mark.parametrize("path", [lambda env: env, general], ids=["lean", "general"])
@@ -50,6 +50,39 @@ def test_rewards_are_those_of_stable_baselines(accelerator, path, lengths, scale
     env = path(ours(lengths, dk.NormalizeReward(gamma=0.9), scale=scale))
     np.testing.assert_allclose(rewards(env, 20), peer(lengths, 20, scale, gamma=0.9)[0], rtol=1e-5)
     stock.check_env_specs(env)
+
+
+@pytest.mark.parametrize("act_on", ["cpu", "device"])
+def test_on_the_device_side_it_is_lean_and_gives_the_same_through_a_collector(accelerator, act_on):
+    env = ours([3, 8]).append_transform(dk.NormalizeReward())
+    assert env.lean is not None
+    batches = dk.make_collector(env, None, frames_per_batch=20, total_frames=40, act_on=act_on)
+    found = torch.cat([batch["next", "reward"].cpu() for batch in batches], 1)
+    np.testing.assert_allclose(found[..., 0], peer([3, 8], 20)[0], rtol=1e-5)
+
+
+@MPS_ONLY
+def test_workers_share_one_set_of_statistics_and_keep_their_own_returns(accelerator):
+    observations, normaliser = dk.NormalizeObservation(), dk.NormalizeReward(gamma=0.9)
+
+    def make():
+        return dk.make_env(partial(Pays, 7, 1e-3), transforms=[observations.clone(), normaliser.clone()])
+
+    collector = dk.make_collector(make, None, frames_per_batch=10, workers=2)
+    try:
+        batches = iter(collector)
+        for _ in range(3):
+            next(batches)
+        expected = peer([7, 7], 15, 1e-3, gamma=0.9)[1]
+        assert collector.env.state_dict()["NormalizeReward.0.reward.count"].item() == pytest.approx(30.0001, abs=1e-9)
+        assert normaliser.std().item() ** 2 == pytest.approx(expected.ret_rms.var, rel=1e-9)
+        assert observations.mean().item() == pytest.approx(100 + np.mean([*range(8), *range(8), 0, 1]))
+        collector.env.eval()
+        frozen = next(batches)["next", "reward"].cpu()[..., 0]
+        raw = peer([7, 7], 20, 1e-3, norm_reward=False)[0][:, 15:]
+        np.testing.assert_allclose(frozen, expected.normalize_reward(raw), rtol=1e-5)
+    finally:
+        collector.shutdown()
 
 
 def test_its_options_are_those_of_stable_baselines():
@@ -115,9 +148,10 @@ def test_each_element_of_a_vector_reward_has_its_own_scale(num_envs):
         np.testing.assert_allclose(found[..., column], peer(lengths, found.shape[1], scale)[0], rtol=1e-5)
 
 
-def test_an_absent_agent_s_padding_is_not_counted(accelerator):
+@PATHS
+def test_an_absent_agent_s_padding_is_not_counted(accelerator, path):
     normaliser = dk.NormalizeReward(gamma=1)
-    roll(dk.make_env(two_agents([]), transforms=[normaliser]), steps=20)
+    roll(path(dk.make_env(two_agents([]), transforms=[normaliser])), steps=20)
     expected = [variance_of([*range(1, 1 + length)] * 2) for length in (10, 3)]
     np.testing.assert_allclose(normaliser.std()[:, 0] ** 2, expected)
 

@@ -10,7 +10,7 @@ from torchrl import envs
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.runs import roll
+from tests.runs import general, roll
 from tests.transforms.parts import Masked, stock_with_info, two_agents
 
 
@@ -50,9 +50,10 @@ def test_a_state_of_the_first_release_brings_back_its_keys(accelerator, name, so
     assert env.rollout(1)["next", key][0].tolist() == raw
 
 
-def test_an_absent_agent_s_padding_is_not_counted(accelerator):
+@pytest.mark.parametrize("path", [lambda env: env, general], ids=["lean", "general"])
+def test_an_absent_agent_s_padding_is_not_counted(accelerator, path):
     log, normaliser = [], dk.NormalizeObservation()
-    data = roll(dk.make_env(two_agents(log), transforms=[normaliser]), steps=25)
+    data = roll(path(dk.make_env(two_agents(log), transforms=[normaliser])), steps=25)
     np.testing.assert_allclose(normaliser.mean()[:, 0], np.nanmean(log, 0))
     np.testing.assert_allclose(normaliser.std()[:, 0], np.nanstd(log, 0))
     last = (log[-1][0] - np.nanmean(log, 0)[0]) / np.nanstd(log, 0)[0]

@@ -9,16 +9,16 @@ from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms import NormalizeObservation
 from torchrl_devicekit.transforms.moments import Moments
+from torchrl_devicekit.transforms.normaliser import Normaliser
 
 #: The statistics of each normaliser of an env.
 Statistics = list[dict[Key, Moments]]
 
 
 def is_statistic(transform: object, attribute: str) -> bool:
-    """Whether an attribute travels by the functions here, and not with the transform's settings."""
-    return isinstance(transform, NormalizeObservation) and attribute == "moments"
+    """Whether an attribute stays out of a transform's settings: it travels by the functions here, or not at all."""
+    return isinstance(transform, Normaliser) and attribute in transform.running
 
 
 def read(env: EnvBase) -> Statistics:
@@ -45,9 +45,9 @@ def refuse_private(env: EnvBase) -> None:
         if isinstance(module, (VecNorm, VecNormV2)):
             raise DeviceKitError(
                 f"{type(module).__name__} would keep statistics of its own in each worker, and none would reach the "
-                "learner. Use normalize_obs=True or NormalizeObservation, whose statistics are merged."
+                "learner. Use normalize_obs=True, NormalizeObservation or NormalizeReward, whose statistics are merged."
             )
 
 
-def _normalisers(env: EnvBase) -> list[NormalizeObservation]:
-    return [module for module in env.modules() if isinstance(module, NormalizeObservation)]
+def _normalisers(env: EnvBase) -> list[Normaliser]:
+    return [module for module in env.modules() if isinstance(module, Normaliser)]

@@ -41,6 +41,8 @@ class Normaliser(Transform):
     default_key: ClassVar[str]
     #: New statistics start from this many samples with mean 0 and variance 1.
     prior: ClassVar[float] = 0.0
+    #: The attributes that stepping changes, as opposed to its settings.
+    running: ClassVar[tuple[str, ...]] = ("moments",)
 
     def __init__(self, in_keys: Sequence[Key] | None, out_keys: Sequence[Key] | None, clip: float | None) -> None:
         super().__init__(in_keys=in_keys, out_keys=in_keys if out_keys is None else out_keys)
@@ -190,12 +192,15 @@ class Normaliser(Transform):
 
 
 def rows_marked(tensordict: TensorDictBase | None, key: Key) -> Array | None:
-    """The envs that a ``_reset`` or ``_step`` entry marks, in the batch's shape; ``None`` for all."""
+    """:func:`rows_of` the entry under ``key``; ``None`` if there is none."""
     mask = None if tensordict is None else tensordict.get(key, None)
-    if tensordict is None or mask is None:
-        return None
-    rows = marked_rows(mask, tensordict.batch_size.numel())
-    return None if rows.all() else rows.reshape(tensordict.batch_size)
+    return None if tensordict is None or mask is None else rows_of(mask, tensordict.batch_size)
+
+
+def rows_of(mask: torch.Tensor, batch_size: torch.Size) -> Array | None:
+    """The envs that a ``_reset`` or ``_step`` mask marks, in the batch's shape; ``None`` for all."""
+    rows = marked_rows(mask, batch_size.numel())
+    return None if rows.all() else rows.reshape(batch_size)
 
 
 def spread(mask: Array, dims: int) -> Array:

@@ -8,14 +8,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
-import torchrl
 from tensordict import TensorDictBase
 from torch import nn
-from torch.torch_version import TorchVersion
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
+from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import FLOAT32, Array, Key, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path
@@ -187,7 +186,7 @@ def _observation_norm(moments: Moments, in_key: Key, out_key: Key) -> Observatio
     if (np.abs(narrow_loc - loc) + np.abs(narrow_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
         loc, scale = narrow_loc, narrow_scale
     norm = ObservationNorm(torch.from_numpy(loc), torch.from_numpy(scale), [in_key], [out_key], standard_normal=True)
-    if TorchVersion(torchrl.__version__) < "0.15":
+    if upstream.TORCHRL < (0, 15):
         # These releases branch on the flag's tensor, which torch.export cannot follow.
         del norm.standard_normal
         norm.standard_normal = True

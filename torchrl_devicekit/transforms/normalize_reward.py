@@ -56,6 +56,7 @@ class NormalizeReward(Normaliser):
 
     default_key = "reward"
     prior = 1e-4
+    running = (*Normaliser.running, "_episodes")
 
     def __init__(
         self,

@@ -7,31 +7,66 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.dtypes import to_array
+from torchrl_devicekit.dtypes import Array, Key, to_array
 from torchrl_devicekit.engine.site import Site, as_tensor
 from torchrl_devicekit.engine.stages import Stage, stage_form
 from torchrl_devicekit.flat import Flat
-from torchrl_devicekit.transforms import NormalizeObservation
+from torchrl_devicekit.transforms import NormalizeObservation, NormalizeReward
+from torchrl_devicekit.transforms.normaliser import Normaliser, both, rows_of
+from torchrl_devicekit.transforms.observation_keys import presence_key
 
 
 @stage_form(NormalizeObservation)
 def normalize_observation(transform: NormalizeObservation, site: Site) -> Stage:
     """The rows that a partial reset or step leaves alone are not counted again."""
-    targets, batch_dims, rows = list(transform.targets.items()), len(site.batch_size), site.batch_size.numel()
-    reset_key = transform.parent.reset_keys[0]
+    targets, batch_dims, reset_key = _targets(transform), len(site.batch_size), transform.parent.reset_keys[0]
 
-    def normalise(outputs: Flat, mask: object) -> None:
-        marked: Any = None if mask is None else to_array(as_tensor(mask)).reshape(rows, -1).any(-1)
-        marked = None if marked is None or marked.all() else marked
-        for in_key, out_key in targets:
-            value = outputs[in_key]
-            result = transform.normalise(
-                in_key, value if type(value) is np.ndarray else to_array(value), batch_dims, marked
-            )
-            outputs[out_key] = result if site.on_host else torch.from_numpy(result).to(site.device)
+    def normalise(outputs: Flat, rows: Array | None) -> None:
+        for in_key, out_key, presence in targets:
+            mask = rows if presence is None else both(rows, _array(outputs[presence]))
+            outputs[out_key] = _placed(transform.normalise(in_key, _array(outputs[in_key]), batch_dims, mask), site)
 
     return Stage(
-        step=lambda inputs, outputs: normalise(outputs, inputs.get("_step")),
-        reset=lambda inputs, outputs: normalise(outputs, inputs.get(reset_key)),
+        step=lambda inputs, outputs: normalise(outputs, _rows(inputs, "_step", site)),
+        reset=lambda inputs, outputs: normalise(outputs, _rows(inputs, reset_key, site)),
         runs_anywhere=True,
     )
+
+
+@stage_form(NormalizeReward)
+def normalize_reward(transform: NormalizeReward, site: Site) -> Stage:
+    """A reset clears the running returns of its own rows alone."""
+    targets, batch_dims, reset_key = _targets(transform), len(site.batch_size), transform.parent.reset_keys[0]
+
+    def step(inputs: Flat, outputs: Flat) -> None:
+        rows = _rows(inputs, "_step", site)
+        for in_key, out_key, presence in targets:
+            present = None if presence is None else _array(outputs[presence])
+            result = transform.normalise(in_key, _array(outputs[in_key]), batch_dims, rows, present)
+            outputs[out_key] = _placed(result, site)
+
+    def reset(inputs: Flat, outputs: Flat) -> None:
+        rows = _rows(inputs, reset_key, site)
+        for in_key, _, presence in targets:
+            transform.restart(in_key, rows, None if presence is None else _array(outputs[presence]))
+
+    return Stage(step=step, reset=reset, runs_anywhere=True)
+
+
+def _targets(transform: Normaliser) -> list[tuple[Key, Key, Key | None]]:
+    """Each key that it reads, the key that it writes, and the key that says which agents are present."""
+    specs = transform.parent.full_observation_spec
+    return [(in_key, out_key, presence_key(specs, in_key)) for in_key, out_key in transform.targets.items()]
+
+
+def _rows(inputs: Flat, key: Key, site: Site) -> Array | None:
+    mask = inputs.get(key)
+    return None if mask is None else rows_of(as_tensor(mask), site.batch_size)
+
+
+def _array(value: Any) -> Array:
+    return value if type(value) is np.ndarray else to_array(value)
+
+
+def _placed(result: Array, site: Site) -> Any:
+    return result if site.on_host else torch.from_numpy(result).to(site.device)
