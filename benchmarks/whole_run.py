@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import gc
 import io
 import statistics
 import tempfile
@@ -23,21 +22,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks import table
 from tutorials import ppo_mps
 
-#: Timed in each turn, after one batch that warms up.
-BATCHES = 2
 TARGET = 0.8
 
 
 def measure(repeats: int, options: ppo_mps.Options | None = None) -> tuple[str, list[str], list[list[str]]]:
     """The title, header and rows of a table: the medians of ``repeats`` pairs of turns on the CPU."""
     options = options or ppo_mps.Options()
-    pairs = []
-    for turn in range(repeats):
-        order = (tutorial, stable_baselines) if turn % 2 else (stable_baselines, tutorial)
-        seconds = {contender: contender(dataclasses.replace(options, seed=turn)) for contender in order}
-        pairs.append((seconds[tutorial], seconds[stable_baselines]))
-    frames = BATCHES * options.frames_per_batch
-    times = [f"{1e6 * statistics.median(column) / frames:.0f}" for column in zip(*pairs, strict=True)]
+    pairs = _turns(1 + repeats, options)[1:]  # The first warms up.
+    times = [f"{1e6 * statistics.median(column) / options.frames_per_batch:.0f}" for column in zip(*pairs, strict=True)]
     ratios = [ours / theirs for ours, theirs in pairs]
     ratio = statistics.median(ratios)
     spread, verdict = f"{min(ratios):.2f} to {max(ratios):.2f}", "met" if ratio <= TARGET else "MISSED"
@@ -48,33 +40,39 @@ def measure(repeats: int, options: ppo_mps.Options | None = None) -> tuple[str, 
     )
 
 
-def tutorial(options: ppo_mps.Options) -> float:
-    """The CPU seconds of ``BATCHES`` batches of the tutorial itself, with its progress bar and its checkpoints."""
-    save, saved_at = ppo_mps.save, []
+def _turns(batches: int, options: ppo_mps.Options) -> list[tuple[float, float]]:
+    """The CPU seconds of each batch of the tutorial, with its checkpoint, and of one of Stable-Baselines3 after it.
 
-    def save_and_note(*arguments: Any) -> None:
+    The tutorial itself runs, and gives up its turn where it saves: before its first batch, and after each.
+    """
+    peer, save, pairs, began = _stable_baselines(options), ppo_mps.save, [], None
+
+    def save_and_switch(*arguments: Any) -> None:
+        nonlocal began
         save(*arguments)
-        saved_at.append(time.process_time())
+        if began is not None:
+            switched = time.process_time()
+            peer.learn(options.frames_per_batch, reset_num_timesteps=False)
+            pairs.append((switched - began, time.process_time() - switched))
+        began = time.process_time()
 
-    gc.collect()
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(ppo_mps, "save", save_and_note),
+        mock.patch.object(ppo_mps, "save", save_and_switch),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        frames = (1 + BATCHES) * options.frames_per_batch
+        frames = batches * options.frames_per_batch
         ppo_mps.train(
             dataclasses.replace(options, device="cpu", total_frames=frames, out=Path(folder), eval_episodes=1)
         )
-    return saved_at[-1] - saved_at[-1 - BATCHES]
+    return pairs
 
 
-def stable_baselines(options: ppo_mps.Options) -> float:
-    """The same for Stable-Baselines3, which saves nothing."""
+def _stable_baselines(options: ppo_mps.Options) -> PPO:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # The tutorial's last is short too.
-        model = PPO(
+        return PPO(
             "MlpPolicy",
             VecNormalize(make_vec_env(ppo_mps.ENV), norm_reward=False),
             learning_rate=options.lr,
@@ -90,16 +88,11 @@ def stable_baselines(options: ppo_mps.Options) -> float:
             seed=options.seed,
             device="cpu",
         )
-    gc.collect()
-    model.learn(options.frames_per_batch)
-    began = time.process_time()
-    model.learn(BATCHES * options.frames_per_batch, reset_num_timesteps=False)
-    return time.process_time() - began
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_run", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     repeats = parser.parse_args(argv).repeats
     if repeats < 1:
         parser.error(f"--repeats is {repeats}, expected at least 1")
