@@ -51,7 +51,7 @@ class Options:
     clip_epsilon: float = 0.2
     gamma: float = 0.99
     lmbda: float = 0.95
-    entropy_coeff: float = 1e-4
+    entropy_coeff: float = 0.0
     max_grad_norm: float = 1.0
     eval_episodes: int = 10
     compile: bool = False
@@ -93,6 +93,7 @@ def train(options: Options) -> float:
         policy,
         critic,
         clip_epsilon=options.clip_epsilon,
+        entropy_bonus=options.entropy_coeff > 0,  # TanhNormal's entropy has no closed form, and must be sampled.
         entropy_coeff=options.entropy_coeff,
         functional=False,  # PPO has no target networks, so the loss need not swap parameters in and out.
         log_explained_variance=False,
@@ -146,8 +147,7 @@ def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: 
     steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
     for _ in range(options.epochs):
         for minibatch in steps[torch.randperm(len(steps), device=steps.device)].split(options.sub_batch_size):
-            terms = loss(minibatch)
-            (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+            sum(term for name, term in loss(minibatch).items() if name.startswith("loss_")).backward()
             nn.utils.clip_grad_norm_(parameters, options.max_grad_norm)
             optimizer.step()
             optimizer.zero_grad()
