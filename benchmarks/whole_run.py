@@ -45,7 +45,8 @@ def _turns(batches: int, options: ppo_mps.Options) -> list[tuple[float, float]]:
 
     The tutorial itself runs, and gives up its turn where it saves: before its first batch, and after each.
     """
-    peer, save, pairs, began = _stable_baselines(options), ppo_mps.save, [], None
+    peer, save, began = _stable_baselines(options), ppo_mps.save, None
+    pairs: list[tuple[float, float]] = []
 
     def save_and_switch(*arguments: Any) -> None:
         nonlocal began

@@ -147,7 +147,8 @@ def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: 
     steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
     for _ in range(options.epochs):
         for minibatch in steps[torch.randperm(len(steps), device=steps.device)].split(options.sub_batch_size):
-            sum(term for name, term in loss(minibatch).items() if name.startswith("loss_")).backward()
+            terms = loss(minibatch)
+            (terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)).backward()
             nn.utils.clip_grad_norm_(parameters, options.max_grad_norm)
             optimizer.step()
             optimizer.zero_grad()

@@ -87,6 +87,11 @@ def test_an_update_waits_only_where_stock_tanh_normal_and_gae_do(simulation, tmp
     assert excess == [0, 0]
 
 
+def test_an_entropy_bonus_can_be_turned_on(tmp_path):
+    plain, bonus = (train("cpu", tmp_path / str(coeff), 200, entropy_coeff=coeff)["policy"] for coeff in (1e-9, 10))
+    assert not all(map(torch.allclose, plain.values(), bonus.values()))
+
+
 def test_a_compiled_loss_learns_what_the_plain_one_does(tmp_path, monkeypatch):
     graphs, compile_ = [], torch.compile
 
