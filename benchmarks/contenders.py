@@ -16,8 +16,8 @@ from torchrl.collectors import Collector
 
 import torchrl_devicekit as dk
 from benchmarks.tasks import Task
+from benchmarks.timing import Collect
 
-Collect = Callable[[], Any]
 MAX_STEPS = 1000
 
 

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks import table
 from benchmarks.contenders import CONTENDERS
-from benchmarks.speed import best_seconds
 from benchmarks.tasks import IMAGE, Task
+from benchmarks.timing import Turns
 
 _OURS = ("our rollout", "make_collector")
 
@@ -23,8 +23,8 @@ def time_a_frame(task: Task, repeats: int) -> None:
     longer = replace(task, frames=10 * task.frames)
     sizes = [task, longer, replace(longer, envs=10), replace(longer, envs=100)]
     contenders = {(size, name): CONTENDERS[name](size) for size in sizes for name in _OURS}
-    seconds = best_seconds(contenders, repeats, task.device)
-    rows = ([s.envs, s.frames, *(f"{1e6 * seconds[s, name] / s.frames:.1f}" for name in _OURS)] for s in sizes)
+    turns = Turns(contenders, repeats, task.device)
+    rows = ([s.envs, s.frames, *(f"{turns.micros((s, name), s.frames):.1f}" for name in _OURS)] for s in sizes)
     table.show(f"µs a frame by size: {task.name}", ["envs", "frames", *_OURS], rows)
 
 

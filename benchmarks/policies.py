@@ -19,8 +19,6 @@ from benchmarks import table
 from benchmarks.timing import Collect, Turns, judged
 from benchmarks.trained import CHEETAH, TRAINED, Trained, network
 
-Times = dict[str, dict[str, float]]
-
 
 class HalveReward(stock.Transform):
     """A transform of the user's, which takes the adapter."""
@@ -88,19 +86,17 @@ CONTENDERS: dict[str, Callable[[Trained, int, torch.device], Collect]] = {
 }
 
 
-def compare(frames: int, repeats: int, device: torch.device) -> Times:
-    """Print the table, and return each contender's µs a frame for each policy."""
-    rows, times = [], {}
+def compare(frames: int, repeats: int, device: torch.device) -> None:
+    """In long batches."""
+    rows = []
     for name, trained in TRAINED.items():
         names = [other for other in CONTENDERS if other != "SB3" or trained.stable_baselines]
         turns = Turns({other: CONTENDERS[other](trained, frames, device) for other in names}, repeats, device)
-        times[name] = {other: turns.micros(other, frames) for other in names}
-        cells = [f"{times[name][other]:.0f}" if other in names else "" for other in CONTENDERS]
+        cells = [f"{turns.micros(other, frames):.0f}" if other in names else "" for other in CONTENDERS]
         gains = [f"{turns.ratio(other, 'ours'):.1f}" if other in names else "" for other in ("stock", "SB3")]
         rows.append([name, trained.env, *cells, *gains, *judged(turns.ratio("ours", "hand-written"), 1.3)])
     header = ["policy", "env", *CONTENDERS, "stock / ours", "SB3 / ours", "ours / hand-written", "target", "verdict"]
     table.show(f"µs a frame, median of {repeats} turns", header, rows)
-    return times
 
 
 def short_batches(frames: int, repeats: int, device: torch.device) -> None:

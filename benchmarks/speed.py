@@ -1,74 +1,51 @@
-"""Time a frame, for each contender, and the ratios that have targets."""
+"""Time a frame for each way to collect, by env and batch size, under one deterministic policy."""
 
 from __future__ import annotations
 
-import gc
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
-import torch
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from benchmarks import table
-from benchmarks.contenders import CONTENDERS, Collect
+from benchmarks.contenders import CONTENDERS
 from benchmarks.tasks import Task
+from benchmarks.timing import Turns, judged
 
-K = TypeVar("K")
 Times = dict[Task, dict[str, float]]
 
-#: For one env: whose time, over whose, and the bound on that ratio.
-_TARGETS = [
-    ("stock rollout", "our rollout", ">=", 2.5),
-    ("stock Collector", "Collector, our env", ">=", 1.7),
-    ("stock Collector", "make_collector", ">=", 3.0),
-    ("SB3", "make_collector", ">=", 1.0),
-    ("make_collector", "hand-written", "<=", 1.4),
+_ONE_ENV = [
+    ("our rollout", "stock rollout", 0.4),
+    ("Collector, our env", "stock Collector", 0.588),
+    ("make_collector", "stock Collector", 0.333),
+    ("make_collector", "SB3", 1.0),
+    ("make_collector", "hand-written", 1.4),
 ]
-
-
-def best_seconds(contenders: Mapping[K, Collect], repeats: int, device: torch.device) -> dict[K, float]:
-    """Each contender's best time. They take turns, so that a slow spell of the machine falls on all alike."""
-    best = dict.fromkeys(contenders, float("inf"))
-    for round_ in range(1 + repeats):
-        for name, collect in contenders.items():
-            gc.collect()
-            began = time.perf_counter()
-            with torch.no_grad():
-                collect()
-            getattr(torch, device.type).synchronize()
-            if round_:  # The first warms up.
-                best[name] = min(best[name], time.perf_counter() - began)
-    return best
+#: By env and batch size: whose time, over whose, and the most that this may be.
+_TARGETS = {
+    ("Pendulum-v1", 1): _ONE_ENV,
+    ("InvertedDoublePendulum-v5", 1): _ONE_ENV,
+    ("InvertedDoublePendulum-v5", 16): [("make_collector", "hand-written", 1.2)],
+}
 
 
 def run(tasks: Sequence[Task], repeats: int, plot_path: Path) -> None:
     times: Times = {}
+    verdicts: list[list[object]] = []
     for task in tqdm(tasks, unit="env", leave=False, disable=None):
-        seconds = best_seconds({name: build(task) for name, build in CONTENDERS.items()}, repeats, task.device)
-        times[task] = {name: 1e6 * value / task.frames for name, value in seconds.items()}
+        turns = Turns({name: build(task) for name, build in CONTENDERS.items()}, repeats, task.device)
+        times[task] = {name: turns.micros(name, task.frames) for name in CONTENDERS}
+        for above, below, most in _TARGETS.get((task.name, task.envs), []) if task.device.type == "cpu" else []:
+            verdicts.append([task.name, task.envs, f"{above} / {below}", *judged(turns.ratio(above, below), most)])
     rows = ([task.name, task.envs, *(f"{value:.0f}" for value in row.values())] for task, row in times.items())
-    table.show(f"µs a frame, best of {repeats}", ["env", "envs", *CONTENDERS], rows)
-    if judged := list(_judge(times)):
-        table.show("Targets", ["env", "envs", "ratio of times", "found", "target", "verdict"], judged)
+    table.show(
+        f"µs a frame under a deterministic policy, median of {repeats} turns", ["env", "envs", *CONTENDERS], rows
+    )
+    if verdicts:
+        table.show("Targets", ["env", "envs", "ratio of times", "found", "target", "verdict"], verdicts)
     _plot(times, plot_path)
     print(f"\nPlot: {plot_path}")
-
-
-def _judge(times: Times) -> Iterator[list[object]]:
-    for task, row in times.items():
-        targets = {
-            ("Pendulum-v1", 1): _TARGETS,
-            ("InvertedDoublePendulum-v5", 1): _TARGETS,
-            ("InvertedDoublePendulum-v5", 16): [("make_collector", "hand-written", "<=", 1.2)],
-        }
-        for above, below, sign, bound in targets.get((task.name, task.envs), []) if task.device.type == "cpu" else []:
-            ratio = row[above] / row[below]
-            met = ratio >= bound if sign == ">=" else ratio <= bound
-            verdict = "met" if met else "MISSED"
-            yield [task.name, task.envs, f"{above} / {below}", f"{ratio:.2f}", f"{sign} {bound}", verdict]
 
 
 def _plot(times: Times, path: Path) -> None:

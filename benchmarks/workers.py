@@ -14,9 +14,9 @@ import torch
 
 import torchrl_devicekit as dk
 from benchmarks import table
-from benchmarks.contenders import MAX_STEPS, Collect, hand_written, our_env, policy
-from benchmarks.speed import best_seconds
+from benchmarks.contenders import MAX_STEPS, hand_written, our_env, policy
 from benchmarks.tasks import COSTLY, Task
+from benchmarks.timing import Collect, Turns
 
 _kept_loop = cache(hand_written)
 
@@ -29,10 +29,10 @@ def compare(frames: int, repeats: int, device: torch.device, with_ray: bool) -> 
             collectors = _collectors(task, with_ray, stack)
             contenders = {name: iter(collector).__next__ for name, collector in collectors.items()}
             contenders["two hand-written loops"] = _side_by_side(task, stack)
-            seconds = best_seconds(contenders, repeats, device)
-        columns.append([f"{1e6 * s / frames:.0f} ({seconds['workers=1'] / s:.2f})" for s in seconds.values()])
-    title = f"µs a frame (speed over one worker's), batches of {frames}, best of {repeats}"
-    table.show(title, ["", *(task.name for task in tasks)], zip(seconds, *columns, strict=True))
+            turns = Turns(contenders, repeats, device, wall=True)
+        columns.append([f"{turns.micros(n, frames):.0f} ({turns.ratio('workers=1', n):.2f})" for n in contenders])
+    title = f"µs a frame (speed over one worker's), batches of {frames}, median of {repeats} turns"
+    table.show(title, ["", *(task.name for task in tasks)], zip(contenders, *columns, strict=True))
 
 
 def soak(frames: int, device: torch.device, backend: str = "local") -> None:
