@@ -17,3 +17,28 @@ def mps():
     """Simulated MPS, for a test that need not run on every device."""
     with simulate("mps") as simulation:
         yield simulation
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-libraries", action="store_true", help="fail where a missing library would be a skip")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return judge_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return judge_skip((yield), item.config)
+
+
+def judge_skip(report, config):
+    """Say why ``pytest.importorskip`` may have found nothing, or make a failure of it."""
+    if report.skipped and isinstance(report.longrepr, tuple) and "could not import" in report.longrepr[2]:
+        path, line, reason = report.longrepr
+        if config.getoption("require_libraries"):
+            report.outcome, report.longrepr = "failed", f"{reason}, and --require-libraries was given"
+        else:
+            report.longrepr = path, line, f"{reason}; the test extra leaves out what has no wheel for this machine"
+    return report
