@@ -29,6 +29,7 @@ from torchrl_devicekit.flat import as_key
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds
 from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys
+from torchrl_devicekit.transforms.exact_state import ROUNDED, ExactState
 
 _DOUBLE = {torch.float64: torch.float32}
 
@@ -41,6 +42,8 @@ class Plan:
     outputs: dict[Key, torch.dtype]
     #: The dtype in which the env takes each action and state.
     inputs: dict[Key, torch.dtype]
+    #: The state among them that float32 rounds.
+    rounded: list[Key] = field(default_factory=list)
     #: Bounds so close that no float32 lies between them: the float32 that stands for them, and the legal value.
     pinned: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
 
@@ -72,7 +75,8 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
 
     The arguments are the stock class's. A finite value that overflows is an error, and so is a key that the specs
     lack. ``portable`` also turns half floats into float32 and wide unsigned integers into signed ones.
-    With no env around it, as in a replay buffer, it picks its keys as the stock class does.
+    State that comes back as it was shown keeps the env's own precision. With no env around it, as in a replay buffer,
+    it picks its keys as the stock class does.
 
     >>> from torchrl_devicekit import GymnasiumEnv
     >>> GymnasiumEnv("Pendulum-v1", reward_dtype=torch.float64).append_transform(DoubleToFloat()).reward_spec.dtype
@@ -96,6 +100,7 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         self.in_keys_inv = in_keys_inv  # The stock class takes in_keys alone to mean that actions stay float64.
         self.dtypes = PORTABLE if portable else _DOUBLE
+        self.exact = ExactState()
         for name, keys, renamed in (("keys", in_keys, out_keys), ("keys_inv", in_keys_inv, out_keys_inv)):
             given, targets = self.__dict__.get(f"_in_{name}"), self.__dict__.get(f"_out_{name}")
             if keys is not None and renamed is not None and len(given or ()) != len(targets or ()):
@@ -143,20 +148,37 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
                 raise KeyError(f"{self}: {in_key!r} is not among {list(next_tensordict.keys(True, True))}.")
         return next_tensordict
 
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if (plan := self.plan) is not None:
+            self.exact.keep(plan.rounded, next_tensordict)
+        return self._call(next_tensordict)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        if (plan := self.plan) is not None:
+            self.exact.keep(plan.rounded, tensordict_reset, {} if tensordict is None else tensordict)
+        return super()._reset(tensordict, tensordict_reset)
+
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         plan = self.plan
-        if plan is None:
-            return super()._inv_call(tensordict)
-        for in_key, out_key in zip(self.in_keys_inv, self.out_keys_inv, strict=True):
-            value = tensordict.get(out_key, None)
-            if value is not None and in_key in plan.pinned:
-                tensordict.set(in_key, torch.from_numpy(plan.restore(in_key, to_array(value))).to(value.device))
-            elif value is not None:
-                tensordict.set(in_key, convert_tensor(value, plan.inputs[in_key], in_key))
-        return tensordict
+        return super()._inv_call(tensordict) if plan is None else self._widen(tensordict, plan, plan.rounded)
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
-        return tensordict if tensordict is None or self.plan is None else self._inv_call(tensordict)
+        if tensordict is None or (plan := self.plan) is None:
+            return tensordict
+        # Without a mask this is no auto-reset, and its state is the caller's choice even if it looks like the env's.
+        automatic = any(key in tensordict for key in self.parent.reset_keys)
+        return self._widen(tensordict, plan, plan.rounded if automatic else [])
+
+    def _widen(self, tensordict: TensorDictBase, plan: Plan, rounded: list[Key]) -> TensorDictBase:
+        keys = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
+        given = {in_key: value for in_key, out_key in keys if (value := tensordict.get(out_key, None)) is not None}
+        given |= self.exact.restore({key: given[key] for key in rounded if key in given})
+        for key, value in given.items():
+            if key in plan.pinned:
+                tensordict.set(key, torch.from_numpy(plan.restore(key, to_array(value))).to(value.device))
+            else:
+                tensordict.set(key, convert_tensor(value, plan.inputs[key], key))
+        return tensordict
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
         """Narrow actions, with bounds rounded inward, and state."""
@@ -225,6 +247,8 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
             {key: self.dtypes.get(outputs[key].dtype, torch.float32) for key in out_keys},
             {key: inputs[key].dtype for key in self._choose("in_keys_inv", inputs if given else {**paired, **actions})},
         )
+        plan.rounded = [key for key, dtype in plan.inputs.items() if key not in actions and dtype in ROUNDED]
+        self.exact = self.exact.of(parent.base_env)
         for key in plan.inputs.keys() & actions.keys():
             if isinstance(actions[key], Bounded) and actions[key].dtype == torch.float64:
                 low, high = bounds(actions[key])

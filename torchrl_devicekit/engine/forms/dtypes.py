@@ -42,12 +42,17 @@ def double_to_float(transform: DoubleToFloat, site: Site) -> Stage | None:
         return None
     wide = {numpy_dtype(old): numpy_dtype(new) for old, new in dtypes.items() if old != torch.bfloat16}
 
+    exact, rounded = transform.exact, plan.rounded
+
     def inverse(inputs: Flat) -> None:
+        known = exact.restore({key: inputs[key] for key in rounded if key in inputs}) if rounded else {}
         for key, dtype in plan.inputs.items():
             value = inputs.get(key)
             if value is None:
                 continue
-            if type(value) is np.ndarray and dtype != torch.bfloat16:
+            if key in known:
+                inputs[key] = known[key]
+            elif type(value) is np.ndarray and dtype != torch.bfloat16:
                 inputs[key] = plan.restore(key, value)
             elif key in plan.pinned:
                 inputs[key] = as_value(torch.from_numpy(plan.restore(key, to_array(value))).to(value.device))
@@ -64,5 +69,13 @@ def double_to_float(transform: DoubleToFloat, site: Site) -> Stage | None:
             elif value.dtype in dtypes:
                 outputs[key] = as_value(convert_tensor(value, dtypes[value.dtype], key))
 
+    def step(inputs: Flat, outputs: Flat) -> None:
+        exact.keep(rounded, outputs)
+        narrow(inputs, outputs)
+
+    def reset(inputs: Flat, outputs: Flat) -> None:
+        exact.keep(rounded, outputs, inputs)
+        narrow(inputs, outputs)
+
     restore = inverse if plan.inputs else None
-    return Stage(inverse=restore, step=narrow, before_reset=restore, reset=narrow, reads=list(plan.inputs))
+    return Stage(restore, step if rounded else narrow, restore, reset, reads=list(plan.inputs))
