@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
-import torch
 from gymnasium.vector import VectorEnv
 from torchrl.envs import (
     Compose,
     DeviceCastTransform,
     EnvBase,
-    ParallelEnv,
-    SerialEnv,
     StepCounter,
     Transform,
     TransformedEnv,
 )
 
 from torchrl_devicekit.arguments import require_count, require_flag
-from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host, resolve_device, stay_on_host
+from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host, resolve_device
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.env.device_env import adopted
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym import GymnasiumEnv
+from torchrl_devicekit.families import Request, open_env
 from torchrl_devicekit.gym.info import InfoKeys
 from torchrl_devicekit.gym.open import refuse_make_kwargs, require_batch
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
@@ -40,21 +35,23 @@ def make_env(
     device: DeviceLike = "auto",
     transforms: Iterable[Transform] | Transform = (),
     num_envs: int | None = None,
-    parallel: bool = False,
+    parallel: bool | int = False,
     max_steps: int | None = None,
     normalize_obs: bool = False,
     info_keys: InfoKeys = (),
     seed: int | None = None,
     frame_skip: int = 1,
     categorical_action_encoding: bool = False,
+    from_pixels: bool | None = None,
+    pixels_only: bool | None = None,
     **make_kwargs: Any,
 ) -> DeviceEnv:
     """Return a ``TransformedEnv`` that simulates on the host and gives float32 data on ``device``.
 
-    ``env`` is an id, a Gymnasium Env or VectorEnv, a TorchRL env, or a callable that returns one. ``transforms`` run
-    on the host at full precision; ``append_transform`` adds to the device side. ``max_steps`` adds a StepCounter.
-    ``info_keys`` lists names in ``info``, or maps each to its value for when it is absent. Env ``i`` of a batch is
-    seeded with ``seed + i``. Other keywords go to ``gymnasium.make``.
+    ``env`` is an id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, or a callable that returns
+    one. ``transforms`` run on the host at full precision; ``append_transform`` adds to the device side. ``max_steps``
+    adds a StepCounter. ``info_keys`` lists names in ``info``, or maps each to its value for when it is absent. Env
+    ``i`` of a batch is seeded with ``seed + i``. Other keywords go to ``gymnasium.make``.
 
     >>> env = make_env("Pendulum-v1", device="cpu", num_envs=2, normalize_obs=True, seed=0)
     >>> env.rollout(5)["next", "observation"].shape
@@ -68,34 +65,31 @@ def make_env(
     require_batch(num_envs, parallel)
     require_flag("normalize_obs", normalize_obs)
     added = adopted(transforms or ())
+    pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
     with host_default():
-        first = None
-        if callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv)):
+        is_function = callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv))
+        if is_function:
             refuse_make_kwargs(env, make_kwargs)
-            first = env()  # Only what it returns tells which library the function is for.
-        built = env if first is None else first
-        if isinstance(built, EnvBase):
-            refuse_make_kwargs(env, make_kwargs)
-            _refuse_gymnasium_options(info_keys=info_keys, categorical_action_encoding=categorical_action_encoding)
-            given = _torchrl_env(env, first, num_envs, parallel, frame_skip)
-            base, before, after = _take_apart(given)
-            base = _with_device(base)
-            # The outer device, where the env had a cast of its own.
-            own = base.device if is_host(given.device) else given.device
-            if isinstance(device, str) and device == "auto" and not is_host(own):
-                target = own
-        else:
-            base = GymnasiumEnv(
-                env if first is None else _resumed(env, first, num_envs, parallel),
-                num_envs=num_envs,
-                parallel=parallel,
-                info_keys=info_keys,
-                frame_skip=frame_skip,
-                categorical_action_encoding=categorical_action_encoding,
-                reward_dtype=torch.float64,
-                **make_kwargs,
-            )
-            before, after = [], []
+        built = env() if is_function else env  # Only what a function returns tells which library it is for.
+        request = Request(
+            built,
+            env if is_function else None,
+            num_envs=num_envs,
+            parallel=parallel,
+            frame_skip=frame_skip,
+            info_keys=info_keys,
+            categorical_action_encoding=categorical_action_encoding,
+            seed=seed,
+            pixels={name: value for name, value in pixels.items() if value is not None},
+            make_kwargs=make_kwargs,
+        )
+        given = open_env(request)
+        base, before, after = _take_apart(given)
+        base = _with_device(base)
+        # The outer device, where the env had a cast of its own.
+        own = base.device if is_host(given.device) else given.device
+        if isinstance(device, str) and device == "auto" and not is_host(own):
+            target = own
         before += added
         if any(isinstance(transform, DeviceCastTransform) for transform in added):
             raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")
@@ -117,61 +111,6 @@ def make_env(
         return made
 
 
-def _resumed(make: Callable[[], Any], first: Any, num_envs: int | None, parallel: bool) -> Any:
-    """What to give ``GymnasiumEnv`` for a function that has been called once already."""
-    if num_envs is None or not isinstance(first, gymnasium.Env):
-        return first
-    if parallel:
-        first.close()
-        return make
-    made = [first]
-    return lambda: made.pop() if made else make()
-
-
-def _torchrl_env(env: Any, first: EnvBase | None, num_envs: int | None, parallel: bool, frame_skip: int) -> EnvBase:
-    built = env if first is None else first
-    if not parallel and (num_envs is None or built.batch_size == (num_envs,)):
-        return _skipping(built, frame_skip)
-    if first is None or num_envs is None:
-        raise DeviceKitError(
-            f"num_envs={num_envs} and parallel={parallel} do not fit a TorchRL env that is built already or has no "
-            "count. Pass num_envs and a callable that returns a new env."
-        )
-    first.close(raise_if_closed=False)
-    make = functools.partial(_member, env, frame_skip, parallel, os.getpid())
-    if not parallel:
-        return SerialEnv(num_envs, make)
-    # Spawned, since a forked child of a process that has used an accelerator is not safe.
-    return ParallelEnv(num_envs, make, mp_start_method="spawn", device=HOST)
-
-
-def _member(make: Callable[[], EnvBase], frame_skip: int, parallel: bool, parent: int) -> EnvBase:
-    # ParallelEnv also calls this in the parent, to learn the specs.
-    if parallel and os.getpid() != parent:
-        stay_on_host()
-    env = _skipping(make(), frame_skip)
-    if parallel and isinstance(env, DeviceEnv):
-        env = env.to(HOST)
-    if parallel and not is_host(env.device):
-        raise DeviceKitError(
-            f"The env function builds its env on {env.device}, but workers stay on the host. "
-            "Build it on the CPU, or leave out parallel=True."
-        )
-    return env
-
-
-def _skipping(env: EnvBase, frame_skip: int) -> EnvBase:
-    if frame_skip == 1:
-        return env
-    if env.batch_size:
-        raise DeviceKitError(
-            "frame_skip cannot stop one env of a batch at the end of its episode. "
-            "Pass a callable that returns one env, with num_envs."
-        )
-    # Nested, so that the skipped steps pass through the env's own transforms and no clone of them.
-    return TransformedEnv(env, FrameSkip(frame_skip), auto_unwrap=False)
-
-
 def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]]:
     """The base env, and clones of the transforms on each side of any cast: nested envs lose state and samplers."""
     chain: list[Transform] = []
@@ -179,7 +118,7 @@ def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]
         chain[:0] = [transform.clone() for transform in unnested(env.transform)]
         env = env.base_env
         if chain and isinstance(chain[0], FrameSkip):
-            break  # See _skipping.
+            break  # Nested on purpose: see families._skipping.
     casts = [index for index, transform in enumerate(chain) if is_crossing(transform)]
     if not casts:
         return env, chain, []
@@ -190,12 +129,3 @@ def _with_device(env: EnvBase) -> EnvBase:
     """Have an env without a device declare that of its specs: transforms would take torch's default for it."""
     devices = {spec.device for spec in env.specs.values(True, True) if spec is not None} - {None}
     return env.to(devices.pop()) if env.device is None and len(devices) == 1 else env
-
-
-def _refuse_gymnasium_options(**options: Any) -> None:
-    for name, value in options.items():
-        if value:
-            raise DeviceKitError(
-                f"{name} applies to Gymnasium envs, but this is a TorchRL env, which is taken as it is. "
-                "Set it where that env is built, or pass the Gymnasium env or its id."
-            )

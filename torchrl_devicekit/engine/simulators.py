@@ -15,6 +15,7 @@ from torchrl_devicekit.dtypes import Key, to_array
 from torchrl_devicekit.engine.site import Site
 from torchrl_devicekit.flat import Flat
 from torchrl_devicekit.gym.env import GymnasiumEnv, require_input
+from torchrl_devicekit.pettingzoo import PettingZooEnv
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 
@@ -83,3 +84,4 @@ def over_arrays(env: Any, site: Site, arrays: Any = None) -> Simulator | None:
 
 
 register_simulator(GymnasiumEnv, over_arrays)
+register_simulator(PettingZooEnv, over_arrays)

@@ -16,7 +16,7 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.arguments import listed
 from torchrl_devicekit.devices import HOST, host_default, is_host, resolve_device
 from torchrl_devicekit.engine import Site, Stepper
-from torchrl_devicekit.env import sampling, state, stepping
+from torchrl_devicekit.env import members, sampling, state, stepping
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.transforms import DeviceCast
@@ -161,6 +161,18 @@ class DeviceEnv(TransformedEnv):
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Sample a legal action."""
         return sampling.rand_action(self, tensordict)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each simulator's result of calling its method ``name``, as in ``gymnasium.vector``."""
+        return members.reachable(self).call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each simulator's value of ``name``, in a tuple also for one."""
+        return members.reachable(self).get_attr(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set ``name`` in every simulator. A list or tuple has a value for each; anything else goes to all."""
+        members.reachable(self).set_attr(name, values)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
         """A copy of the transforms' state on the host, which loads on any device and with ``weights_only=True``."""

@@ -5,17 +5,50 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torchrl.envs import FrameSkipTransform
 
+from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.flat import as_path
+
+Path = tuple[str, ...]
+
 
 class FrameSkip(FrameSkipTransform):
-    """Repeats the action of an unbatched env. The stock class steps past the end and never advances its state."""
+    """Repeats the action of an unbatched env. The stock class steps past the end and never advances its state.
+
+    An agent that leaves keeps its last frame, and the others go on. One that joins has no action yet: there it stops.
+    """
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         parent = self.parent
+        ends, groups = _split(parent.done_keys)
         rewards = {key: next_tensordict.get(key).clone() for key in parent.reward_keys}
+        shown = next_tensordict
         for _ in range(self.frame_skip - 1):
-            if any(next_tensordict.get(key).any() for key in parent.done_keys):
+            if any(shown.get(key).any() for key in ends) or any(_joined(tensordict, shown, group) for group in groups):
                 break
             tensordict = parent.step_mdp(tensordict.copy().set("next", next_tensordict))
             next_tensordict = parent.step(tensordict.copy()).get("next")
             rewards = {key: total + next_tensordict.get(key) for key, total in rewards.items()}
-        return next_tensordict.update(rewards)
+            shown = _with_last_frames(next_tensordict, shown, groups)
+        return shown.update(rewards)
+
+
+def _split(done_keys: list[Key]) -> tuple[list[Key], set[Path]]:
+    """The flags at which TorchRL resets, and the groups below them, whose flags are single agents'."""
+    nodes = {as_path(key)[:-1] for key in done_keys}
+    groups = {node for node in nodes if any(node[:depth] in nodes for depth in range(len(node)))}
+    return [key for key in done_keys if as_path(key)[:-1] not in groups], groups
+
+
+def _joined(before: TensorDictBase, after: TensorDictBase, group: Path) -> bool:
+    was, now = (frame.get((*group, "mask"), None) for frame in (before, after))
+    return was is not None and now is not None and bool((now.bool() & ~was.bool()).any())
+
+
+def _with_last_frames(new: TensorDictBase, old: TensorDictBase, groups: set[Path]) -> TensorDictBase:
+    """``new``, but for the agents who had left by ``old``: a wrapper shows them as padding from then on."""
+    for group in groups:
+        node = new.get(group)
+        left = (old.get((*group, "done")) & node.get("done")).reshape(*node.batch_size, -1).all(-1)
+        if left.any():
+            new = new.copy().set(group, node.where(~left, old.get(group).select(*node.keys(True, True))))
+    return new
