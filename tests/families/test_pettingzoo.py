@@ -220,6 +220,19 @@ def test_a_worker_collects_each_env_with_its_own_seed(accelerator):
         assert_replays(Paid(), rows, {"a": ["a_0", "a_1"]}, 3 + index)
 
 
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_batch_s_crossings_do_not_grow_with_it(mps, num_envs):
+    env = make_env(Doors, device="mps", num_envs=num_envs, max_steps=5, normalize_obs=True)
+    counts = []
+    for frames in (40, 80):
+        collector = iter(dk.make_collector(env, None, frames_per_batch=frames))
+        next(collector)
+        mps.reset_counts()
+        assert (next(collector)["next", "a", "reward"].cpu() >= 0).all()
+        counts.append((mps.counts.uploads, mps.counts.downloads))
+    assert counts[0] == counts[1]
+
+
 def test_set_attr_reaches_the_env_inside_its_wrappers():
     raw = tag()
     env = make_env(raw)

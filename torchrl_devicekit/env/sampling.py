@@ -1,18 +1,20 @@
-"""Random actions."""
+"""Random actions, which are legal: they obey the env's masks, and come from its own sampler if it has one."""
 
 from __future__ import annotations
+
+import operator
 
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
+from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.policy import Step, policy_form
-from torchrl_devicekit.engine.site import Site
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.engine.site import Site, as_value
+from torchrl_devicekit.env.masks import Mask, Masks
+from torchrl_devicekit.env.own_sampler import OwnSampler, has_own_sampler
 from torchrl_devicekit.flat import Flat
-from torchrl_devicekit.transfer import move_tensordict
-from torchrl_devicekit.transforms import DoubleToFloat
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, unnested
 
 
 class RandomActions:
@@ -31,35 +33,65 @@ def _random_actions(policy: RandomActions, site: Site) -> list[Step] | None:
     env = policy.env
     while type(env).rand_action is TransformedEnv.rand_action and isinstance(env.base_env, TransformedEnv):
         env = env.base_env  # As TorchRL does. That one's spec has the masks.
-    if has_own_sampler(env) or env.device != site.device:
+    sampler = _sampler(env)
+    if env.device != site.device or sampler.is_foreign or "rand_action" in vars(env):
         return None
-    draws = {key: Arithmetic(site).sampler(spec) for key, spec in leaf_specs(env.full_action_spec).items()}
+    masks, draws = sampler.masks, {key: Arithmetic(site).sampler(spec) for key, spec in sampler.specs.items()}
 
-    def run(row: Flat) -> None:
+    def from_specs(row: Flat) -> None:
         for key, draw in draws.items():
-            row[key] = draw()
+            mask = masks.find(key, row, site.device) if key in masks.actions else None
+            row[key] = draw() if mask is None else as_value(mask.draw())
 
-    return [Step(policy, run, ())]
+    def from_env(row: Flat) -> None:
+        site.fetch(row)
+        row.update(site.flatten(site.run(sampler.ask, env, site.nest(row))))
+
+    return [Step(policy, from_specs, masks.keys) if sampler.own is None else Step(policy, from_env)]
 
 
 def rand_action(env: TransformedEnv, tensordict: TensorDictBase | None) -> TensorDictBase:
-    """Sample an action, in the base env's own way if it has one (chess knows its legal moves)."""
-    base = env.base_env
-    if not has_own_sampler(base):
+    """Sample a legal action, and put it into ``tensordict`` if there is one."""
+    sampler = _sampler(env)
+    if sampler.own is not None:
+        action = sampler.ask(env, tensordict)
+    elif found := sampler.find_masks(tensordict):
+        extra = () if env.batch_locked or env.batch_size or tensordict is None else tensordict.batch_size
+        action = env.full_action_spec.zero(extra)
+        for key, spec in sampler.specs.items():
+            action.set(key, found[key].draw() if key in found else spec.rand(extra))
+    else:
         return EnvBase.rand_action(env, tensordict)
-    given = None if tensordict is None else env.transform.inv(tensordict.exclude(*env.action_keys))
-    action = base.rand_action(given).select(*base.action_keys)
-    action = move_tensordict(DoubleToFloat(portable=True)(action), env.device)
-    if not env.full_action_spec.is_in(action):
-        raise DeviceKitError(
-            f"{type(base).__name__} samples its own actions, but a transform has changed the action "
-            "spec. Pass a policy, such as RandomPolicy(env.full_action_spec)."
-        )
     return action if tensordict is None else tensordict.update(action)
 
 
-def has_own_sampler(env: EnvBase) -> bool:
-    """Whether an env draws random actions otherwise than from its spec."""
-    while isinstance(env, TransformedEnv) and "rand_action" not in vars(env):
-        env = env.base_env
-    return type(env).rand_action is not EnvBase.rand_action or "rand_action" in vars(env)
+class _Sampler:
+    def __init__(self, env: EnvBase) -> None:
+        self.made_from = env.input_spec, env.output_spec
+        self.specs, self.masks, self.device = leaf_specs(env.full_action_spec), Masks(env), env.input_spec.device
+        ours = isinstance(env, TransformedEnv) and any(map(is_crossing, unnested(env.transform)))
+        # ChessEnv's own sampler leaves all to its ActionMask.
+        asks = has_own_sampler(env.base_env if ours else env) and not self.masks.declared.issuperset(self.specs)
+        self.own = OwnSampler(env) if asks and ours else None
+        #: Whether this is an env without a cast that has a sampler of its own, which is then called as it is.
+        self.is_foreign = asks and not ours
+
+    def find_masks(self, tensordict: TensorDictBase | None) -> dict[Key, Mask]:
+        data = {} if tensordict is None else tensordict
+        return {key: mask for key in self.masks.actions if (mask := self.masks.find(key, data, self.device))}
+
+    def ask(self, env: TransformedEnv, tensordict: TensorDictBase | None) -> TensorDictBase:
+        """The base env's own action, but for the rows that a mask forbids."""
+        assert self.own is not None
+        action = self.own(env, tensordict)
+        for key, mask in self.find_masks(tensordict).items():
+            action.set(key, mask.mend(action.get(key)))
+        return action
+
+
+def _sampler(env: EnvBase) -> _Sampler:
+    """Kept for just as long as the env keeps its specs, which any change to it drops, and they their device."""
+    known, specs = vars(env).get("_sampler"), (env.input_spec, env.output_spec)
+    if known is None or any(map(operator.is_not, specs, known.made_from)) or known.device != specs[0].device:
+        known = vars(env)["_sampler"] = _Sampler(env)
+    return known

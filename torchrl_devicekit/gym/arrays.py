@@ -42,6 +42,8 @@ class ArrayEnv:
         self._vector_reward = schema.reward if source.reward_shape else None
         self._seeds: dict[int, int] = {}
         self._started = False
+        #: What the last reset or step returned.
+        self.latest: Arrays = {}
 
     def seed(self, seed: int | None, same: bool = False) -> None:
         """Give env ``i`` the seed ``seed + i``, or the ``same`` one, at its next reset."""
@@ -58,6 +60,7 @@ class ArrayEnv:
         result = {leaf.key: rows[leaf.key][taken].copy() for leaf in self.outputs}
         for name in FLAGS:
             result[name] = np.zeros((*self.batch, 1), bool)
+        self.latest = result.copy()
         return result
 
     def step(self, inputs: Mapping[Key, Array], mask: Array | None = None) -> Arrays:
@@ -83,6 +86,7 @@ class ArrayEnv:
         result["done"] = _FLAG[terminated or truncated].copy()
         result["terminated"] = _FLAG[terminated].copy()
         result["truncated"] = _FLAG[truncated].copy()
+        self.latest = result.copy()
         return result
 
     def _step_batch(self, inputs: Mapping[Key, Array], mask: Array | None) -> Arrays:
@@ -101,4 +105,5 @@ class ArrayEnv:
         )
         terminated, truncated = rows["terminated"][:, None].copy(), rows["truncated"][:, None].copy()
         result["done"], result["terminated"], result["truncated"] = terminated | truncated, terminated, truncated
+        self.latest = result.copy()
         return result

@@ -1,0 +1,132 @@
+"""Which mask says what a discrete action may be, and draws that obey it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.envs import ActionMask, EnvBase, TransformedEnv
+
+from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.engine.site import as_tensor
+from torchrl_devicekit.env.members import peeled
+from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.gym import GymnasiumEnv
+from torchrl_devicekit.gym.masks import MASK
+from torchrl_devicekit.pettingzoo import PettingZooEnv
+from torchrl_devicekit.transforms.chain import leaf_specs, unnested
+
+_DISCRETE = (Categorical, OneHot)
+_OVER_ARRAYS = (GymnasiumEnv, PettingZooEnv)
+
+
+class Masks:
+    """Where the masks of an env's actions are: in the data, or else with the base env as it last reported them."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self._specs = leaf_specs(env.full_action_spec)
+        seen = leaf_specs(env.full_state_spec, env.full_observation_spec)
+        self._in_data: dict[Key, Key] = {}
+        self._sizes: dict[tuple[Key, torch.Size], list[int] | None] = {}
+        self._base = base = peeled(env)
+        declared = list(_declared(env))
+        #: The actions that an ``ActionMask`` names.
+        self.declared = {action for action, _ in declared}
+        named = base.action_masks if isinstance(base, _OVER_ARRAYS) else {}
+        for action, mask in (*declared, *named.items(), *_by_convention(self._specs, seen)):
+            if action in self._specs and mask in seen and _sizes(self._specs[action], seen[mask].shape):
+                self._in_data.setdefault(action, mask)
+        # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
+        inner = {} if isinstance(base, _OVER_ARRAYS) else leaf_specs(base.full_action_spec)
+        self._inner = {key: spec for key, spec in inner.items() if isinstance(spec, _DISCRETE)}
+        self._reported = self._specs.keys() & {*named, *self._inner}
+        #: The actions that may have a mask, and the keys of the masks that are in the data.
+        self.actions, self.keys = self._reported.union(self._in_data), list(self._in_data.values())
+
+    def find(self, action: Key, data: Any, device: torch.device | None) -> Mask | None:
+        """The mask that now holds for ``action``, if any. ``data`` is a tensordict or a flat dict."""
+        spec = self._specs[action]
+        flags = data.get(self._in_data[action], None) if action in self._in_data else None
+        # An env that takes any batch size may have been given more dimensions than its specs have.
+        extra = () if flags is None or self._base.batch_size else getattr(data, "batch_size", ())
+        flags = self._latest(action) if flags is None and action in self._reported else flags
+        if flags is None:
+            return None
+        if (kind := (action, torch.Size(flags.shape[len(extra) :]))) not in self._sizes:
+            self._sizes[kind] = _sizes(spec, kind[1])
+        if (sizes := self._sizes[kind]) is None:
+            return None
+        flags = as_tensor(flags).reshape(-1, sum(sizes)).bool()
+        return Mask(flags.to(device), sizes, isinstance(spec, OneHot), (*extra, *spec.shape), spec.dtype)
+
+    def _latest(self, action: Key) -> Any:
+        if action in self._inner:
+            return self._inner[action].mask
+        return self._base.arrays.latest.get(self._base.action_masks[action])
+
+
+@dataclass
+class Mask:
+    """Each row of ``flags`` has a flag for each choice of each part of an action, end to end."""
+
+    flags: torch.Tensor
+    sizes: list[int]
+    one_hot: bool
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def draw(self) -> torch.Tensor:
+        """A random action among those that it allows. Where it allows none, any will do."""
+        parts = self.flags.split(self.sizes, -1)
+        picks = [torch.multinomial((part | ~part.any(-1, keepdim=True)).float(), 1) for part in parts]
+        if self.one_hot:
+            picks = [pick == torch.arange(n, device=pick.device) for pick, n in zip(picks, self.sizes, strict=True)]
+        return torch.cat(picks, -1).reshape(self.shape).to(self.dtype)
+
+    def mend(self, action: torch.Tensor) -> torch.Tensor:
+        """``action``, with a new draw in each row that it forbids."""
+        rows = action.reshape(len(self.flags), -1)
+        if self.one_hot:
+            legal = self.flags | ~rows.bool()
+        else:
+            parts = zip(self.flags.split(self.sizes, -1), rows.long().split(1, -1), strict=True)
+            legal = torch.cat([part.gather(-1, index) for part, index in parts], -1)
+        return torch.where(legal.all(-1, keepdim=True), rows, self.draw().reshape(rows.shape)).reshape(action.shape)
+
+
+def _sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
+    """The number of choices in each part of a row of such a mask; ``None`` if it is no mask for ``spec``."""
+    if not isinstance(spec, _DISCRETE) or not mask_shape or min((*spec.shape, *mask_shape)) < 1:
+        return None
+    if isinstance(spec, OneHot):
+        row = [int(n) for n in spec.nvec] if isinstance(spec, MultiOneHot) else [spec.shape[-1]]
+        each = row * spec.shape[:-1].numel()
+    elif isinstance(spec, MultiCategorical):
+        each = spec.nvec.expand(spec.shape).flatten().tolist()
+    else:
+        each = [spec.space.n] * spec.shape.numel()
+    rows = mask_shape[:-1].numel()
+    sizes = each[: len(each) // rows]
+    return sizes if sizes * rows == each and sum(sizes) == mask_shape[-1] else None
+
+
+def _declared(env: EnvBase) -> Iterator[tuple[Key, Key]]:
+    """The action and mask of each ``ActionMask``, outermost first."""
+    while isinstance(env, TransformedEnv):
+        masking = [transform for transform in unnested(env.transform) if isinstance(transform, ActionMask)]
+        yield from (tuple(transform.in_keys) for transform in reversed(masking))
+        env = env.base_env
+
+
+def _by_convention(actions: dict[Key, TensorSpec], seen: dict[Key, TensorSpec]) -> Iterator[tuple[Key, Key]]:
+    """An ``action_mask`` belongs to the one action that it fits in its own node, or else in the nearest above."""
+    for mask in (key for key in seen if as_path(key)[-1] == MASK):
+        fitting = [key for key, spec in actions.items() if _sizes(spec, seen[mask].shape)]
+        nodes = [as_path(mask)[:depth] for depth in reversed(range(len(as_path(mask))))]
+        for node in nodes:
+            if near := [key for key in fitting if as_path(key)[:-1] == node]:
+                yield from [(near[0], mask)] if len(near) == 1 else []
+                break
