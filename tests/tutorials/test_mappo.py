@@ -1,0 +1,31 @@
+from functools import partialmethod
+
+import pytest
+
+from tests.runs import MPS_ONLY
+from tests.tutorials.running import run
+
+pytest.importorskip("vmas")
+
+
+def returns(capsys, monkeypatch, arguments, **sizes):
+    """Before and after training, with ``sizes`` in place of the tutorial's own."""
+    from tutorials import mappo_vmas
+
+    monkeypatch.setattr(mappo_vmas.Options, "__init__", partialmethod(mappo_vmas.Options.__init__, **sizes))
+    return [float(line.rpartition(" ")[2]) for line in run("mappo_vmas", capsys, *arguments)[-2:]]
+
+
+def test_it_learns(capsys, monkeypatch, tmp_path):
+    arguments = "--device", "cpu", "--total-frames", 15000, "--out", tmp_path
+    before, after = returns(capsys, monkeypatch, arguments, agents=2, max_steps=40, epochs=8)
+    assert before < 0.2
+    assert after > 0.8
+
+
+@MPS_ONLY
+def test_it_runs_on_a_device_and_draws_its_curve(accelerator, capsys, monkeypatch, tmp_path):
+    arguments = "--total-frames", 40, "--out", tmp_path
+    before, after = returns(capsys, monkeypatch, arguments, num_envs=4, max_steps=5, epochs=2)
+    assert before != after
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
