@@ -14,7 +14,8 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import Key, to_array
 from torchrl_devicekit.engine.site import Site
 from torchrl_devicekit.flat import Flat
-from torchrl_devicekit.gym.env import GymnasiumEnv, require_input
+from torchrl_devicekit.gym.env import GymnasiumEnv
+from torchrl_devicekit.host_env import require_input
 from torchrl_devicekit.pettingzoo import PettingZooEnv
 from torchrl_devicekit.transforms.chain import leaf_specs
 

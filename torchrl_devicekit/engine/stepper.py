@@ -22,7 +22,7 @@ from torchrl_devicekit.engine.simulators import simulator_for
 from torchrl_devicekit.engine.site import WHOLE, Guard, Hook, Site, as_tensor, as_value
 from torchrl_devicekit.engine.stages import HOOKS, Stage, stage_for
 from torchrl_devicekit.flat import Flat, as_key
-from torchrl_devicekit.gym.env import require_input
+from torchrl_devicekit.host_env import require_input
 from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, narrowed, read_only_keys
 
 #: Takes a step's inputs and outputs.

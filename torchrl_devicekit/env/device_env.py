@@ -18,7 +18,7 @@ from torchrl_devicekit.devices import HOST, host_default, is_host, resolve_devic
 from torchrl_devicekit.engine import Site, Stepper
 from torchrl_devicekit.env import members, sampling, state, stepping
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym import GymnasiumEnv
+from torchrl_devicekit.host_env import HostEnv
 from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import place, unnested
 
@@ -186,7 +186,7 @@ class DeviceEnv(TransformedEnv):
 
     def close(self, *, raise_if_closed: bool = False) -> None:
         """Close the env. Closing again does nothing."""
-        if not self.is_closed or not isinstance(self.base_env, GymnasiumEnv):
+        if not self.is_closed or not isinstance(self.base_env, HostEnv):
             super().close(raise_if_closed=raise_if_closed)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -234,7 +234,7 @@ class DeviceEnv(TransformedEnv):
             return super()._reset(tensordict, **kwargs)
 
     def _reset_proc_data(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if tensordict is not None and "_reset" in tensordict.keys() and isinstance(self.base_env, GymnasiumEnv):  # noqa: SIM118
+        if tensordict is not None and "_reset" in tensordict.keys() and isinstance(self.base_env, HostEnv):  # noqa: SIM118
             # TorchRL would fill the rows that go on with zeros where the input lacks their key.
             tensordict.update(tensordict_reset.exclude(*tensordict.keys(True, True)))
         done, mask = self._on_host(tensordict_reset, "done"), self._on_host(tensordict, "_reset")

@@ -14,13 +14,11 @@ from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.engine.site import as_tensor
 from torchrl_devicekit.env.members import peeled
 from torchrl_devicekit.flat import as_path
-from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.gym.masks import MASK
-from torchrl_devicekit.pettingzoo import PettingZooEnv
+from torchrl_devicekit.host_env import HostEnv
 from torchrl_devicekit.transforms.chain import leaf_specs, unnested
 
 _DISCRETE = (Categorical, OneHot)
-_OVER_ARRAYS = (GymnasiumEnv, PettingZooEnv)
 
 
 class Masks:
@@ -35,12 +33,12 @@ class Masks:
         declared = list(_declared(env))
         #: The actions that an ``ActionMask`` names.
         self.declared = {action for action, _ in declared}
-        named = base.action_masks if isinstance(base, _OVER_ARRAYS) else {}
+        named = base.action_masks if isinstance(base, HostEnv) else {}
         for action, mask in (*declared, *named.items(), *_by_convention(self._specs, seen)):
             if action in self._specs and mask in seen and _sizes(self._specs[action], seen[mask].shape):
                 self._in_data.setdefault(action, mask)
         # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
-        inner = {} if isinstance(base, _OVER_ARRAYS) else leaf_specs(base.full_action_spec)
+        inner = {} if isinstance(base, HostEnv) else leaf_specs(base.full_action_spec)
         self._inner = {key: spec for key, spec in inner.items() if isinstance(spec, _DISCRETE)}
         self._reported = self._specs.keys() & {*named, *self._inner}
         #: The actions that may have a mask, and the keys of the masks that are in the data.

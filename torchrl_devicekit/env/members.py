@@ -14,6 +14,7 @@ from torchrl_devicekit import pickling
 from torchrl_devicekit.attributes import Reachable, Task
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym import GymnasiumEnv, upstream
+from torchrl_devicekit.host_env import HostEnv
 from torchrl_devicekit.pettingzoo import PettingZooEnv
 
 # A name that ParallelEnv lacks, and so looks up in each worker's env.
@@ -31,7 +32,7 @@ def peeled(env: EnvBase) -> EnvBase:
 def reachable(env: EnvBase) -> Any:
     """What has ``call``, ``get_attr`` and ``set_attr`` for the simulators under ``env``."""
     base = peeled(env)
-    if isinstance(base, (GymnasiumEnv, PettingZooEnv)):
+    if isinstance(base, HostEnv):
         return base
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _Simulators(base)
 

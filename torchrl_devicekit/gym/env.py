@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_non_tensor
+from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
-from torchrl.envs import EnvBase
 
-from torchrl_devicekit.arguments import require_count, require_flag
-from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.dtypes import Array, Arrays, Key, marked_rows, numpy_dtype, to_array
+from torchrl_devicekit.arguments import require_flag
+from torchrl_devicekit.devices import HOST, host_default
+from torchrl_devicekit.dtypes import Arrays, Key, numpy_dtype
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path, nest
 from torchrl_devicekit.gym import info
@@ -22,9 +20,10 @@ from torchrl_devicekit.gym.masks import action_masks
 from torchrl_devicekit.gym.open import open_source
 from torchrl_devicekit.gym.sources import Serial
 from torchrl_devicekit.gym.vector import Vector
+from torchrl_devicekit.host_env import HostEnv, as_entry
 
 
-class GymnasiumEnv(EnvBase):
+class GymnasiumEnv(HostEnv):
     """A TorchRL env on the host, in the env's own floats, over a Gymnasium id, Env, VectorEnv or env function.
 
     The arguments are :func:`make_env`'s; ``reward_dtype`` may be float64 to keep rewards at full precision.
@@ -33,6 +32,8 @@ class GymnasiumEnv(EnvBase):
     >>> GymnasiumEnv("CartPole-v1", num_envs=2, seed=0).rollout(3).shape
     torch.Size([2, 3])
     """
+
+    arrays: ArrayEnv
 
     def __init__(
         self,
@@ -71,7 +72,6 @@ class GymnasiumEnv(EnvBase):
             self.arrays = arrays
             #: The observation keys that come from ``info``.
             self.info_keys = [entry.leaf.key for entry in arrays.infos]
-            #: The key of each action that has a mask, and the key of that mask. Random actions obey it.
             self.action_masks = action_masks(arrays.actions.leaves, arrays.outputs)
             self.observation_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.outputs)
             self.full_action_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.actions.leaves)
@@ -111,30 +111,6 @@ class GymnasiumEnv(EnvBase):
         """Set ``name`` in every env. A list or tuple has a value for each; anything else goes to all."""
         self.arrays.source.members.set_attr(name, values)
 
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seed the next reset. Env ``i`` of a batch gets ``seed + i`` as in Gymnasium, unless ``static_seed``."""
-        following = super().set_seed(seed, static_seed)
-        self.arrays.seed(seed, same=static_seed)
-        return following
-
-    def to(self, device: DeviceLike) -> GymnasiumEnv:
-        """Refuse to leave the host, where Gymnasium runs."""
-        if not is_host(torch.device(device)):
-            raise DeviceKitError(
-                f"GymnasiumEnv runs on the host and cannot move to {device}. "
-                f"Use make_env(env, device={str(device)!r}), which casts its data and whose .to() is safe."
-            )
-        return self
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the Gymnasium envs and end any workers. Closing again does nothing."""
-        if not self.is_closed:
-            self.is_closed = True
-            self.arrays.source.close()
-
-    def __del__(self) -> None:
-        """Leave the env open: it may be the caller's own. Workers end by themselves when they are collected."""
-
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
@@ -156,55 +132,12 @@ class GymnasiumEnv(EnvBase):
         name = "in workers" if env is None else getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         return f"GymnasiumEnv({name}, batch_size={list(self.batch_size)})"
 
-    def _set_seed(self, seed: int | None) -> None:
-        if seed is not None:
-            require_count("seed", seed, least=0)
-        self.arrays.seed(seed)
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        if kwargs.keys() - {"seed", "options"}:
-            raise DeviceKitError(f"reset got the arguments {sorted(kwargs)}, expected 'seed' or 'options'.")
-        if kwargs.get("seed") is not None:
-            self._set_seed(kwargs["seed"])
-        with host_default():
-            return self._wrap(self.arrays.reset(self._mask(tensordict, "_reset"), kwargs.get("options")))
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = {leaf.key: _unwrap(require_input(tensordict, leaf.key)) for leaf in self.arrays.actions.leaves}
-        with host_default():
-            return self._wrap(self.arrays.step(actions, self._mask(tensordict, "_step")))
-
-    def _mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
-        mask = None if tensordict is None else tensordict.get(key, None)
-        return None if mask is None else marked_rows(mask, self.arrays.source.size)
-
     def _wrap(self, arrays: Arrays) -> TensorDictBase:
-        values = {
-            key: _text(array) if array.dtype == object else torch.from_numpy(array) for key, array in arrays.items()
-        }
-        return nest(values, self.batch_size, HOST)
+        return nest({key: as_entry(array) for key, array in arrays.items()}, self.batch_size, HOST)
+
+    def _close(self) -> None:
+        self.arrays.source.close()
 
     def _batched(self, specs: Iterable[tuple[Key, TensorSpec]]) -> Composite:
         composite = Composite({key: spec.clone() for key, spec in specs}, device=HOST)
         return composite.expand(*self.batch_size) if self.batch_size else composite
-
-
-def require_input(tensordict: Any, key: Key) -> Any:
-    """The entry that a step needs, from a tensordict or a flat dict."""
-    value = tensordict.get(key, None)
-    if value is None:
-        raise DeviceKitError(
-            f"The env needs {key!r} to step, but got only {list(tensordict.keys())}. "
-            "Start from what reset() returns, and make the policy write every key in env.action_keys."
-        )
-    return value
-
-
-def _text(array: Array) -> Any:
-    if not array.ndim:
-        return NonTensorData(array.item(), batch_size=(), device=HOST)
-    return NonTensorStack(*(NonTensorData(item, batch_size=(), device=HOST) for item in array))
-
-
-def _unwrap(value: Any) -> Array:
-    return np.array(value.tolist(), dtype=object) if is_non_tensor(value) else to_array(value)

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase
 
-from torchrl_devicekit.arguments import require_count, require_flag
+from torchrl_devicekit.arguments import require_flag
 from torchrl_devicekit.attributes import Reachable, Task
-from torchrl_devicekit.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.dtypes import Array, Arrays, Key, marked_rows, to_array
+from torchrl_devicekit.devices import HOST, host_default
+from torchrl_devicekit.dtypes import Arrays, Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_key, as_path, nest
 from torchrl_devicekit.gym import info
-from torchrl_devicekit.gym.env import require_input
+from torchrl_devicekit.host_env import HostEnv, as_entry
 from torchrl_devicekit.pettingzoo.arrays import AgentArrays
 from torchrl_devicekit.pettingzoo.game import is_pettingzoo
 from torchrl_devicekit.pettingzoo.groups import FLAGS, MASK, Group, Specs, flag_spec
@@ -27,12 +26,14 @@ from torchrl_devicekit.pettingzoo.pool import LocalPool, WorkerPool
 from torchrl_devicekit.pettingzoo.table import Table
 
 
-class PettingZooEnv(Reachable, EnvBase):
+class PettingZooEnv(Reachable, HostEnv):
     """A TorchRL env on the host, in the env's own floats, over a PettingZoo env or a function that returns one.
 
     Its groups, keys and episode ends are those of ``PettingZooWrapper(use_mask=True, done_on_any=False)``, and its
     arguments are :func:`make_env`'s. Like that wrapper it resets each env once, to learn what ``info`` holds.
     """
+
+    arrays: AgentArrays
 
     def __init__(
         self,
@@ -60,7 +61,6 @@ class PettingZooEnv(Reachable, EnvBase):
             self.group_map = {group.name: [seat.agent for seat in group.seats] for group in groups}
             #: The observation keys that come from ``info``.
             self.info_keys = [entry.leaf.key for group in groups for entry in group.infos]
-            #: For each action that has a mask, that mask's key.
             self.action_masks = {(g.name, "action"): (g.name, MASK) for g in groups if g.seats[0].mask is not None}
             self.observation_spec = self._spec(lambda group: group.observation_specs)
             self.full_action_spec = self._spec(lambda group: group.action_specs)
@@ -89,63 +89,20 @@ class PettingZooEnv(Reachable, EnvBase):
         """The result of each PettingZoo env's task."""
         return list(self.arrays.pool.run("run_task", {index: (task,) for index, task in enumerate(tasks)}).values())
 
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seed the next reset. Env ``i`` of a batch gets ``seed + i``, unless ``static_seed``."""
-        following = super().set_seed(seed, static_seed)
-        self.arrays.seed(seed, same=static_seed)
-        return following
-
-    def to(self, device: DeviceLike) -> PettingZooEnv:
-        """Refuse to leave the host, where PettingZoo runs."""
-        if not is_host(torch.device(device)):
-            raise DeviceKitError(
-                f"PettingZooEnv runs on the host and cannot move to {device}. "
-                f"Use make_env(env, device={str(device)!r}), which casts its data and whose .to() is safe."
-            )
-        return self
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the PettingZoo envs and end any workers. Closing again does nothing."""
-        if not self.is_closed:
-            self.is_closed = True
-            self.arrays.pool.close()
-
-    def __del__(self) -> None:
-        """Leave the env open: it may be the caller's own. Workers end by themselves when they are collected."""
-
     def __repr__(self) -> str:
         groups = ", ".join(f"{name}: {len(agents)}" for name, agents in self.group_map.items())
         return f"PettingZooEnv({groups}, batch_size={list(self.batch_size)})"
-
-    def _set_seed(self, seed: int | None) -> None:
-        if seed is not None:
-            require_count("seed", seed, least=0)
-        self.arrays.seed(seed)
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        if kwargs.keys() - {"seed", "options"}:
-            raise DeviceKitError(f"reset got the arguments {sorted(kwargs)}, expected 'seed' or 'options'.")
-        if kwargs.get("seed") is not None:
-            self._set_seed(kwargs["seed"])
-        with host_default():
-            return self._wrap(self.arrays.reset(self._mask(tensordict, "_reset"), kwargs.get("options")))
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = {key: _as_array(require_input(tensordict, key)) for key in self.arrays.actions}
-        with host_default():
-            return self._wrap(self.arrays.step(actions, self._mask(tensordict, "_step")))
-
-    def _mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
-        mask = None if tensordict is None else tensordict.get(key, None)
-        return None if mask is None else marked_rows(mask, self.arrays.size)
 
     def _wrap(self, arrays: Arrays) -> TensorDictBase:
         entries: dict[Key, Any] = {flag: torch.from_numpy(arrays[flag]) for flag in FLAGS}
         for group in self.arrays.groups:
             paths = ((as_path(key), array) for key, array in arrays.items())
-            values = {as_key(path[1:]): _as_entry(array) for path, array in paths if path[0] == group.name}
+            values = {as_key(path[1:]): as_entry(array) for path, array in paths if path[0] == group.name}
             entries[group.name] = nest(values, torch.Size([*self.batch_size, group.size]), HOST)
         return TensorDict(entries, self.batch_size, HOST)
+
+    def _close(self) -> None:
+        self.arrays.pool.close()
 
     def _spec(self, specs_of: Callable[[Group], Specs], **root: Any) -> Composite:
         composite = Composite(root, device=HOST)
@@ -172,15 +129,3 @@ def _open(make: Callable[[], Table], built: bool, num_envs: int | None, parallel
 
 def _table(env: Any, *options: Any) -> Table:
     return Table(env if is_pettingzoo(env) else env(), *options)
-
-
-def _as_entry(array: Array) -> Any:
-    if array.dtype != object:
-        return torch.from_numpy(array)
-    if not array.ndim:
-        return NonTensorData(array.item(), batch_size=(), device=HOST)
-    return NonTensorStack(*(_as_entry(array[index, ...]) for index in range(len(array))))
-
-
-def _as_array(value: Any) -> Array:
-    return np.array(value.tolist(), dtype=object) if is_non_tensor(value) else to_array(value)
