@@ -19,7 +19,8 @@ SIGNATURES = {
     "FloatAction": "(in_keys_inv=None)",
     "GymnasiumEnv": (
         "(env_or_id, *, num_envs=None, parallel=False, info_keys=(), seed=None, frame_skip=1, "
-        "categorical_action_encoding=False, reward_dtype=torch.float32, **make_kwargs)"
+        "categorical_action_encoding=False, reward_dtype=torch.float32, from_pixels=None, pixels_only=None, "
+        "**make_kwargs)"
     ),
     "NormalizeObservation": "(in_keys=None, out_keys=None, clip=None)",
     "NormalizeReward": "(gamma=0.99, clip=10.0, epsilon=1e-08, *, in_keys=None, out_keys=None)",
@@ -32,7 +33,7 @@ SIGNATURES = {
     "make_env": (
         "(env, *, device='auto', transforms=(), num_envs=None, parallel=False, max_steps=None, "
         "normalize_obs=False, info_keys=(), seed=None, frame_skip=1, categorical_action_encoding=False, "
-        "**make_kwargs)"
+        "from_pixels=None, pixels_only=None, **make_kwargs)"
     ),
     "safe_spec": "(spec, device)",
     "spec_from_space": "(space, *, device=None, categorical_action_encoding=False)",

@@ -255,17 +255,18 @@ def frame_buffer(transform: CatFrames, key: Any) -> torch.Tensor:
 
 
 def step_base_env(env: EnvBase, inputs: TensorDictBase) -> TensorDictBase:
-    """A step, as ``TransformedEnv`` takes it."""
-    outputs = env._step(inputs)
-    env._complete_done(env.full_done_spec, outputs)
-    return outputs
+    """A step, as ``TransformedEnv`` takes it, before :func:`complete_done`."""
+    return env._step(inputs)
 
 
 def reset_base_env(env: EnvBase, inputs: TensorDictBase | None) -> TensorDictBase:
-    """A reset, as ``TransformedEnv`` makes it."""
-    outputs = env._reset(inputs)
+    """A reset, as ``TransformedEnv`` makes it, before :func:`complete_done`."""
+    return env._reset(inputs)
+
+
+def complete_done(env: EnvBase, outputs: TensorDictBase) -> None:
+    """Give ``outputs`` each flag of the env's spec, in its shape."""
     env._complete_done(env.full_done_spec, outputs)
-    return outputs
 
 
 def steps_its_own_way(env: EnvBase, base: EnvBase) -> bool:

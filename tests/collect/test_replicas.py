@@ -14,8 +14,8 @@ import torchrl_devicekit as dk
 from tests.collect import parts
 from tests.collect.stateful import NETWORKS, STATES, Extra, column, linear, pendulum
 from torchrl_devicekit import pickling
-from torchrl_devicekit.collect.pooled import WorkerCollector
 from torchrl_devicekit.collect.worker import Worker
+from torchrl_devicekit.collect.worker_collector import WorkerCollector
 
 
 class InProcess:
@@ -144,6 +144,18 @@ def test_evaluating_on_the_learner_s_env_falsifies_nothing(pooled, stacks):
         torch.testing.assert_close(batch["next", "frames"][..., :3], batch["observation"])
 
 
+@pytest.mark.parametrize("options", [{}, {"max_frames_per_traj": 5}])
+def test_attributes_reach_every_worker_s_envs_in_the_order_of_the_rows(pooled, options):
+    collector = pooled(on_cpu(num_envs=2), None, workers=2, **options)
+    collector.env.set_attr("max_speed", speeds := [0.01, 0.02, 0.03, 0.04])
+    assert collector.env.get_attr("max_speed") == tuple(speeds)
+    fastest = collector.next()["next", "observation"][..., 2].abs().amax(-1)
+    torch.testing.assert_close(fastest.flatten(), torch.tensor(speeds))
+    with pytest.raises(dk.DeviceKitError, match="has no attribute 'max_sped'"):
+        collector.env.call("max_sped")
+    assert collector.next().shape == (2, 2, 5)
+
+
 def test_all_this_holds_in_real_processes(mps):
     extra = STATES["numpy generator"]()
     extra.net = torch.nn.Sequential(NETWORKS["weight_norm"](), torch.jit.script(torch.nn.Linear(1, 1)))
@@ -151,6 +163,8 @@ def test_all_this_holds_in_real_processes(mps):
     with contextlib.closing(dk.make_collector(make, extra.on("mps"), frames_per_batch=20, workers=2)) as collector:
         first = collector.next()
         collector.env.transform[1].max_steps = 4
+        collector.env.set_attr("g", [1.0, 2.0])
+        assert collector.env.get_attr("g") == (1.0, 2.0)
         second = collector.next()
     assert len(torch.cat([first["extra"], second["extra"]]).cpu().unique()) == 40
     assert second["next", "step_count"].max() == 4

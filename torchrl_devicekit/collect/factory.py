@@ -20,8 +20,9 @@ from torchrl_devicekit.arguments import (
     require_one_of,
 )
 from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.pooled import Backend, WorkerCollector, local_pool
+from torchrl_devicekit.collect.pool import Backend, local_pool
 from torchrl_devicekit.collect.ray_pool import RayPool, require_ray
+from torchrl_devicekit.collect.worker_collector import WorkerCollector
 from torchrl_devicekit.devices import is_host, resolve_device
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError

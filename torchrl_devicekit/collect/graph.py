@@ -29,7 +29,7 @@ from torchrl_devicekit import upstream
 Slots = dict[Any, Any]
 
 #: What an env or a transform derives from the rest, and can derive again.
-DERIVED = (*upstream.ENV_CACHES, "_derived", "_stepper")
+DERIVED = (*upstream.ENV_CACHES, "_derived", "_sampler", "_stepper")
 SEQUENCES = (list, deque)
 
 _PACKAGE = __name__.split(".")[0]

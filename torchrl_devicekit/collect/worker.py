@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_devicekit.attributes import Task
 from torchrl_devicekit.collect import settings, statistics
 from torchrl_devicekit.collect.generators import Generators
 from torchrl_devicekit.collect.host_pickle import HostPickle
@@ -17,6 +19,7 @@ from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.merge import Merge
 from torchrl_devicekit.collect.statistics import Statistics
 from torchrl_devicekit.devices import HOST, is_host, stay_on_host
+from torchrl_devicekit.env import members
 from torchrl_devicekit.errors import DeviceKitError
 
 
@@ -78,6 +81,10 @@ class Worker(DeviceCollector):
         """Note how the learner's env started out. An answer shows that this one has been built."""
         self._generators, self._learner = Generators(index), learner
         self._generators.follow(learner.generator_states())
+
+    def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        """The result of each simulator's task."""
+        return members.reachable(self._given).run_tasks(tasks)
 
     @torch.no_grad()
     def collect(self, request: Request) -> Answer:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDictBase
 from torchrl.data import NonTensor
 from torchrl.envs import EnvBase
 
@@ -51,12 +52,20 @@ def simulator_for(env: EnvBase, site: Site) -> Simulator:
 
 def adapter(env: EnvBase, site: Site) -> Simulator:
     """Steps any TorchRL env through its own hooks."""
+    shapes = {key: spec.shape for key, spec in leaf_specs(env.full_done_spec).items()}
+
+    def completed(result: TensorDictBase) -> Flat:
+        outputs = site.flatten(result)
+        if all(key in outputs and outputs[key].shape == shape for key, shape in shapes.items()):
+            return outputs
+        site.run(upstream.complete_done, env, result)
+        return site.flatten(result)
 
     def step(inputs: Flat) -> Flat:
-        return site.flatten(site.run(upstream.step_base_env, env, site.nest(inputs)))
+        return completed(site.run(upstream.step_base_env, env, site.nest(inputs)))
 
     def reset(inputs: Flat) -> Flat:
-        return site.flatten(site.run(upstream.reset_base_env, env, site.nest(inputs) if inputs else None))
+        return completed(site.run(upstream.reset_base_env, env, site.nest(inputs) if inputs else None))
 
     return Simulator(step, reset)
 

@@ -23,6 +23,7 @@ from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import place, unnested
 
 _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous", "tensordict", "trust_policy"}
+_UNPICKLED = ("_collector", "_sampler", "_stepper", members.STAND_IN)
 
 
 class DeviceEnv(TransformedEnv):
@@ -190,7 +191,7 @@ class DeviceEnv(TransformedEnv):
             super().close(raise_if_closed=raise_if_closed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key not in ("_stepper", "_collector")}
+        return {key: value for key, value in self.__dict__.items() if key not in _UNPICKLED}
 
     def __repr__(self) -> str:
         before, after = self.sides()

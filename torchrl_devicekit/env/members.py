@@ -20,6 +20,8 @@ from torchrl_devicekit.pettingzoo import PettingZooEnv
 # A name that ParallelEnv lacks, and so looks up in each worker's env.
 _SERVICE = "run_pickled_task"
 _SERVED = "members_take_tasks"
+#: The attribute of an env that never steps, for what reaches the simulators that step in its place.
+STAND_IN = "_simulators_elsewhere"
 
 
 def peeled(env: EnvBase) -> EnvBase:
@@ -32,6 +34,10 @@ def peeled(env: EnvBase) -> EnvBase:
 def reachable(env: EnvBase) -> Any:
     """What has ``call``, ``get_attr`` and ``set_attr`` for the simulators under ``env``."""
     base = peeled(env)
+    if STAND_IN in vars(env):
+        return vars(env)[STAND_IN]
+    if isinstance(base, GymnasiumEnv):
+        return base.arrays.source.members
     if isinstance(base, HostEnv):
         return base
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _Simulators(base)

@@ -6,7 +6,7 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -16,35 +16,16 @@ from torchrl_devicekit.collect import settings, statistics
 from torchrl_devicekit.collect.choice import Choice, device_of
 from torchrl_devicekit.collect.host_pickle import HostPickle
 from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.worker import Request, Worker
+from torchrl_devicekit.collect.pool import Backend, SharedPool
+from torchrl_devicekit.collect.worker import Request
 from torchrl_devicekit.devices import HOST, is_host
 from torchrl_devicekit.engine import Batch
-from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.env import DeviceEnv, members
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.processes import Processes
 from torchrl_devicekit.transforms.chain import unnested
 from torchrl_devicekit.upstream import Policy
 
 _FOR_WORKERS = ("max_frames_per_traj", "reset_at_each_iter")
-
-
-class Pool(Protocol):
-    """Numbered workers."""
-
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Call ``method`` in the listed workers at once. A failure or a death is a ``WorkerError``."""
-
-    def close(self) -> None:
-        """End the workers. Closing again does nothing."""
-
-
-#: Starts that many workers, from a worker's recipe and options.
-Backend = Callable[[int, HostPickle, dict[str, Any]], Pool]
-
-
-def local_pool(size: int, recipe: HostPickle, options: dict[str, Any]) -> Pool:
-    """Workers in processes of this machine."""
-    return Processes([partial(Worker, recipe, **options)] * size)
 
 
 class WorkerCollector(DeviceCollector):
@@ -73,9 +54,10 @@ class WorkerCollector(DeviceCollector):
         appended = [transform.clone() for transform in list(unnested(env.transform))[known:]]
         try:
             self._sender, self._moves, self._epoch = settings.Sender(self.env), env.moves, env.cast.epoch
-            self._pool = backend(workers, _recipe(make, appended), options)
+            self._pool = SharedPool(backend(workers, _recipe(make, appended), options), workers, members.reachable(env))
+            setattr(env, members.STAND_IN, self._pool)
             learner = self._sender.pack(None)
-            self._pool.call("ready", {index: (index, learner) for index in range(workers)})
+            self._pool.ask("ready", {index: (index, learner) for index in range(workers)})
         except BaseException:
             self.shutdown()
             raise
@@ -141,7 +123,7 @@ class WorkerCollector(DeviceCollector):
                 new_specs=env.cast.epoch is not self._epoch,
             )
         seeds = [None if self._seed is None else self._seed + index * self.n_env for index in range(self.num_workers)]
-        given = self._pool.call("collect", {index: (request(seed=seed),) for index, seed in enumerate(seeds)})
+        given = self._pool.ask("collect", {index: (request(seed=seed),) for index, seed in enumerate(seeds)})
         answers = [given[index] for index in range(self.num_workers)]
         statistics.merge(self.env, [answer.statistics for answer in answers])
         if answers[0].restarted or self.reset_at_each_iter:
