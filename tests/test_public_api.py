@@ -68,6 +68,24 @@ def test_signature(name):
     assert bare(getattr({"": dk, "testing": testing, "checkpoint": checkpoint}[module], attribute)) == SIGNATURES[name]
 
 
+def reference():
+    """For each section of the page, each name with its signature, if that is given."""
+    sections = re.split(r"^## `(.*)`$", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), flags=re.MULTILINE)
+    rows = [dict(re.findall(r"^\| `(\w+)(.*?)` \|", text, re.MULTILINE)) for text in sections[2::2]]
+    return dict(zip(sections[1::2], rows, strict=True))
+
+
+def test_the_reference_has_every_name_with_its_signature():
+    owners = {module.__name__: module for module in (dk, checkpoint, testing)}
+    for section, names in reference().items():
+        owner = owners.get(section) or getattr(dk, section)
+        assert names.keys() == set(getattr(owner, "__all__", names))
+        for name, signature in names.items():
+            member = getattr(owner, name)
+            assert not signature or re.sub(r"\(self(, )?", "(", bare(member)) == signature
+    assert reference().keys() >= owners.keys()
+
+
 def test_the_env_s_attributes(accelerator):
     before, after = RewardSum(), RewardSum(["reward"], ["return"])
     env = dk.make_env("Pendulum-v1", transforms=[before], seed=3).append_transform(after)
