@@ -88,6 +88,7 @@ SPACES = {
     "multidiscrete": (spaces.MultiDiscrete([3, 4]), spaces.MultiDiscrete([2, 5])),
     "nested": (spaces.Dict(robot=spaces.Dict(pos=zoo.box(np.float64)), cell=spaces.Discrete(2)), None),
     "state": (spaces.Dict(state=zoo.box(), on=spaces.MultiBinary(2)), None),
+    "dict_of_one_action": (None, spaces.Dict(fire=spaces.Discrete(2))),
     "dict_action": (None, spaces.Dict(move=zoo.box(), fire=spaces.Discrete(2))),
 }
 
@@ -198,6 +199,18 @@ def test_a_ported_env_gives_the_stock_data_without_the_wrapper_s_step(name, acce
 def test_the_stock_collector_sees_no_difference(name):
     ours, theirs = (path(dk.make_env(PORTED[name](), device="cpu", seed=2)) for path in (lambda env: env, general))
     assert_same(*(collect(env, counting_policy(env)) for env in (ours, theirs)))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_buffers": False}, {"share_individual_td": True}], ids=str)
+def test_a_transform_that_counts_every_row_of_a_partial_reset_gives_the_stock_data(options):
+    def make():
+        members = [lambda n=n: TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(n)) for n in (2, 3)]
+        return TransformedEnv(SerialEnv(2, members, **options), envs.VecNorm(["observation"], new_api=False))
+
+    stock, ours = make(), dk.make_env(make(), device="cpu", seed=2)
+    stock.set_seed(2)
+    found, expected = (roll(env, counting_policy(env))["observation"] for env in (ours, stock))
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_base_env_stays_the_user_s_and_what_is_done_to_it_is_followed():

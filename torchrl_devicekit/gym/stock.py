@@ -192,7 +192,7 @@ def _decoder(env: GymWrapper) -> Callable[[Mapping[Key, Array]], Any]:
         tensors = {key: torch.from_numpy(np.array(inputs[key])) for key in keys}
         return env.read_action(tensors[key] if len(keys) == 1 else nest(tensors, torch.Size(), HOST).to_dict())
 
-    if len(keys) > 1 or isinstance(spec, MultiOneHot) or (isinstance(spec, OneHot) and spec.use_register):
+    if keys != ["action"] or isinstance(spec, MultiOneHot) or (isinstance(spec, OneHot) and spec.use_register):
         return stock
     if isinstance(spec, OneHot):
         # Truncated first, as TorchRL does.

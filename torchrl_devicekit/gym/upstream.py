@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from tensordict import TensorDict
 from torchrl.data import tensor_specs
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
@@ -41,6 +42,15 @@ def members(env: SerialEnv) -> list[EnvBase]:
 def has_members(env: SerialEnv, envs: list[EnvBase]) -> bool:
     """Whether :func:`members` would still give ``envs``."""
     return not env.is_closed and env._envs is envs
+
+
+def reset_buffer(env: SerialEnv) -> TensorDict | None:
+    """Where a started ``SerialEnv`` keeps what each env's latest reset gave, if that is one plain TensorDict.
+
+    Without buffers it keeps nothing, and gives zeros for the envs that it does not reset.
+    """
+    buffer = env.shared_tensordict_parent if env._use_buffers else env.observation_spec.zero()
+    return buffer if type(buffer) is TensorDict else None
 
 
 def pending_autoresets(vector: Any) -> set[int]:

@@ -16,7 +16,7 @@ from torchrl_devicekit.engine.site import Site
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.flat import Flat
 from torchrl_devicekit.gym import stock
-from torchrl_devicekit.gym.upstream import has_members, members
+from torchrl_devicekit.gym.upstream import has_members, members, reset_buffer
 from torchrl_devicekit.transforms.chain import unnested
 
 
@@ -46,29 +46,28 @@ def serial_env(env: SerialEnv, site: Site) -> Simulator | None:
         for key, (shape, dtype) in entries.items()
         if key in (*env.observation_keys, *env.reward_keys, *env.done_keys)
     }
-    first_keys, flags = rows.keys() - set(env.reward_keys), list(env.done_keys)
+    first_keys, flags = list(env.observation_keys), list(env.done_keys)
     own_reads = [stepper.reads for stepper in steppers]
     reads = None if None in own_reads else list({key: None for keys in own_reads for key in keys or ()})
-
-    def keep(index: int, outputs: Flat) -> None:
-        for key, value in outputs.items():
-            if key in rows:
-                rows[key][index] = to_array(value) if isinstance(value, torch.Tensor) else value
 
     def step(inputs: Flat) -> Flat:
         if "_step" in inputs:
             return adapter(env, site).step(inputs)
         given = inputs if reads is None else {key: inputs[key] for key in reads if key in inputs}
         for index, stepper in enumerate(steppers):
-            keep(index, stepper.step({key: _row(value, index) for key, value in given.items()}))
+            _keep(rows, index, stepper.step({key: _row(value, index) for key, value in given.items()}))
         return {key: array.copy() for key, array in rows.items()}
 
     def reset(inputs: Flat) -> Flat:
+        # A later transform, such as VecNorm, also counts the rows that are not reset: they must be the stock ones.
+        if (buffer := reset_buffer(env)) is None:
+            return adapter(env, site).reset(inputs)
+        firsts = {key: to_array(buffer.get(key)) for key in first_keys}
         for index, stepper in enumerate(steppers):
             masks = {key: _row(value, index) for key, value in inputs.items()}
             if "_reset" not in masks or masks["_reset"].any():
-                keep(index, stepper.reset(masks))
-        outputs = {key: array.copy() for key, array in rows.items() if key in first_keys}
+                _keep(firsts, index, stepper.reset(masks))
+        outputs = {key: array.copy() for key, array in firsts.items()}
         return outputs | {key: np.zeros_like(rows[key]) for key in flags}
 
     def is_current() -> bool:
@@ -84,6 +83,12 @@ def _stepper(member: EnvBase) -> Stepper | None:
         return None
     stepper = Stepper(Site(member, HOST), base, transforms, [])
     return None if any(part is base for part in stepper.adapted) else stepper
+
+
+def _keep(rows: Arrays, index: int, outputs: Flat) -> None:
+    for key, value in outputs.items():
+        if key in rows:
+            rows[key][index] = to_array(value) if isinstance(value, torch.Tensor) else value
 
 
 def _row(value: Any, index: int) -> Any:
