@@ -103,6 +103,24 @@ def test_it_writes_through_a_link(path, name):
     assert checkpoint.load(path.with_name(name), **FORMAT)["frames"] == 1
 
 
+@pytest.mark.parametrize("name", ["run.safetensors", "x" * 250], ids=["suffix", "long"])
+def test_any_name_will_do(tmp_path, name):
+    checkpoint.save(tmp_path / name, {"frames": 1}, **FORMAT)
+    assert checkpoint.load(tmp_path / name, **FORMAT)["frames"] == 1
+
+
+def test_load_takes_any_number_as_the_latest_version(path):
+    for version in (np.int64(2), float("inf")):
+        assert checkpoint.load(path, kind="mine", version=version)["format_version"] == 2
+    with pytest.raises(DeviceKitError, match="version is '2'"):
+        checkpoint.load(path, kind="mine", version="2")
+
+
+def test_a_tensor_without_data_comes_back_as_one(path):
+    checkpoint.save(path, {"template": torch.ones(2, device="meta")}, **FORMAT)
+    assert checkpoint.load(path, **FORMAT)["template"].is_meta
+
+
 def test_a_private_file_stays_private(path):
     path.chmod(0o600)
     checkpoint.save(path, {}, **FORMAT)

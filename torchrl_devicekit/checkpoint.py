@@ -14,6 +14,7 @@ import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,10 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, v
     ``kind`` names the program whose file this is, and ``version`` the layout of ``state``. What :func:`load` could
     not open is refused. A symbolic link stays, and the file that it points to is written.
     """
-    _require_header(kind, version)
+    if not isinstance(kind, str):
+        raise DeviceKitError(f"kind is {kind!r:.60}, expected a string that names the program.")
+    if type(version) is not int or version < 1:
+        raise DeviceKitError(f"version is {version!r:.60}, expected an int of at least 1.")
     if not isinstance(state, Mapping):
         raise DeviceKitError(f"The state is a {type(state).__name__}, expected a dict. Put it in one.")
     if taken := [key for key in _HEADER if key in state]:
@@ -58,14 +62,16 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, v
 
 def load(path: str | os.PathLike[str], *, kind: str, version: int) -> dict[str, Any]:
     """Read onto the host what :func:`save` wrote for ``kind``, at ``version`` or before; see its ``format_version``."""
-    _require_header(kind, version)
+    if not isinstance(version, Real):
+        raise DeviceKitError(f"version is {version!r:.60}, expected the number of the latest version to accept.")
     fix = "The file is left as it is. Name another checkpoint, or start a new run."
     if not Path(path).is_file():
         raise DeviceKitError(f"There is no file {path}; expected a {kind} checkpoint. Check the path.")
     try:
         with zipfile.ZipFile(path) as archive:
             damaged = archive.testzip()  # torch.load does not compare checksums.
-        state = None if damaged else torch.load(path, map_location=HOST, weights_only=True)
+        with open(path, "rb") as file:  # Given a name, torch.load chooses the format by its suffix.
+            state = None if damaged else torch.load(file, map_location=HOST, weights_only=True)
     except Exception as error:
         raise DeviceKitError(
             f"{path} is truncated or not a checkpoint ({type(error).__name__}); expected a {kind} checkpoint. {fix}"
@@ -87,7 +93,7 @@ def load(path: str | os.PathLike[str], *, kind: str, version: int) -> dict[str, 
 
 def _replace(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = path.with_name(f".{path.name:.40}.{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
             torch.save(content, file)
@@ -108,10 +114,3 @@ def _require_loadable(path: Path) -> None:
         )
     # The names alone do not tell: the loader also refuses some things that are built of known ones.
     torch.load(path, map_location=HOST, weights_only=True, mmap=True)
-
-
-def _require_header(kind: str, version: int) -> None:
-    if not isinstance(kind, str):
-        raise DeviceKitError(f"kind is {kind!r:.60}, expected a string that names the program.")
-    if type(version) is not int or version < 1:
-        raise DeviceKitError(f"version is {version!r:.60}, expected an int of at least 1.")

@@ -23,7 +23,7 @@ def snapshot(value: Any, device: torch.device, *, plain: bool = False, share: bo
     """
 
     def copied(item: Any) -> Any:
-        if isinstance(item, torch.Tensor) and not is_lazy(item):
+        if isinstance(item, torch.Tensor) and not is_lazy(item) and not item.is_meta:
             dense = item.layout == torch.strided and not item.is_nested
             return (downloadable(item.detach()) if dense else item.detach()).to(device, copy=not share)
         if isinstance(item, TensorDictBase):
