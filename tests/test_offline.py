@@ -44,6 +44,16 @@ def test_an_overflow_names_the_key_and_the_value(accelerator):
         dk.to_device(data, accelerator)
 
 
+@pytest.mark.parametrize(
+    "pack", [torch.Tensor.to_sparse, lambda rows: torch.nested.nested_tensor(list(rows), layout=torch.jagged)]
+)
+def test_sparse_and_ragged_data_follow_the_same_rules(pack):
+    rows = torch.eye(2, dtype=torch.float64)
+    torch.testing.assert_close(dk.to_device(pack(rows), "cpu")[1].to_dense(), rows[1].float())
+    with pytest.raises(dk.DeviceKitError, match="overflows"):
+        dk.to_device(pack(rows * 1e39), "cpu")
+
+
 def test_an_array_is_refused_with_its_fix():
     with pytest.raises(dk.DeviceKitError, match=r"ndarray, expected a TensorDict.*as_tensor"):
         dk.to_device(np.ones(2), "cpu")

@@ -35,4 +35,8 @@ def to_device(data: Data, device: DeviceLike) -> Data:
 
 
 def _portable(key: Key, value: torch.Tensor) -> torch.Tensor:
-    return convert_tensor(value, PORTABLE.get(value.dtype, value.dtype), key)
+    dtype = PORTABLE.get(value.dtype, value.dtype)
+    if value.layout is torch.strided and not value.is_nested:
+        return convert_tensor(value, dtype, key)
+    convert_tensor((value.coalesce() if value.is_sparse else value).values(), dtype, key)  # Raises on an overflow.
+    return value.to(dtype)
