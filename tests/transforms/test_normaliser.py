@@ -5,17 +5,17 @@ import copy
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.data import LazyTensorStorage, OneHot, TensorDictReplayBuffer
-from torchrl.envs import check_env_specs
+from torchrl.envs import Compose, check_env_specs
 from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss
 
 import torchrl_devicekit as dk
-from tests.runs import roll
+from tests.runs import assert_same, roll
 from tests.transforms.parts import Masked, Pays
 from tests.transforms.test_normalize_observation import KINDS, Noisy, standard
 
@@ -150,10 +150,43 @@ def test_stored_data_is_normalised_by_one_set_of_statistics(accelerator):
         torch.testing.assert_close(data["next", "observation"], expected[1:])
 
 
-def test_next_is_normalised_once_for_a_caller_who_passes_it_too():
+@pytest.mark.parametrize("given", ["at_once", "appended", "inserted"])
+def test_a_replay_buffer_freezes_it_until_it_is_told_to_train(given):
+    normaliser = fitted().train()
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), transform=normaliser if given == "at_once" else None)
+    if given != "at_once":
+        buffer.append_transform(normaliser) if given == "appended" else buffer.insert_transform(0, normaliser)
+    buffer.extend(offline())
+    expected = torch.tensor(standard(STATES.numpy(), STATES[:-1].numpy())).float()
+    torch.testing.assert_close(buffer[torch.arange(3)]["next", "observation"], expected[1:4])
+    normaliser.train()
+    buffer[torch.arange(3)]
+    torch.testing.assert_close(normaliser.mean(), torch.cat([STATES[:-1], STATES[:3]]).mean(0))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("next_first", [False, True])
+def test_next_is_normalised_once_for_a_caller_who_passes_it_too(lazy, next_first):
+    normaliser, data = fitted(), lazy_stack(list(offline())) if lazy else offline()
+    for part in (data["next"], data) if next_first else (data, data["next"]):
+        normaliser(part)
+    expected = torch.tensor(standard(STATES.numpy(), STATES[:-1].numpy())).float()
+    torch.testing.assert_close([data["observation"], data["next", "observation"]], [expected[:-1], expected[1:]])
+
+
+def test_a_tensor_that_is_filled_anew_is_normalised_anew():
     normaliser = fitted()
     data = normaliser(offline())
-    torch.testing.assert_close(normaliser(data["next"])["observation"][:-1], data["observation"][1:])
+    expected = data["next", "observation"].clone()
+    torch.testing.assert_close(normaliser(data.update_(offline())["next"])["observation"], expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_next_key_that_another_normaliser_of_the_chain_names_is_left_to_it(order):
+    other = dk.NormalizeObservation([("next", "observation")])
+    data = Compose(*[dk.NormalizeObservation(), other][::order])(offline())
+    torch.testing.assert_close(data["next", "observation"], data["observation"])
+    assert other.mean().item() == 55
 
 
 def test_a_next_key_that_is_named_keeps_statistics_of_its_own():
@@ -172,6 +205,22 @@ def test_a_normaliser_inside_a_network_is_applied_once_to_each_state():
     assert torch.equal(network(data.clone())["next", "observation"], STATES[1:])
     inside = DQNLoss(network, action_space="one-hot")(data.clone())["loss"]
     torch.testing.assert_close(inside, DQNLoss(head, action_space="one-hot")(fitted()(data))["loss"])
+
+
+def test_a_group_of_entries_is_refused_with_its_fix():
+    with pytest.raises(dk.DeviceKitError, match=r"'observation' is a TensorDict, expected a tensor.*in_keys"):
+        dk.NormalizeObservation()(TensorDict({("observation", "goal"): torch.ones(2)}))
+
+
+def test_a_frozen_clone_follows_the_keys_that_a_loaded_state_brings_back():
+    source = dk.make_env(Masked(), device="cpu", transforms=[dk.NormalizeObservation(["action_mask", "observation"])])
+    roll(source)
+    normaliser = dk.NormalizeObservation()
+    envs = [dk.make_env(Masked(), device="cpu", transforms=[part]) for part in (normaliser, normaliser.clone().eval())]
+    for env in envs:
+        roll(env)
+    envs[0].load_state_dict(source.state_dict())
+    assert_same(roll(envs[1]), roll(source.eval()))
 
 
 def test_statistics_load_into_a_normaliser_that_has_no_env():

@@ -156,6 +156,12 @@ def test_an_absent_agent_s_padding_is_not_counted(accelerator, path):
     np.testing.assert_allclose(normaliser.std()[:, 0] ** 2, expected)
 
 
+def test_a_reward_sum_after_it_keeps_to_its_spec():
+    env = dk.make_env("CartPole-v1", device="cpu", transforms=[dk.NormalizeReward(), stock.RewardSum()], seed=0)
+    total = env.rollout(3)["next", "episode_reward"][-1]
+    assert total > 10 and env.observation_spec["episode_reward"].is_in(total)
+
+
 def test_a_nan_passes_through_and_spoils_nothing():
     normaliser = dk.NormalizeReward(gamma=1)
     found = [normaliser.normalise("reward", np.array([value]), 0).item() for value in (1, np.nan, 2, 4)]

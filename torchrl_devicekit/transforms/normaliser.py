@@ -18,7 +18,7 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, Key, marked_rows, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_key, as_path
-from torchrl_devicekit.transforms.chain import from_parent, require_keys
+from torchrl_devicekit.transforms.chain import from_parent, neighbours, require_keys
 from torchrl_devicekit.transforms.moments import FIELDS, Moments
 
 FORMAT_VERSION = 1
@@ -73,8 +73,9 @@ class Normaliser(Transform):
         """Gather statistics, or freeze them. TorchRL's own ``eval()`` of each transform it attaches is passed over."""
         if (mode or not upstream.is_being_attached()) and mode != self.training:
             super().train(mode)
-            if self.container is not None:
-                self.container.transform.empty_cache()  # Later transforms step through clones of this one.
+            # Not self.container, which raises in a Compose that no env holds, as a replay buffer's.
+            if (env := neighbours(self)[0]) is not None:
+                env.transform.empty_cache()  # Later transforms step through clones of this one.
         return self
 
     # torch.compile runs this as it is, and a strict export stops with the reason.
@@ -134,17 +135,22 @@ class Normaliser(Transform):
         value = tensordict.get(key, None)
         if value is None and not self.missing_tolerance:
             require_keys(self, "in_keys", [key], tensordict.keys(True, True))
+        if value is not None and not isinstance(value, torch.Tensor):
+            raise DeviceKitError(
+                f"{key!r} is a {type(value).__name__}, expected a tensor. Name each entry to normalise in in_keys, "
+                "a nested one as a tuple."
+            )
         return value
 
     def _reset_rows(self, tensordict: TensorDictBase | None) -> Array | None:
         return rows_marked(tensordict, "_reset" if self.parent is None else self.parent.reset_keys[0])
 
-    def _with_results(self, specs: Composite) -> Composite:
-        """``specs``, with the entries that it writes as float32 within ``clip``."""
+    def _with_results(self, specs: Composite, bound: float | None) -> Composite:
+        """``specs``, with the entries that it writes as float32 within ``bound``."""
         for in_key, out_key in self.targets.items():
             like: TensorSpec = specs[in_key]
             options = {"shape": like.shape, "device": like.device, "dtype": torch.float32}
-            specs[out_key] = Unbounded(**options) if self.clip is None else Bounded(-self.clip, self.clip, **options)
+            specs[out_key] = Unbounded(**options) if bound is None else Bounded(-bound, bound, **options)
         return specs
 
     def _keys_saved_as(self, names: Collection[str]) -> list[Key]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Collection, Sequence
+from weakref import WeakSet
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
@@ -18,13 +19,16 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import FLOAT32, Array, Key, to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.flat import as_path
-from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
+from torchrl_devicekit.transforms.chain import leaf_specs, neighbours, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clipped
 from torchrl_devicekit.transforms.normaliser import Normaliser, both, rows_marked, saved_name, spread
 from torchrl_devicekit.transforms.observation_keys import first_release_s_observations, observations, presence_key
 
-#: The living tensors that a normaliser wrote under "next", each with that normaliser's ``moments``.
-_WRITTEN_AS_NEXT = WeakIdKeyDictionary()
+#: The living tensors that a normaliser wrote into stored data, each with its ``moments`` and the tensor's version. A
+#: caller may pass ``data["next"]`` by itself, after ``data`` or before it, and yet it is normalised once.
+_WRITTEN_AS_NEXT, _WRITTEN_AT_ROOT = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+#: The normalisers that chose their keys in an env, and choose again when a loaded state changes them.
+_CHOOSERS: WeakSet[NormalizeObservation] = WeakSet()
 #: In standard deviations: how far rounding the exported statistics to float32 may move a result.
 _EXPORT_TOLERANCE = 1e-5
 
@@ -88,7 +92,7 @@ class NormalizeObservation(Normaliser):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         """Make the standardised entries float32, bounded by ``clip`` alone."""
-        return self._with_results(observation_spec)
+        return self._with_results(observation_spec, self.clip)
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         """See :meth:`transform_observation_spec`."""
@@ -109,7 +113,7 @@ class NormalizeObservation(Normaliser):
         # The rows that a partial reset or step leaves alone have been counted already.
         for in_key, out_key in self.targets.items():
             value = self._read(tensordict, in_key)
-            if value is not None and _WRITTEN_AS_NEXT.get(value) is not self.moments:
+            if value is not None and not self._wrote(tensordict, in_key, _WRITTEN_AS_NEXT):
                 presence = presence_key(tensordict, in_key)
                 mask = both(rows, None if presence is None else to_array(tensordict.get(presence)))
                 result = self.normalise(in_key, to_array(value), tensordict.ndim, mask)
@@ -118,20 +122,35 @@ class NormalizeObservation(Normaliser):
 
     def _normalise_data(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._normalise_all(tensordict, None)
+        targets = self.targets
+        for out_key in targets.values():
+            self._note(tensordict, out_key, _WRITTEN_AT_ROOT)
         if "next" not in tensordict.keys() or self._is_called_by_its_network():  # noqa: SIM118
             return tensordict
-        targets = self.targets
-        named = {*targets, *targets.values()}
+        _, before, after = neighbours(self)
+        peers = [peer.targets for peer in (*before, self, *after) if isinstance(peer, NormalizeObservation)]
+        named = {key for pairs in peers for key in (*pairs, *pairs.values())}
         for key, out_key in targets.items():
             source, destination = ("next", *as_path(key)), ("next", *as_path(out_key))
             value = tensordict.get(source, None)
-            if value is not None and named.isdisjoint((source, destination)):
+            is_left = not named.isdisjoint((source, destination)) or value is None
+            if not is_left and not self._wrote(tensordict, source, _WRITTEN_AT_ROOT):
                 moments = self._moments_for(key, tuple(value.shape[tensordict.ndim :]))
                 result = moments.standardise(to_array(value), source, self.clip)
                 tensordict.set(destination, torch.from_numpy(result).to(value.device))
-                # A caller may go on to pass data["next"] by itself.
-                _WRITTEN_AS_NEXT[tensordict.get(destination)] = self.moments
+                self._note(tensordict, destination, _WRITTEN_AS_NEXT)
         return tensordict
+
+    def _note(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> None:
+        for tensor in _stored(tensordict, key):
+            written[tensor] = self.moments, upstream.version(tensor)
+
+    def _wrote(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> bool:
+        """Whether ``key`` still holds what it wrote there: a collector may have filled the same tensor anew."""
+        notes = [(tensor, *written.get(tensor, (None, None))) for tensor in _stored(tensordict, key)]
+        return all(
+            moments is self.moments and version == upstream.version(tensor) for tensor, moments, version in notes
+        )
 
     def _is_called_by_its_network(self) -> bool:
         """A loss calls a network a second time, on "next". Only the caller tells that from a pass over stored data."""
@@ -155,6 +174,7 @@ class NormalizeObservation(Normaliser):
                     "back as its state. Leave it out of in_keys, or write to another key with out_keys."
                 )
         if not targets:
+            _CHOOSERS.add(self)
             earlier = first_release_s_observations(parent)
             loaded = earlier and self.moments.keys() >= set(earlier)
             targets = {key: key for key in (earlier if loaded else observations(parent))}
@@ -173,9 +193,19 @@ class NormalizeObservation(Normaliser):
                 if set(names) == set(map(saved_name, choice)):
                     self.moments.clear()
                     self.moments.update({key: Moments(tuple(specs[key].shape[batch_dims:])) for key in choice})
-                    self.container.empty_cache()
+                    for clone in list(_CHOOSERS):
+                        if clone.moments is self.moments and (env := neighbours(clone)[0]) is not None:
+                            env.empty_cache()
                     return choice
         return keys
+
+
+def _stored(tensordict: TensorDictBase, key: Key) -> list[torch.Tensor]:
+    """The tensors that hold ``key``: a lazy stack's ``get`` makes a new one each time."""
+    if isinstance(tensordict, LazyStackedTensorDict):
+        return [tensor for part in tensordict.tensordicts for tensor in _stored(part, key)]
+    value = tensordict.get(key, None)
+    return [] if value is None else [value]
 
 
 def _observation_norm(moments: Moments, in_key: Key, out_key: Key) -> ObservationNorm:

@@ -105,8 +105,8 @@ class NormalizeReward(Normaliser):
             episodes.present[key] = _replaced(episodes.present.get(key, present), rows, present)
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
-        """Make the scaled entries float32, bounded by ``clip`` alone."""
-        return self._with_results(reward_spec)
+        """Make the scaled entries float32, and unbounded: a later ``RewardSum`` would give its sums their bounds."""
+        return self._with_results(reward_spec, None)
 
     def _count(self, key: Key, moments: Moments, rewards: Array, batch_dims: int, mask: Array | None) -> None:
         before = self._episodes.returns.get(key, 0.0)
