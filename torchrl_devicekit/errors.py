@@ -1,11 +1,45 @@
-"""The package's errors, and the fixes that several of them name."""
+"""The package's errors, their codes, and the fixes that several of them name."""
+
+from __future__ import annotations
+
+from typing import Literal
 
 SPACE_FIX = "Correct the env's space or what it returns."
 ACTION_FIX = "Make the policy produce what the env's action_spec describes."
 
+#: The kinds of error that a program can tell apart without reading the message.
+Code = Literal[
+    "absent-device",  # The machine lacks the device that was named.
+    "bad-action",  # An action is missing, NaN, or outside its spec.
+    "bad-key",  # A key is unknown, reserved or taken.
+    "bad-space",  # A space or spec cannot be carried.
+    "bad-value",  # A value lacks the dtype, shape, parts or range that was declared for it.
+    "gym-api",  # An env's reset or step does not return what Gymnasium's do.
+    "overflow",  # A value is too large for the dtype that it must take.
+    "unsupported-dtype",  # The device cannot hold a dtype.
+    # The simulated device raises these where hardware would go wrong without an error, or with one of its own.
+    "float64",
+    "missing-operator",
+    "numpy-on-device",
+    "thread-race",
+    "unsafe-copy",
+    "unsupported-operation",
+    "wrong-device",
+]
+
 
 class DeviceKitError(Exception):
-    """Base of the package's errors. The message says what was found, what was expected and the fix."""
+    """Base of the package's errors. The message says what was found, what was expected and the fix.
+
+    ``code`` is the kind of error and ``key`` the tensordict key that it is about. Each is ``None`` if there is none.
+
+    >>> DeviceKitError("'reward' holds 1e+39, which overflows float32.", code="overflow", key="reward").code
+    'overflow'
+    """
+
+    def __init__(self, message: str = "", *args: object, code: Code | None = None, key: object = None) -> None:
+        super().__init__(message, *args)
+        self.code, self.key = code, key
 
 
 class WorkerError(DeviceKitError):
