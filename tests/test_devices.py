@@ -67,3 +67,18 @@ assert all(vars(owner)[name] is value for owner, old in zip(owners, before) for 
 assert not torch.cuda.is_initialized()
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_an_mps_device_that_is_reported_but_cannot_allocate_is_not_chosen(monkeypatch):
+    def empty(*args, **kwargs):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 0 bytes)")
+
+    monkeypatch.delenv(VARIABLE, raising=False)
+    for backend in (torch.cuda, torch.backends.mps, torch.xpu):
+        monkeypatch.setattr(backend, "is_available", lambda found=backend is torch.backends.mps: found)
+    monkeypatch.setattr(torch, "empty", empty)
+    with pytest.warns(UserWarning, match="Using the CPU.*cannot allocate.*out of memory"):
+        assert dk.detect_device() == torch.device("cpu")
+    with pytest.raises(dk.DeviceKitError, match=r"'mps' is not available.*cannot allocate") as caught:
+        dk.DeviceCast("mps")
+    assert caught.value.code == "absent-device"

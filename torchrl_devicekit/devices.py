@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -18,10 +19,10 @@ HOST = torch.device("cpu")
 
 DeviceLike = torch.device | str | int
 
-# In order of preference. Each probe asks about the machine, not the build, and starts nothing.
+# In order of preference. Each probe asks about the machine, not the build. Only that of MPS starts its device.
 _PROBES: dict[str, Callable[[], bool]] = {
     "cuda": lambda: torch.cuda.is_available(),
-    "mps": lambda: torch.backends.mps.is_available(),
+    "mps": lambda: torch.backends.mps.is_available() and mps_failure() is None,
     "xpu": lambda: torch.xpu.is_available(),
 }
 _DOUBLES = frozenset({torch.float64, torch.complex128})
@@ -48,7 +49,19 @@ def detect_device() -> torch.device:
     name = os.environ.get(DEVICE_VARIABLE, "").strip()
     if name and name != "auto":
         return _require(name, f"{DEVICE_VARIABLE}={name}")
-    return next((_require(kind, kind) for kind, present in _PROBES.items() if present()), HOST)
+    kind = next((kind for kind, present in _PROBES.items() if present()), "cpu")
+    if kind == "cpu" and (excuse := _mps_excuse()):
+        warnings.warn(f"Using the CPU.{excuse} Set {DEVICE_VARIABLE}=cpu to choose it yourself.", stacklevel=2)
+    return _require(kind, kind)
+
+
+def mps_failure() -> str | None:
+    """Why MPS cannot hold a tensor, if it cannot. A virtual Mac, such as a hosted CI runner, may only report it."""
+    try:
+        torch.empty(1, dtype=torch.float32, device="mps")
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0][:120]
+    return None
 
 
 def available_devices() -> list[str]:
@@ -98,6 +111,11 @@ def stay_on_host() -> None:
     _host_only = True
 
 
+def _mps_excuse() -> str:
+    failure = mps_failure() if torch.backends.mps.is_available() else None
+    return "" if failure is None else f" Torch reports MPS, but cannot allocate on it ({failure})."
+
+
 def _parse(device: DeviceLike, asked: str) -> torch.device:
     try:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -116,6 +134,8 @@ def _require(device: DeviceLike, asked: str) -> torch.device:
         raise DeviceKitError(
             f"{asked} is not available: this machine has {', '.join(present)}. Name one of those or 'auto'; "
             "torchrl_devicekit.testing.simulate imitates MPS and CUDA without the hardware."
+            + (_mps_excuse() if device.type == "mps" else ""),
+            code="absent-device",
         )
     backend = getattr(torch, device.type)
     if device.index is None:
@@ -123,5 +143,6 @@ def _require(device: DeviceLike, asked: str) -> torch.device:
         return torch.device(device.type, backend.current_device() if started else 0)
     if device.index and device.index >= backend.device_count():
         names = ", ".join(f"{device.type}:{index}" for index in range(backend.device_count()))
-        raise DeviceKitError(f"{asked} is not available: this machine has {names}, cpu. Name one of those or 'auto'.")
+        message = f"{asked} is not available: this machine has {names}, cpu. Name one of those or 'auto'."
+        raise DeviceKitError(message, code="absent-device")
     return device
