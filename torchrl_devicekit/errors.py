@@ -23,6 +23,7 @@ Code = Literal[
     "numpy-on-device",
     "thread-race",
     "unsafe-copy",
+    "unshareable",
     "unsupported-operation",
     "wrong-device",
 ]

@@ -81,6 +81,7 @@ def test_the_default_device_applies(accelerator):
         made += [torch.arange(2), torch.as_tensor([1])]
         assert torch.get_default_device() == torch.device(accelerator.type, 0)
         assert torch.zeros(1, device="cpu").is_cpu
+        assert getattr(made[0], f"is_{accelerator.type}")
     finally:
         torch.set_default_device(None)
     assert {tensor.device.type for tensor in made} == {accelerator.type}
@@ -380,3 +381,39 @@ def test_an_event_waits_for_the_copies_before_it(accelerator):
 def test_an_mps_tensor_cannot_be_sent_to_another_process(accelerator):
     with pytest.raises(RuntimeError, match=r"_share_(fd|filename)_: only available on CPU"):
         ForkingPickler.dumps(torch.ones(2, device=accelerator))
+
+
+@only_mps
+@pytest.mark.parametrize(
+    ("action", "words"),
+    [
+        (lambda x: nn.AdaptiveAvgPool2d(2)(x.new_ones(1, 1, 5, 5)), "input sizes must be divisible by output sizes"),
+        (lambda x: nn.AdaptiveAvgPool1d(7)(x.new_ones(1, 1, 5)), "output sizes must be divisible by input sizes"),
+        (lambda x: nn.AdaptiveAvgPool2d((2, 8))(x.new_ones(1, 1, 4, 4)), "height and width must both be"),
+        (lambda x: nn.functional.linear(x.long(), x.long()), "does not support linear for non-float inputs"),
+        (lambda x: nn.functional.conv1d(x.long()[None], x.long()[None]), "supported only for Floating types"),
+        (lambda x: x.new_ones((1,) * 17), "dimensions <= 16, but got 17"),
+        (lambda x: torch.zeros(3, dtype=torch.bool)[1:].copy_(x[0] > 0), "Unaligned blit request"),
+    ],
+)
+def test_mps_kernels_refuse_what_the_cpus_take(accelerator, action, words):
+    action(torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match=words):
+        action(torch.ones(2, 2, device="mps"))
+
+
+def test_adaptive_pooling_takes_sizes_that_divide(accelerator):
+    images = torch.ones(1, 1, 6, 6, device=accelerator)
+    assert [nn.AdaptiveAvgPool2d(size)(images).sum().item() for size in (1, 3, 12)] == [1, 9, 144]
+
+
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN])
+def test_only_cudnn_refuses_an_rnns_backward_pass_in_eval_mode(accelerator, cls):
+    rnn, steps = cls(2, 2).to(accelerator), torch.ones(3, 1, 2, device=accelerator)
+    rnn(steps)[0].sum().backward()
+    loss = rnn.eval()(steps)[0].sum()
+    if accelerator.type == "cuda":
+        with pytest.raises(RuntimeError, match="cudnn RNN backward can only be called in training mode"):
+            loss.backward()
+    else:
+        loss.backward()

@@ -108,7 +108,10 @@ def test_an_upload_whose_source_changes_is_caught_and_its_line_named(simulation,
 
 @only_mps
 @pytest.mark.parametrize("make", [lambda: torch.ones(2), lambda: TensorDict(a=torch.ones(2))])
-def test_an_upload_to_mps_whose_source_is_freed_is_caught(simulation, make):
+def test_an_upload_to_mps_whose_source_is_freed_is_caught_before_torch_2_13(simulation, make):
+    simulation.release = (2, 13)
+    assert (make().to("mps", non_blocking=True) == 1).all()
+    simulation.release = (2, 12)
     make().to("mps", non_blocking=True)
     with pytest.raises(DeviceKitError, match="was freed"):
         torch.mps.synchronize()

@@ -8,7 +8,8 @@ from collections import deque
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing.faults import Faults
+from torchrl_devicekit.testing.locations import running_line
 
 # A real queue drains by itself. Past this length the oldest copy counts as done, which also bounds memory.
 _MAX_QUEUED = 4096
@@ -19,56 +20,81 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1).view(torch.uint8)
 
 
-class Download:
+class Copy:
+    """Watches a copy's host tensor. ``must_outlive``: the backend does not keep that alive, and the caller has to."""
+
+    def __init__(self, host: torch.Tensor, *, must_outlive: bool) -> None:
+        storage = host.untyped_storage()
+        self.line = running_line()
+        self.memory = storage._cdata
+        self._dtype, self._layout = host.dtype, (host.storage_offset(), host.shape, host.stride())
+        self._storage = StorageWeakRef(storage)
+        # Borrowed memory, such as a NumPy array's, can outlive the storage, so losing the storage proves nothing.
+        self._keep_alive = None if must_outlive and storage.resizable() else storage
+
+    def host(self) -> torch.Tensor | None:
+        """The host tensor, with a version counter of its own, or ``None`` if it has been freed."""
+        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        return None if storage is None else torch.empty(0, dtype=self._dtype, device="cpu").set_(storage, *self._layout)
+
+    def finish(self) -> tuple[str, str] | None:
+        """Complete the copy. Return what spoiled it and the fix, if anything did."""
+        raise NotImplementedError
+
+
+class Download(Copy):
     """Fills its destination with garbage until it is finished."""
 
-    def __init__(self, destination: torch.Tensor) -> None:
-        self.destination = destination.data  # The device's write is invisible to the version counter.
-        self.memory = destination.untyped_storage()._cdata
-        self.values = destination.detach().clone()
+    def __init__(self, destination: torch.Tensor, *, must_outlive: bool) -> None:
+        super().__init__(destination, must_outlive=must_outlive)
+        self._values = destination.detach().clone()
+        destination = destination.data  # The device's write is invisible to the version counter.
         if destination.is_floating_point() or destination.is_complex():
-            self.destination.fill_(float("nan"))
+            destination.fill_(float("nan"))
         elif destination.dtype == torch.bool:
-            self.destination.logical_not_()
+            destination.logical_not_()
         else:
-            self.destination.copy_(~self.values.long())
+            destination.copy_(~self._values.long())
 
-    def finish(self) -> None:
-        with torch.inference_mode():
-            self.destination.copy_(self.values)
+    def finish(self) -> tuple[str, str] | None:
+        if (destination := self.host()) is not None:
+            destination.copy_(self._values)
+            return None
+        return (
+            f"The destination of the non_blocking download at {self.line} was freed before the host waited for the "
+            "device. Before torch 2.13, MPS then writes to freed memory.",
+            "Keep the destination alive until a synchronize(), or drop non_blocking=True.",
+        )
 
 
-class Upload:
-    """Watches its source, which the device may read at any time until the copy is finished."""
+class Upload(Copy):
+    """The device may read its source at any time until the copy is finished."""
 
-    def __init__(self, source: torch.Tensor, line: str, *, must_outlive: bool) -> None:
-        storage = source.untyped_storage()
-        self.line = line
-        self.memory = storage._cdata
-        self.snapshot = _bytes(source)
-        self.dtype = source.dtype
-        self.layout = (source.storage_offset(), source.shape, source.stride())
-        self.storage = StorageWeakRef(storage)
-        # Borrowed memory, such as a NumPy array's, can outlive the storage, so losing the storage proves nothing.
-        self.keep_alive = None if must_outlive and storage.resizable() else storage
+    def __init__(self, source: torch.Tensor, *, must_outlive: bool) -> None:
+        super().__init__(source, must_outlive=must_outlive)
+        self._snapshot = _bytes(source)
 
-    def fault(self) -> str | None:
-        storage = torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata)
-        if storage is None:
-            return "freed"
-        source = torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, *self.layout)
-        return None if torch.equal(_bytes(source), self.snapshot) else "changed"
+    def finish(self) -> tuple[str, str] | None:
+        source = self.host()
+        if source is not None and torch.equal(_bytes(source), self._snapshot):
+            return None
+        return (
+            f"The source of the non_blocking upload at {self.line} was {'freed' if source is None else 'changed'} "
+            "before the host waited for the device, so a real device may read other data.",
+            "Keep the source alive and unchanged until a synchronize(), or drop non_blocking=True.",
+        )
 
 
 class InFlight:
     """The device's one queue of copies."""
 
-    def __init__(self) -> None:
+    def __init__(self, faults: Faults) -> None:
         self.position = 0
-        self._queue: deque[tuple[int, Upload | Download]] = deque()
+        self._faults = faults
+        self._queue: deque[tuple[int, Copy]] = deque()
         self._lock = threading.RLock()
 
-    def add(self, copy: Upload | Download) -> None:
+    def add(self, copy: Copy) -> None:
         with self._lock:
             self.position += 1
             self._queue.append((self.position, copy))
@@ -80,22 +106,16 @@ class InFlight:
         __tracebackhide__ = True
         if not self._queue:
             return
-        error = None
+        spoiled = []
         with self._lock:
             while self._queue and (upto is None or self._queue[0][0] <= upto):
                 _, copy = self._queue.popleft()
-                if isinstance(copy, Download):
-                    copy.finish()
-                elif check and error is None and (fault := copy.fault()):
-                    error = (
-                        f"The source of the non_blocking upload at {copy.line} was {fault} before the host waited "
-                        "for the device, so a real device may read other data. Keep the source alive and unchanged "
-                        "until a synchronize(), or drop non_blocking=True."
-                    )
-        if error:
-            raise DeviceKitError(error)
+                if (problem := copy.finish()) and check:
+                    spoiled.append((*problem, copy.line))
+        for found, fix, line in spoiled:
+            self._faults.report("unsafe-copy", found, fix, line)
 
-    def order_after(self, kind: type[Upload | Download], tensor: torch.Tensor) -> None:
+    def order_after(self, kind: type[Copy], tensor: torch.Tensor) -> None:
         """Finish the copies of this kind that use the memory of `tensor`, ahead of one in the other direction."""
         __tracebackhide__ = True
         if not self._queue:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
+import threading
 
 import torch
 
@@ -36,6 +38,7 @@ REQUIRED = (
     "torch:library.Library._destroy",
     "torch:ops.aten.alias.default._handle.redispatch_boxed",
     "torch:ops.aten.alias.default._op",
+    "torch:ops.aten.alias.default._op_dk",
     "torch:ops.aten.alias.default._schema",
     "torch.jit._builtins:_get_builtin_table",
     "torch.multiprocessing.reductions:StorageWeakRef",
@@ -46,6 +49,8 @@ REQUIRED = (
     "multiprocessing.reduction:ForkingPickler._extra_reducers",
     "multiprocessing.spawn:get_preparation_data",
     "tensordict._td:TensorDict",
+    "atexit:_run_exitfuncs",
+    "threading:_shutdown",
 )
 
 
@@ -63,6 +68,12 @@ def unrecognised(reason: str) -> DeviceKitError:
         f"The simulator does not recognise the internals of torch {torch.__version__}: {reason}. "
         "Install a release that it is tested on, such as torch==2.13.0."
     )
+
+
+def run_to_the_end() -> None:
+    """Wait for the threads and call the exit handlers, as Python does once it is too late to change the exit code."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def check() -> None:

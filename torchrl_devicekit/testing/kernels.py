@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import memory, rules, state, transfers
+from torchrl_devicekit.testing import hazards, memory, operators, rules, state, transfers
 from torchrl_devicekit.testing.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
 Kernel = Callable[..., Any]
 
 _CPU = torch.device("cpu")
+_NOTHING = contextlib.nullcontext()
 _Tensor = torch.Tensor
 _KEYS_WITH_A_CPU_KERNEL = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
@@ -27,6 +29,7 @@ _GENERIC = frozenset(
         *("_has_same_storage_numel", "_pack_padded_sequence", "resize_as", "_pin_memory"),
     }
 )
+_ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +51,10 @@ def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
             rules.check_generator(sim, kwargs["generator"])
     if sim is not None:
         if strays and views:
-            rules.check_mixed(sim, op, list(_operands(op, args, kwargs)))
+            operands = list(_operands(op, args, kwargs))
+            if rules.check_mixed(sim, op, operands):
+                return _run_moved(op, waits, operands, args, kwargs)
+            hazards.check_host_scalars(sim, rules.family(op), strays)
         if waits:
             sim.wait()
     result = op._op(*host_args, **host_kwargs)
@@ -59,6 +65,20 @@ def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, (tuple, list)):
         return type(result)(_to_device(part, views) for part in result)
     return result
+
+
+def _run_moved(op: Any, waits: bool, operands: list[rules.Operand], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run `op` with all of its operands on the device, or on the host if it writes there."""
+    __tracebackhide__ = True
+    on_host = any(rules.is_written(argument) and not there for argument, _, there in operands)
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(map(moved, value))
+        return value.to(_CPU if on_host else CARRIER) if isinstance(value, _Tensor) else value
+
+    run = op if on_host else functools.partial(_run, op, waits)
+    return run(*moved(args), **{name: moved(value) for name, value in kwargs.items()})
 
 
 def _to_host(values: Any, views: list[tuple[torch.Tensor, torch.Tensor]], strays: list[torch.Tensor]) -> list[Any]:
@@ -89,7 +109,7 @@ def _to_device(result: Any, views: list[tuple[torch.Tensor, torch.Tensor]]) -> A
     return adopt(result)
 
 
-def _operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor, bool]]:
+def _operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[rules.Operand]:
     for position, argument in enumerate(op._schema.arguments):
         value = args[position] if position < len(args) else kwargs.get(argument.name)
         for tensor in value if isinstance(value, list) else (value,):
@@ -122,6 +142,44 @@ def _run_repeat_interleave(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _run(op, kwargs.get("output_size") is None, *args, **kwargs)
 
 
+def _run_missing(op: Any, lacking: str, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """On MPS, `op` needs an operator that is `lacking`. A fallback downloads the operands and uploads the results."""
+    __tracebackhide__ = True
+    sim = state.current
+    if sim is None or sim.kind != "mps":
+        return kernel(*args, **kwargs)
+    operators.fall_back(sim, lacking, args)
+    inputs = [tensor for _, tensor, there in _operands(op, args, kwargs) if there]
+    sim.record(downloads=len(inputs), bytes_down=sum(tensor.nbytes for tensor in inputs))
+    if inputs:
+        sim.wait()
+    result = kernel(*args, **kwargs)
+    outputs = [part for part in (result if isinstance(result, (tuple, list)) else [result]) if type(part) is _Tensor]
+    sim.record(uploads=len(outputs), bytes_up=sum(tensor.nbytes for tensor in outputs))
+    return result
+
+
+def _run_checked(check: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    sim = state.current
+    return kernel(*(check(sim, args) if sim is not None and sim.kind == "mps" else args), **kwargs)
+
+
+def _take_apart(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Not `op.decompose`, which prefers the compiler's Python version."""
+    __tracebackhide__ = True
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _run_recurrent(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    results = _take_apart(op, *args, **kwargs)
+    training = args[[argument.name for argument in op._schema.arguments].index("train")]
+    if state.current is not None and state.current.kind == "cuda" and not training and torch.backends.cudnn.enabled:
+        hazards.forbid_backward(state.current, results)
+    return results
+
+
 def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """Torch's generic kernel reads the indices back to check them, except on the devices that it knows by name."""
     __tracebackhide__ = True
@@ -146,20 +204,42 @@ def _kernel_for(op: Any) -> Kernel | None:
         return special[op.name()]
     if name in _GENERIC or name.startswith("_foreach_") or not any(map(_has_kernel(op), _KEYS_WITH_A_CPU_KERNEL)):
         return None
-    if op.is_view or name in ("set", "is_set_to") or (torch.Tag.inplace_view in op.tags and name != "resize"):
+    if _only_describes(op):
         return functools.partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op)("CPU") else None
     if name in rules.INDEXING:
         return functools.partial(_run_indexing, op)
     if name == "repeat_interleave":
         return functools.partial(_run_repeat_interleave, op)
-    return functools.partial(_run, op, rules.always_waits(op))
+    kernel = functools.partial(_run, op, rules.always_waits(op))
+    if lacking := operators.missing().get(op.name().removeprefix("aten::")):
+        return functools.partial(_run_missing, op, lacking, kernel)
+    return functools.partial(_run_checked, hazards.MPS_CHECKS[name], kernel) if name in hazards.MPS_CHECKS else kernel
 
 
-def _without_frames(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+def _only_describes(op: Any) -> bool:
+    """Whether `op` touches a tensor's metadata and not its values."""
+    name = rules.family(op)
+    return op.is_view or name in ("set", "is_set_to") or (torch.Tag.inplace_view in op.tags and name != "resize")
+
+
+def _composite_kernels() -> dict[Any, Kernel]:
+    """For the operators that torch takes apart for the simulated device, but hands whole to a real one."""
+    aten: Any = torch.ops.aten
+    linear = functools.partial(
+        _run_checked, hazards.MPS_CHECKS["linear"], functools.partial(_take_apart, aten.linear.default)
+    )
+    recurrent = [getattr(getattr(aten, name), form) for name in hazards.RECURRENT for form in ("input", "data")]
+    return {aten.linear.default: linear, **{op: functools.partial(_run_recurrent, op) for op in recurrent}}
+
+
+def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> Any:
     """A real kernel leaves no Python frames in a traceback. This leaves one."""
     __tracebackhide__ = True
+    sim = state.current
     try:
-        return kernel(*args, **kwargs)
+        # A scripted function calls its operators with torch function modes still on.
+        with torch._C.DisableTorchFunction(), sim.in_use if sim is not None and queues_work else _NOTHING:
+            return kernel(*args, **kwargs)
     except (TypeError, RuntimeError, IndexError, DeviceKitError) as error:
         raise error.with_traceback(None)  # noqa: B904
 
@@ -177,7 +257,8 @@ def _kernels() -> dict[Any, Kernel]:
             name, _, overload = full_name.partition(".")
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             if (kernel := _kernel_for(op)) is not None:
-                kernels[op] = functools.partial(_without_frames, kernel)
+                queues_work = not _only_describes(op) and name not in _ALLOCATING
+                kernels[op] = functools.partial(_launch, kernel, queues_work)
     return kernels
 
 
@@ -197,8 +278,11 @@ def register_operators() -> tuple[torch.library.Library, ...]:
     aten = torch.library.Library("aten", "IMPL")
     for op, kernel in _kernels().items():
         aten.impl(op, kernel, memory.DISPATCH_KEY)
+    for op, kernel in _composite_kernels().items():
+        for key in (memory.DISPATCH_KEY, f"Autograd{memory.DISPATCH_KEY}"):
+            aten.impl(op, functools.partial(_launch, kernel, False), key)
     others = torch.library.Library("_", "IMPL")
-    others.fallback(lambda op, *args, **kwargs: _run(op, False, *args, **kwargs), memory.DISPATCH_KEY)
+    others.fallback(lambda op, *args, **kwargs: _launch(_run, True, op, False, *args, **kwargs), memory.DISPATCH_KEY)
     return aten, others
 
 

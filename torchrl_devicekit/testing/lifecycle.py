@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import threading
 from collections.abc import Callable, Iterator
 
 import torch
 
+from torchrl_devicekit import devices
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import internals, state
+from torchrl_devicekit.testing.faults import FaultLog
 from torchrl_devicekit.testing.patches import Patches
 
 _starting = threading.Lock()
 _for_life = contextlib.ExitStack()
 
 # Taken before any simulation replaces them.
-_PROBES: dict[str, Callable[[], bool]] = {"mps": torch.backends.mps.is_available, "cuda": torch.cuda.is_available}
+_mps_is_reported = torch.backends.mps.is_available
+_PROBES: dict[str, Callable[[], bool]] = {
+    # Cached: under simulated MPS the trial would succeed, and that simulation asks before it starts.
+    "mps": functools.cache(lambda: _mps_is_reported() and devices.mps_failure() is None),
+    "cuda": torch.cuda.is_available,
+}
 
 
 def is_present(kind: str) -> bool:
-    """Whether this machine really has a device of this kind. A running simulation does not change the answer."""
+    """Whether this machine really has a working device of this kind. A simulation does not change the answer."""
     if kind in _PROBES:
         return _PROBES[kind]()
     probe = getattr(getattr(torch, kind, None), "is_available", None)
@@ -35,16 +43,24 @@ def simulate(kind: str, *, profile: bool = False) -> Iterator[state.Simulation]:
     It holds in every thread, and in the multiprocessing children that are started meanwhile. With `profile=True`
     traffic is also recorded by source line, for `Simulation.hotspots`.
 
-    >>> with simulate("mps") as sim:
-    ...     torch.ones(2).to("mps").sum().item(), sim.counts.uploads, sim.counts.waits
+    >>> with simulate("cuda" if is_present("mps") else "mps") as sim:
+    ...     torch.ones(2).to(sim.device).sum().item(), sim.counts.uploads, sim.counts.waits
     (2.0, 1, 1)
     """
+    __tracebackhide__ = True
+    with simulating(kind, profile=profile, log=None) as sim:
+        yield sim
+
+
+@contextlib.contextmanager
+def simulating(kind: str, *, profile: bool, log: FaultLog | None) -> Iterator[state.Simulation]:
+    """:func:`simulate`. Given a `log`, the device writes each fault there, mends it and keeps going."""
     __tracebackhide__ = True
     with Patches() as patches:
         with _starting:
             _check_possible(kind)
             sim = state.Simulation(kind, profile=profile)
-            _install(patches, sim)
+            _install(patches, sim, log)
         yield sim
 
 
@@ -62,9 +78,9 @@ def _check_possible(kind: str) -> None:
     internals.check()
 
 
-def _install(patches: Patches, sim: state.Simulation) -> None:
+def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> None:
     # These modules bind private names as they load, so they come after the check for those.
-    from torchrl_devicekit.testing import kernels, probes, storage_api, tensor_api, workers
+    from torchrl_devicekit.testing import kernels, mending, probes, storage_api, tensor_api, workers
 
     # Optimisers import this on first use, and it builds tables of torch's functions, which must be the real ones.
     importlib.import_module("torch._dynamo")
@@ -78,14 +94,16 @@ def _install(patches: Patches, sim: state.Simulation) -> None:
     except (AttributeError, RuntimeError, TypeError) as error:
         raise internals.unrecognised(f"a trial run raised {error!r}") from error
     patches.set(state, current=sim)
-    patches.callback(lambda: sim.in_flight.finish(check=False))
+    patches.callback(lambda: sim.in_flight.finish(check=log is not None))
     tensor_api.install(patches, sim)
     storage_api.install(patches, sim)
     probes.install(patches, sim)
+    if log is not None:
+        mending.install(patches, sim, log)
     workers.install(patches, sim, _join)
 
 
-def _join(kind: str) -> None:
+def _join(kind: str, log: FaultLog | None) -> None:
     """Simulate until this process, a spawned child, ends."""
     if state.current is None:
-        _for_life.enter_context(simulate(kind))
+        _for_life.enter_context(simulating(kind, profile=False, log=log))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import rules, state
+from torchrl_devicekit.testing import hazards, rules, state
 
 CARRIER = torch.device("lazy", 0)
 DISPATCH_KEY = "HPU"
@@ -43,7 +43,9 @@ def _blank(dtype: torch.dtype, inference: bool) -> torch.Tensor:
 
 
 def on_device(tensor: torch.Tensor) -> bool:
-    return true_device(tensor) == CARRIER
+    device = true_device(tensor)
+    # A torch function mode, such as a default device, hands the question to the patched property.
+    return device == CARRIER or (state.current is not None and device == state.current.device)
 
 
 def adopt_storage(host: torch.Tensor) -> Any:
@@ -51,7 +53,7 @@ def adopt_storage(host: torch.Tensor) -> Any:
     __tracebackhide__ = True
     sim = state.current
     if sim is not None:
-        rules.check_allocation(sim, host.dtype)
+        rules.check_process(sim)
         sim.used = True
     memory = storage_of(host)
     storage: Any = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), CARRIER, memory.nbytes())
@@ -63,6 +65,11 @@ def adopt(host: torch.Tensor) -> torch.Tensor:
     """A device tensor over the memory of `host`, which the caller gives up."""
     __tracebackhide__ = True
     rules.check_layout(host)
+    sim = state.current
+    if sim is not None and sim.kind == "mps":
+        hazards.check_dimensions(sim, host)
+        if (dtype := rules.holdable(sim, host.dtype)) is not host.dtype:
+            host = host.to(dtype)
     tensor = _alias(CPU_KEYS, _blank(host.dtype, torch.is_inference_mode_enabled()))
     _set_storage(CPU_KEYS, tensor, adopt_storage(host), host.storage_offset(), host.shape, host.stride())
     if host.is_conj():
@@ -122,7 +129,11 @@ def to_carrier(device: Any) -> Any:
         parsed = torch.device(device)
     else:
         return device
-    if parsed.type != sim.kind:
+    if parsed.type == sim.kind:
+        rules.check_index(sim, parsed.index)
+    elif (sim.kind, parsed.type) == ("mps", "cuda") and sim.faults.log is not None:
+        fix = "Take the device from torchrl_devicekit.detect_device(): a Mac has no CUDA."
+        sim.faults.refuse("absent-device", AssertionError("Torch not compiled with CUDA enabled"), fix)
+    else:
         return device
-    rules.check_index(sim, parsed.index)
     return CARRIER

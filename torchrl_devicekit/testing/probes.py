@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torchrl_devicekit import devices
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import generators, memory, rules, streams
 from torchrl_devicekit.testing.patches import Patches
@@ -88,7 +89,7 @@ def install(patches: Patches, sim: Simulation) -> None:
     )
     if sim.kind == "mps":
         patches.replace(torch.mps, **shared)
-        _install_mps(patches)
+        _install_mps(patches, sim)
     else:
         patches.replace(torch.cuda, **shared, **gauges)
         _install_cuda(patches, sim, stream)
@@ -126,7 +127,18 @@ class _DeviceContext:
         return None
 
 
-def _install_mps(patches: Patches) -> None:
+def _install_mps(patches: Patches, sim: Simulation) -> None:
+    try_allocating = devices.mps_failure
+
+    def mps_failure() -> str | None:
+        """Finding the device is not using it."""
+        used = sim.used
+        try:
+            return try_allocating()
+        finally:
+            sim.used = used
+
+    patches.set(devices, mps_failure=mps_failure)
     patches.replace(
         torch.backends.mps,
         is_available=_returns(True),

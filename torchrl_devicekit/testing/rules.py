@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ from torchrl_devicekit.errors import DeviceKitError
 
 if TYPE_CHECKING:
     from torchrl_devicekit.testing.state import Simulation
+
+#: An argument of a schema, its tensor, and whether that is on the device.
+Operand = tuple[Any, torch.Tensor, bool]
 
 _MPS_DTYPES = frozenset(
     getattr(torch, name)
@@ -23,6 +27,8 @@ _MPS_DTYPES = frozenset(
 
 # By the address of the C++ generator: a kernel is handed a new Python object for it.
 device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
+
+MOVE_IT = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
 
 INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"})
 
@@ -44,28 +50,33 @@ def dtypes(kind: str) -> set[torch.dtype]:
     return {*_MPS_DTYPES, *(wide if kind == "cuda" else ())}
 
 
-def check_allocation(sim: Simulation, dtype: torch.dtype) -> None:
+def check_process(sim: Simulation) -> None:
     __tracebackhide__ = True
-    if sim.kind == "mps":
-        check_mps_dtype(dtype)
-    elif sim.in_bad_fork:
-        raise RuntimeError(
+    if sim.kind == "cuda" and sim.in_bad_fork:
+        error = RuntimeError(
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the "
             "'spawn' start method"
         )
+        sim.faults.refuse("unsupported-operation", error, "Start the workers with the 'spawn' method.")
 
 
-def check_mps_dtype(dtype: torch.dtype) -> None:
+def holdable(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
+    """Refuse a dtype that the device lacks. Return the one that it would hold."""
     __tracebackhide__ = True
-    if dtype in _MPS_DTYPES:
-        return
+    if sim.kind != "mps" or dtype in _MPS_DTYPES:
+        return dtype
     if dtype in (torch.float64, torch.complex128):
-        raise TypeError(
+        error = TypeError(
             "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
             "Please use float32 instead."
         )
-    name = str(dtype).removeprefix("torch.").capitalize()
-    raise TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
+        fix = "Keep it in float32 on the device. NumPy's arrays are float64 unless told otherwise: convert them first."
+        sim.faults.refuse("float64", error, fix)
+    else:
+        name = str(dtype).removeprefix("torch.").capitalize()
+        error = TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
+        sim.faults.refuse("unsupported-dtype", error, "Convert it to float32 on the host.")
+    return torch.complex64 if dtype.is_complex else torch.float32
 
 
 def check_layout(tensor: torch.Tensor) -> None:
@@ -89,15 +100,17 @@ def check_pinning(sim: Simulation) -> None:
 def check_index(sim: Simulation, index: int | None) -> None:
     __tracebackhide__ = True
     if index:
+        error = RuntimeError(f"Invalid device 'mps:{index}': there is one MPS device, 'mps:0'.")
         if sim.kind == "cuda":
-            raise getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
-        raise RuntimeError(f"Invalid device 'mps:{index}': there is one MPS device, 'mps:0'.")
+            error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
+        sim.faults.refuse("absent-device", error, f"Name the device {sim.kind!r}, without an index.")
 
 
 def check_generator(sim: Simulation, generator: torch.Generator) -> None:
     __tracebackhide__ = True
     if generator._cdata not in device_generators:  # type: ignore[attr-defined]
-        raise RuntimeError(f"Expected a '{sim.kind}' device type for generator but found 'cpu'")
+        error = RuntimeError(f"Expected a '{sim.kind}' device type for generator but found 'cpu'")
+        sim.faults.refuse("wrong-device", error, "Make the generator with torch.Generator(device).")
 
 
 def family(op: Any) -> str:
@@ -117,35 +130,52 @@ def always_waits(op: Any) -> bool:
     return family(op) in _WAIT
 
 
-def check_mixed(sim: Simulation, op: Any, operands: list[tuple[Any, torch.Tensor, bool]]) -> None:
-    """Refuse host operands that `op` does not take. Each operand is (schema argument, tensor, is on the device)."""
+def is_written(argument: Any) -> bool:
+    """Whether an operator writes into this argument of its schema."""
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def check_mixed(sim: Simulation, op: Any, operands: list[Operand]) -> bool:
+    """Refuse host operands that `op` does not take. Return whether the caller is to move them."""
     __tracebackhide__ = True
+    message = _mismatch(sim, op, operands)
+    if message is None:
+        return False
+    # Autograd has taken note of the operands already, so one that needs a gradient can only be moved above it.
+    retried = sim.retrying_thread is threading.current_thread() and torch.is_grad_enabled()
+    movable = [tensor for argument, tensor, there in operands if not there and not is_written(argument)]
+    retried = retried and any(tensor.requires_grad for tensor in movable)
+    sim.faults.refuse("wrong-device", RuntimeError(message), MOVE_IT, mendable=not retried)
+    return True
+
+
+def _mismatch(sim: Simulation, op: Any, operands: list[Operand]) -> str | None:
     name = family(op)
     if name in INDEXING:
         if not operands[0][2] and "put" not in name:
-            raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+            return "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
         operands = [operand for operand in operands if operand[0].name != "indices"]
         if not operands[0][2] and all(not there or tensor.dim() == 0 for _, tensor, there in operands):
-            return  # A write takes its indices, and a 0-dim value, from anywhere.
+            return None  # A write takes its indices, and a 0-dim value, from anywhere.
     elif name == "bernoulli" and op._schema.is_mutable and operands[0][2]:
-        return
+        return None
     iterates = name in INDEXING or name in _TAKE_A_SCALAR or _is_pointwise(name)
     scalars_left = (len(operands) if name == "where" else 1) if iterates else 0
     for argument, tensor, there in operands:
         if there:
             continue
-        written = argument.alias_info is not None and argument.alias_info.is_write
-        if tensor.dim() == 0 and scalars_left and not written:
+        if tensor.dim() == 0 and scalars_left and not is_written(argument):
             scalars_left -= 1
         elif iterates or sim.kind == "mps":
             first, second = (sim.device, tensor.device) if operands[0][2] else (tensor.device, sim.device)
-            raise RuntimeError(
+            return (
                 f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}!"
             )
         else:
             odd, odd_tensor, odd_there = next(operand for operand in operands if operand[2] != operands[0][2])
             found, common = (sim.device, tensor.device) if odd_there else (odd_tensor.device, sim.device)
-            raise RuntimeError(
+            return (
                 f"Expected all tensors to be on the same device, but got {odd.name} is on {found}, different from "
                 f"other tensors on {common} (when checking argument in method wrapper_CUDA__{name})"
             )
+    return None

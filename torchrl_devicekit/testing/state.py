@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, fields
-from types import FrameType
 
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing.faults import Faults
 from torchrl_devicekit.testing.inflight import InFlight
-
-# The last three only pass calls on, between frames of the others.
-_LIBRARIES = ("torch.", "tensordict.", "torchrl.", "torchrl_devicekit.testing.", "pyvers.", "copy.", "contextlib.")
+from torchrl_devicekit.testing.locations import frames_to_caller
+from torchrl_devicekit.testing.threads import OneThreadAtATime
 
 
 @dataclass
@@ -56,9 +55,20 @@ class Simulation:
         self.counts = Counts()
         self.used = False
         self.in_bad_fork = False
-        self.in_flight = InFlight()
+        #: The release of torch whose faults the device has.
+        self.release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+        self.faults = Faults()
+        #: Each operator that has run on the CPU instead, with the first line that called it.
+        self.fallbacks: dict[str, str] = {}
+        #: The thread, if any, in which a refused call is made again with its operands moved.
+        self.retrying_thread: threading.Thread | None = None
         self._profile = profile
         self._lines: defaultdict[tuple[str, int, str], Counts] = defaultdict(Counts)
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self.in_flight = InFlight(self.faults)
+        self.in_use = OneThreadAtATime(self.faults) if self.kind == "mps" else contextlib.nullcontext()
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -82,15 +92,16 @@ class Simulation:
     def record(self, **amounts: int) -> None:
         """Add to the named fields of `counts`."""
         with self._lock:
-            for counts in (self.counts, self._lines[user_line()]) if self._profile else (self.counts,):
+            for counts in (self.counts, self._lines[_calling_line()]) if self._profile else (self.counts,):
                 for name, amount in amounts.items():
                     setattr(counts, name, getattr(counts, name) + amount)
 
     def wait(self, *, upto: int | None = None, device_wide: bool = False) -> None:
         """Count a wait, and finish the copies that were queued before it."""
         __tracebackhide__ = True
-        self.record(waits=1, syncs=device_wide)
-        self.in_flight.finish(upto)
+        with self.in_use:
+            self.record(waits=1, syncs=device_wide)
+            self.in_flight.finish(upto)
 
 
 current: Simulation | None = None
@@ -101,39 +112,16 @@ def active() -> Simulation | None:
     return current
 
 
-def user_line() -> tuple[str, int, str]:
-    """File, line and function of the innermost frame outside torch, TensorDict, TorchRL and the simulator."""
-    frame = _frames()[-1]
+def _calling_line() -> tuple[str, int, str]:
+    frame = frames_to_caller()[-1]
     return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-
-
-def user_chose_non_blocking() -> bool:
-    """Whether the running non-blocking copy is the caller's choice, not one that TensorDict or TorchRL made."""
-    called = _frames()[-2]
-    if _module(called).startswith("tensordict."):
-        names = called.f_locals
-        return names.get("non_blocking", names.get("kwargs", {}).get("non_blocking")) is True
-    return not _module(called).startswith("torchrl.")
-
-
-def _module(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}."
-
-
-def _frames() -> list[FrameType]:
-    """The stack, from the caller outward to the first frame of the user's."""
-    frames = [sys._getframe(1)]
-    while (outer := frames[-1].f_back) is not None and _module(frames[-1]).startswith(_LIBRARIES):
-        frames.append(outer)
-    return frames
 
 
 def _after_fork() -> None:
     if current is not None:
         current.in_bad_fork = current.in_bad_fork or current.used
         current.used = False
-        current.in_flight = InFlight()
-        current._lock = threading.RLock()
+        current._begin_process()
 
 
 if hasattr(os, "register_at_fork"):

@@ -60,9 +60,8 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     try:
         return _Base.to(self, *args, **kwargs)
     except NotImplementedError:
-        rules.check_layout(
-            self
-        )  # No kernel of ours is reached for a sparse tensor, and torch's error names the carrier.
+        # No kernel of ours is reached for a sparse tensor, and torch's error names the carrier.
+        rules.check_layout(self)
         raise
 
 
@@ -94,10 +93,14 @@ def _new(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
     __tracebackhide__ = True
     if not force and on_device(self):
-        raise TypeError(
+        error = TypeError(
             f"can't convert {self.device} device type tensor to numpy. "
             "Use Tensor.cpu() to copy the tensor to host memory first."
         )
+        if state.current is None:
+            raise error
+        state.current.faults.refuse("numpy-on-device", error, "Call .cpu() before NumPy sees it.")
+        self = self.cpu()
     return _Base.numpy(self, force=force)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import memory, rules, state
+from torchrl_devicekit.testing import hazards, locations, memory, rules, state
 from torchrl_devicekit.testing.inflight import Download, Upload
 
 _aten = torch.ops.aten
@@ -42,6 +42,8 @@ def to_copy(
     from_device = memory.on_device(source)
     to_device = device is None or memory.to_carrier(device) == memory.CARRIER
     values = memory.host_view(source) if from_device else source
+    if to_device and state.current is not None:
+        dtype = rules.holdable(state.current, dtype or source.dtype)
     host = _aten.empty_like.default(
         values, dtype=dtype, device="cpu" if to_device else device, memory_format=memory_format
     )
@@ -72,10 +74,9 @@ def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool)
     sim.record(uploads=1, bytes_up=destination.nbytes)
     # CUDA stages pageable memory before it returns, and its allocator keeps freed pinned memory until the copy is done.
     if non_blocking and source.dtype == destination.dtype and (sim.kind == "mps" or memory.is_pinned(source)):
-        filename, lineno, _ = state.user_line()
         # TensorDict and TorchRL drop temporaries early as a matter of course. Their users can do nothing about that.
-        must_outlive = sim.kind == "mps" and state.user_chose_non_blocking()
-        sim.in_flight.add(Upload(source, f"{filename}:{lineno}", must_outlive=must_outlive))
+        must_outlive = _may_lose_memory(sim) and locations.caller_chose_non_blocking()
+        sim.in_flight.add(Upload(source, must_outlive=must_outlive))
 
 
 def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
@@ -85,7 +86,8 @@ def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: boo
         destination.copy_(source)
         return
     if sim.kind == "mps":
-        rules.check_mps_dtype(destination.dtype)  # MPS converts before it copies.
+        rules.holdable(sim, destination.dtype)  # MPS converts before it copies.
+        hazards.check_download(sim, destination, source)
     asynchronous = non_blocking and (sim.kind == "mps" or memory.is_pinned(destination))
     sim.record(downloads=1, bytes_down=destination.nbytes)
     if asynchronous:
@@ -94,4 +96,8 @@ def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: boo
         sim.wait()
     destination.copy_(source)
     if asynchronous:
-        sim.in_flight.add(Download(destination))
+        sim.in_flight.add(Download(destination, must_outlive=_may_lose_memory(sim)))
+
+
+def _may_lose_memory(sim: state.Simulation) -> bool:
+    return sim.kind == "mps" and sim.release < hazards.KEEPS_COPIED_MEMORY_ALIVE

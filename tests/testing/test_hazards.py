@@ -1,0 +1,105 @@
+"""What hardware gets wrong without an error, or only sometimes, is reported for the torch releases that do."""
+
+import contextlib
+import queue
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from torchrl_devicekit.errors import DeviceKitError
+
+only_mps = pytest.mark.parametrize("simulation", ["mps"], indirect=True)
+
+# The last release that has the fault, words of the report, the call, and what it gives when it works.
+SILENT = {
+    "scalar view": ((2, 13), r"reads table\[0\]", lambda x: x[:2] * torch.arange(9.0)[4], [0, 4]),
+    "scalar view first": ((2, 13), r"reads table\[0\]", lambda x: torch.arange(9)[4] - x[:2], [4, 3]),
+    "scalar view in place": ((2, 13), r"reads table\[0\]", lambda x: x[:2].add_(torch.arange(9.0)[4]), [4, 5]),
+    "gaps": ((2, 13), "ignores the gaps", lambda x: torch.zeros(4)[::2].copy_(x[::2]), [0, 2]),
+    "cast from an offset": ((2, 13), "changes the dtype", lambda x: x[2:].to("cpu", torch.float16), [2, 3]),
+    "cast to an offset": ((2, 13), "changes the dtype", lambda x: torch.zeros(4).half()[2:].copy_(x[:2]), [0, 1]),
+    "freed destination": (
+        (2, 12),
+        "was freed",
+        lambda x: x.to("cpu", non_blocking=True).new_ones(1) * x[1].item(),
+        [1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_silent_fault_is_reported_on_mps_until_the_release_that_mends_it(simulation, name):
+    (major, minor), words, action, expected = SILENT[name]
+    simulation.release = (major, minor + (simulation.kind == "mps"))
+    assert action(torch.arange(4.0, device=simulation.device)).tolist() == expected
+    if simulation.kind == "mps":
+        simulation.release = (major, minor)
+        with pytest.raises(DeviceKitError, match=words) as caught:
+            action(torch.arange(4.0, device="mps"))
+        assert caught.value.code == "unsafe-copy"
+
+
+@only_mps
+def test_their_safe_neighbours_pass_in_every_release(simulation):
+    simulation.release = (2, 8)
+    x, table = torch.arange(4.0, device="mps"), torch.arange(1.0, 9)
+    for scalar, value in ((table[0], 1), (table[4].clone(), 5), (table.double()[4], 5), (table[4].to("mps"), 5)):
+        assert (x * scalar)[1].item() == value
+    assert (x[::2].cpu().tolist(), x[2:].cpu().half().tolist()) == ([0, 2], [2, 3])
+    kept = x.to("cpu", non_blocking=True)
+    torch.mps.synchronize()
+    assert kept.tolist() == [0, 1, 2, 3]
+
+
+def hammer(device, turn, stop):
+    try:
+        for _ in range(200):
+            if not stop.is_set():
+                with turn:
+                    torch.ones(2, device=device).sum().item()
+    except DeviceKitError:
+        stop.set()
+        raise
+
+
+def two_threads(device, turn):
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(hammer, device, turn, stop)
+        hammer(device, turn, stop)
+        other.result()
+
+
+def test_two_threads_at_once_are_a_race_on_mps_only(simulation):
+    if simulation.kind == "cuda":
+        two_threads("cuda", contextlib.nullcontext())
+        assert simulation.counts.waits == 400
+    else:
+        with pytest.raises(DeviceKitError, match=r"Two threads .*test_hazards.py:\d+ and .*one lock") as caught:
+            two_threads("mps", contextlib.nullcontext())
+        assert caught.value.code == "thread-race"
+
+
+@only_mps
+def test_threads_that_share_a_lock_do_not_race(simulation):
+    two_threads("mps", threading.Lock())
+    assert simulation.counts.waits == 400
+
+
+@only_mps
+def test_threads_that_hand_over_through_a_queue_do_not_race(simulation):
+    results = queue.Queue()
+    there = torch.ones(1, device="mps")
+    threading.Thread(target=lambda: results.put(there + 1)).start()
+    assert (results.get(timeout=60) + 1).item() == 3
+
+
+@only_mps
+def test_a_refusal_carries_its_code_and_the_users_line(simulation):
+    with pytest.raises(TypeError) as caught:
+        torch.ones(1, device="mps").double()
+    line = sys._getframe().f_lineno - 1
+    assert (caught.value.code, caught.value.key, caught.value.fault.location) == ("float64", None, f"{__file__}:{line}")

@@ -1,0 +1,94 @@
+"""What the simulated device objects to: raised at once, or logged by every process of a run that keeps going."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import uuid
+from collections import Counter
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from torchrl_devicekit.errors import Code, DeviceKitError
+from torchrl_devicekit.testing.locations import running_line
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing that would go wrong on hardware, at the user's ``file:line``."""
+
+    code: Code
+    found: str
+    fix: str
+    location: str
+
+
+def fault_of(error: BaseException) -> Fault | None:
+    """The fault that ``error`` stands for, if the simulated device raised it."""
+    fault = vars(error).get("fault")
+    return fault if isinstance(fault, Fault) else None
+
+
+class Faults:
+    """Raises each fault, unless it has a ``log``: then its methods return, and their caller mends the fault."""
+
+    def __init__(self) -> None:
+        self.log: FaultLog | None = None
+
+    def refuse(
+        self, code: Code, error: Exception, fix: str, *, found: str | None = None, mendable: bool = True
+    ) -> None:
+        """For what hardware refuses, with the ``error`` that PyTorch raises there. ``found`` is a shorter text."""
+        __tracebackhide__ = True
+        self._handle(Fault(code, found or f"{type(error).__name__}: {error}", fix, running_line()), error, mendable)
+
+    def report(self, code: Code, found: str, fix: str, location: str | None = None) -> None:
+        """For what hardware gets wrong without an error."""
+        __tracebackhide__ = True
+        self._handle(Fault(code, found, fix, location or running_line()), DeviceKitError(f"{found} {fix}"), True)
+
+    def _handle(self, fault: Fault, error: Any, mendable: bool) -> None:
+        __tracebackhide__ = True
+        if self.log is not None:
+            self.log.add(fault)
+        if self.log is None or not mendable:
+            error.code, error.key, error.fault = fault.code, None, fault
+            raise error
+
+
+class FaultLog:
+    """A folder with a file for each process, written as the faults happen, since a worker may be killed.
+
+    A line is a new fault as a JSON list, or the number of an earlier one.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._pid: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FaultLog, (self.folder,)
+
+    def add(self, fault: Fault) -> None:
+        if self._pid != os.getpid():
+            self._path = Path(self.folder, uuid.uuid4().hex)
+            self._numbers: dict[Fault, int] = {}
+            self._lock = threading.Lock()
+            self._pid = os.getpid()
+        with self._lock, self._path.open("a", encoding="utf-8") as file:
+            file.write(f"{json.dumps(self._numbers.get(fault, astuple(fault)))}\n")
+            self._numbers.setdefault(fault, len(self._numbers))
+
+    def read(self) -> Counter[Fault]:
+        """How often each fault has happened, in the order of their first showing in each process."""
+        counts: Counter[Fault] = Counter()
+        for path in sorted(Path(self.folder).iterdir(), key=os.path.getmtime):
+            known: list[Fault] = []
+            with path.open(encoding="utf-8") as file:
+                for entry in (json.loads(line) for line in file if line.endswith("\n")):
+                    if isinstance(entry, list):
+                        known.append(Fault(*entry))
+                    counts[known[-1 if isinstance(entry, list) else entry]] += 1
+        return counts

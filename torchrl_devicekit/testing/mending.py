@@ -1,0 +1,57 @@
+"""Keeping going after a fault. Kernels mend most faults themselves; this has what must be done above them."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchrl_devicekit.testing import memory, rules, state
+from torchrl_devicekit.testing.faults import FaultLog, fault_of
+from torchrl_devicekit.testing.patches import Patches
+
+
+def install(patches: Patches, sim: state.Simulation, log: FaultLog) -> None:
+    """Have ``sim`` write its faults to ``log`` and mend them."""
+    sim.faults.log = log
+    patches.enter_context(_MoveAndRetry(sim))
+    sim.retrying_thread = threading.current_thread()
+    if sim.kind == "mps":
+        patches.set(torch.Tensor, cuda=lambda self, device=None, *args, **kwargs: self.to("cuda", *args, **kwargs))
+
+
+class _MoveAndRetry(TorchFunctionMode):
+    """Moves the host operands that a kernel cannot: those that need a gradient, and those that C++ refuses earlier."""
+
+    def __init__(self, sim: state.Simulation) -> None:
+        super().__init__()
+        self.sim = sim
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            fault = fault_of(error)
+            if fault is not None and fault.code == "wrong-device":
+                needs_gradient = True
+            elif fault is None and "same device" in str(error) and str(memory.CARRIER) in str(error):
+                needs_gradient = False
+                refusal = RuntimeError(str(error).replace(str(memory.CARRIER), str(self.sim.device)))
+                self.sim.faults.refuse("wrong-device", refusal, rules.MOVE_IT)
+            else:
+                raise
+        named = {name: self._moved(value, needs_gradient) for name, value in (kwargs or {}).items()}
+        return func(*self._moved(args, needs_gradient), **named)
+
+    def _moved(self, value: Any, needs_gradient: bool) -> Any:
+        __tracebackhide__ = True
+        if type(value) in (list, tuple):
+            return type(value)(self._moved(item, needs_gradient) for item in value)
+        if not isinstance(value, torch.Tensor) or not value.is_cpu:
+            return value
+        if value.requires_grad or (value.is_floating_point() and not needs_gradient):
+            return value.to(rules.holdable(self.sim, value.dtype)).to(memory.CARRIER)
+        return value
