@@ -49,9 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else on stdout")
 
     summary = "run an unmodified script on a simulated device"
-    run = commands.add_parser("run", help=summary, description=summary, epilog="The exit code is the script's.")
+    epilog = "The exit code is the script's, or 1 if --keep-going found a fault."
+    run = commands.add_parser("run", help=summary, description=summary, epilog=epilog)
     run.add_argument("--simulate", required=True, choices=("mps", "cuda"), help="the device to simulate")
     run.add_argument("--profile", action="store_true", help="list the lines that cause most copies and waits")
+    run.add_argument("--keep-going", action="store_true", help="mend each device fault, and list them all at the end")
     run.add_argument("script", nargs=argparse.PARSER, metavar="script.py [args]", help="the script and its arguments")
     return parser
 

@@ -8,12 +8,15 @@ import builtins
 import contextlib
 import linecache
 import os
+import shutil
 import sys
+import tempfile
 import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing.faults import FaultLog
 
 if TYPE_CHECKING:
     from torchrl_devicekit.testing import Simulation
@@ -29,10 +32,26 @@ def main(arguments: argparse.Namespace) -> int:
             source = file.read()
     except OSError as error:
         raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
-    from torchrl_devicekit.testing import simulate
+    if not arguments.keep_going:
+        return _simulate(arguments, argv, source, None)
+    from torchrl_devicekit.testing.internals import run_to_the_end
+
+    # Not a TemporaryDirectory, which an exit handler removes.
+    log, pid = FaultLog(tempfile.mkdtemp(prefix="devicekit-")), os.getpid()
+    try:
+        code = _simulate(arguments, argv, source, log)
+        if arguments.owns_process:
+            run_to_the_end()
+    finally:
+        found = os.getpid() == pid and _list_faults(log, arguments.simulate)  # A script may fork.
+    return 1 if found else code
+
+
+def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log: FaultLog | None) -> int:
+    from torchrl_devicekit.testing.lifecycle import simulating
 
     with contextlib.ExitStack() as stack:
-        sim = stack.enter_context(simulate(arguments.simulate, profile=arguments.profile))
+        sim = stack.enter_context(simulating(arguments.simulate, profile=arguments.profile, log=log))
         module = stack.enter_context(_as_main(argv))
         if arguments.profile:
             stack.callback(_show_profile, sim)
@@ -91,6 +110,27 @@ def _entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameTyp
         entry = entry.tb_next
 
 
+def _list_faults(log: FaultLog, kind: str) -> bool:
+    """Print each distinct fault, remove the log, and return whether there was one."""
+    counts = log.read()
+    shutil.rmtree(log.folder, ignore_errors=True)
+    if not counts:
+        return False
+    lines = []
+    for fault, count in counts.items():
+        lines += ["", f"{_short(fault.location)}: [{fault.code}] {count:,} time{'s' * (count > 1)}"]
+        for name, text in (("found:", fault.found), ("fix:", fault.fix)):
+            lines.append(f"  {name:<7}{text}")
+    lines += ["", f"FAILED on simulated {kind}: {len(counts)} device fault{'s' * (len(counts) > 1)}."]
+    sys.stdout.flush()
+    print("\n".join(lines), file=sys.stderr, flush=True)
+    return True
+
+
+def _short(path: str) -> str:
+    return path.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+
+
 def _show_profile(sim: Simulation) -> None:
     counts, spots = sim.counts, sim.hotspots()
     lines = [
@@ -100,8 +140,7 @@ def _show_profile(sim: Simulation) -> None:
     if spots:
         lines.append(f"{'uploads':>9}{'downloads':>11}{'waits':>9}  line")
     for spot in spots[:_HOTSPOTS]:
-        path = spot.filename.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
-        place = f"{path}:{spot.lineno}"
+        place = f"{_short(spot.filename)}:{spot.lineno}"
         source = linecache.getline(spot.filename, spot.lineno).strip()
         lines.append(f"{spot.uploads:>9}{spot.downloads:>11}{spot.waits:>9}  {place}  {source:.80}")
     if len(spots) > _HOTSPOTS:
