@@ -110,3 +110,11 @@ def test_a_few_operators_fall_back_without_the_variable(simulation):
 @pytest.mark.filterwarnings("ignore:.*linalg_svd.* will fall back")
 def test_svd_runs_without_the_variable(simulation):
     assert torch.linalg.svd(torch.eye(2, device="mps") * 3).S.tolist() == [3, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*linalg_svd.* will fall back")
+def test_torchs_own_float64_on_other_devices_is_no_fault(simulation):
+    matrix = (torch.eye(2, device=simulation.device) * 2).requires_grad_()
+    assert torch.linalg.pinv(matrix, rtol=1e-3).diag().tolist() == torch.pinverse(matrix).diag().tolist() == [0.5, 0.5]
+    matrix.renorm(2, 0, 1).sum().backward()
+    assert matrix.grad.dtype == torch.float32

@@ -109,7 +109,7 @@ def _check_linear(sim: Simulation, args: Arguments) -> Arguments:
     for tensor, what in zip(args, ("inputs", "weights", "bias"), strict=False):
         if tensor is not None and not _is_float(tensor):
             error = RuntimeError(f"MPS device does not support linear for non-float {what}")
-            sim.faults.refuse("unsupported-dtype", error, _TO_FLOAT)
+            sim.faults.refuse("operand-dtype", error, _TO_FLOAT)
             return _floats(args)
     return args
 
@@ -118,7 +118,7 @@ def _check_convolution(sim: Simulation, args: Arguments) -> Arguments:
     __tracebackhide__ = True
     if _is_float(args[0]):
         return args
-    sim.faults.refuse("unsupported-dtype", RuntimeError("Convolution is supported only for Floating types"), _TO_FLOAT)
+    sim.faults.refuse("operand-dtype", RuntimeError("Convolution is supported only for Floating types"), _TO_FLOAT)
     return _floats(args)
 
 

@@ -21,6 +21,7 @@ REQUIRED = (
     "torch:_C._DisableTorchDispatch",
     "torch:_C._accelerator_getAccelerator",
     "torch:_C._construct_storage_from_data_pointer",
+    "torch:_C._current_autograd_node",
     "torch:_C._dispatch_get_all_op_names",
     "torch:_C._dispatch_has_kernel_for_dispatch_key",
     "torch:_C._get_accelerator",

@@ -180,6 +180,15 @@ def _run_recurrent(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
+def _run_widening(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    token = rules.widening.set(True)
+    try:
+        return _take_apart(op, *args, **kwargs)
+    finally:
+        rules.widening.reset(token)
+
+
 def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """Torch's generic kernel reads the indices back to check them, except on the devices that it knows by name."""
     __tracebackhide__ = True
@@ -223,13 +232,18 @@ def _only_describes(op: Any) -> bool:
 
 
 def _composite_kernels() -> dict[Any, Kernel]:
-    """For the operators that torch takes apart for the simulated device, but hands whole to a real one."""
+    """For the operators that torch takes apart for the simulated device, but treats otherwise on a real one."""
     aten: Any = torch.ops.aten
     linear = functools.partial(
         _run_checked, hazards.MPS_CHECKS["linear"], functools.partial(_take_apart, aten.linear.default)
     )
     recurrent = [getattr(getattr(aten, name), form) for name in hazards.RECURRENT for form in ("input", "data")]
-    return {aten.linear.default: linear, **{op: functools.partial(_run_recurrent, op) for op in recurrent}}
+    with_tolerances = [aten.linalg_pinv.atol_rtol_float, aten.linalg_matrix_rank.atol_rtol_float]
+    return {
+        aten.linear.default: linear,
+        **{op: functools.partial(_run_recurrent, op) for op in recurrent},
+        **{op: functools.partial(_run_widening, op) for op in with_tolerances},
+    }
 
 
 def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,9 @@ def _returns(value: Any) -> Callable[..., Any]:
 def _refuses(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         __tracebackhide__ = True
-        raise DeviceKitError(f"{what} cannot be simulated. Run this code without it, or on real hardware.")
+        raise DeviceKitError(
+            f"{what} cannot be simulated. Run this code without it, or on real hardware.", code="not-simulated"
+        )
 
     return refuse
 

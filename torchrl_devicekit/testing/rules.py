@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +28,9 @@ _MPS_DTYPES = frozenset(
 
 # By the address of the C++ generator: a kernel is handed a new Python object for it.
 device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
+
+#: True in an operator that computes in float64 except on MPS, which torch's C++ knows by name.
+widening = ContextVar("widening", default=False)
 
 MOVE_IT = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
 
@@ -63,7 +67,7 @@ def check_process(sim: Simulation) -> None:
 def holdable(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
     """Refuse a dtype that the device lacks. Return the one that it would hold."""
     __tracebackhide__ = True
-    if sim.kind != "mps" or dtype in _MPS_DTYPES:
+    if sim.kind != "mps" or dtype in _MPS_DTYPES or _is_torchs_own_widening():
         return dtype
     if dtype in (torch.float64, torch.complex128):
         error = TypeError(
@@ -79,12 +83,18 @@ def holdable(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
     return torch.complex64 if dtype.is_complex else torch.float32
 
 
+def _is_torchs_own_widening() -> bool:
+    node = torch._C._current_autograd_node()
+    return widening.get() or (node is not None and node.name() == "RenormBackward0")
+
+
 def check_layout(tensor: torch.Tensor) -> None:
     __tracebackhide__ = True
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise DeviceKitError(
             "The simulated device holds dense tensors only, and this one is sparse, nested or quantized. "
-            "Keep it on the CPU, or run on real hardware."
+            "Keep it on the CPU, or run on real hardware.",
+            code="not-simulated",
         )
 
 
@@ -93,7 +103,8 @@ def check_pinning(sim: Simulation) -> None:
     if sim.kind == "mps":
         raise DeviceKitError(
             "Pinned memory cannot be simulated on MPS, where what it does depends on the torch release. "
-            "Pin memory only for CUDA."
+            "Pin memory only for CUDA.",
+            code="not-simulated",
         )
 
 
