@@ -15,12 +15,16 @@ Code = Literal[
     "bad-space",  # A space or spec cannot be carried.
     "bad-value",  # A value lacks the dtype, shape, parts or range that was declared for it.
     "gym-api",  # An env's reset or step does not return what Gymnasium's do.
+    "not-simulated",  # The simulated device cannot imitate this.
     "overflow",  # A value is too large for the dtype that it must take.
+    "refused",  # A call or an env cannot be served, for a reason that has no code of its own.
     "unsupported-dtype",  # The device cannot hold a dtype.
-    # The simulated device raises these where hardware would go wrong without an error, or with one of its own.
+    "worker-failed",  # A worker process has died or raised.
+    # The simulated device sets these, also on the errors of PyTorch's that it imitates.
     "float64",
     "missing-operator",
     "numpy-on-device",
+    "operand-dtype",
     "thread-race",
     "unsafe-copy",
     "unshareable",
@@ -32,16 +36,22 @@ Code = Literal[
 class DeviceKitError(Exception):
     """Base of the package's errors. The message says what was found, what was expected and the fix.
 
-    ``code`` is the kind of error and ``key`` the tensordict key that it is about. Each is ``None`` if there is none.
+    ``code`` is the kind of error and ``key`` the tensordict key that it is about, or ``None``.
 
     >>> DeviceKitError("'reward' holds 1e+39, which overflows float32.", code="overflow", key="reward").code
     'overflow'
     """
 
-    def __init__(self, message: str = "", *args: object, code: Code | None = None, key: object = None) -> None:
+    code: Code = "refused"
+
+    def __init__(
+        self, message: str = "", *args: object, code: Code | None = None, key: str | tuple[str, ...] | None = None
+    ) -> None:
         super().__init__(message, *args)
-        self.code, self.key = code, key
+        self.code, self.key = code or self.code, key
 
 
 class WorkerError(DeviceKitError):
     """A worker raised an exception, whose traceback is in the message, or died."""
+
+    code: Code = "worker-failed"

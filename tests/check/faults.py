@@ -1,6 +1,7 @@
 """Envs, transforms and policies with one planted fault each, as users write them."""
 
 import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium
@@ -110,6 +111,18 @@ def spoil_an_upload(transform, observation):
     gain = source.to(observation.device, non_blocking=True)  # The spoiled upload.
     source.zero_()
     return observation * gain
+
+
+def take_the_mode(transform, observation):
+    return observation * 0 + observation.mode().values  # The missing operator.
+
+
+def race(transform, observation):
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(torch.tanh, observation)
+        while not other.done():
+            observation.abs()
+        return other.result()
 
 
 def send_to_a_logger(transform, observation):

@@ -26,7 +26,8 @@ from torchrl_devicekit.check import CODES
 from torchrl_devicekit.testing import is_present
 
 OBS = "observation"
-SIMULATED_ONLY = pytest.mark.skipif(is_present("mps"), reason="Hardware does not report a spoiled upload.")
+SIMULATED_ONLY = pytest.mark.skipif(is_present("mps"), reason="Hardware does not report this, or not in this way.")
+NOT_ON_HARDWARE = ("unsafe-copy", "thread-race", "unsupported-operation")
 
 
 def applying(function):
@@ -65,6 +66,9 @@ PLANTED = {
     "unshareable": plant(applying(faults.send_to_a_logger), None, "Apply"),
     "unsafe-copy": plant(applying(faults.spoil_an_upload)),
     "policy-device": plant(ZooEnv, "0.weight", policy=lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh())),
+    "missing-operator": plant(applying(faults.take_the_mode), OBS, "Apply"),
+    "unsupported-operation": plant(applying(lambda _, x: x + nn.AdaptiveAvgPool1d(2)(x[None]).sum() * 0)),
+    "thread-race": plant(applying(faults.race)),
     "dtype-mismatch": plant(applying(lambda _, x: x.half()), OBS, "Apply"),
     "shape-mismatch": plant(lambda: Obs(lambda _, x: x[:2]), OBS),
     "key-mismatch": plant(lambda: Obs(lambda _, x: {"a": x["a"]}, Dict(a=box(), b=box())), "b"),
@@ -91,11 +95,12 @@ def test_codes_planted_faults_and_rows_of_the_docs_agree():
 
 
 def test_no_rule_uses_a_code_that_is_not_listed():
-    sources = "".join(path.read_text() for path in Path(check_env.__code__.co_filename).parent.glob("*.py"))
-    assert set(re.findall(r'(?:add|Misfit)\(\s*"([\w-]+)"', sources)) <= set(CODES)
+    sources = "".join(path.read_text() for path in Path(check_env.__code__.co_filename).parent.rglob("*.py"))
+    used = set(re.findall(r'(?:add|Misfit)\(\s*(?:report, crash, )?"([\w-]+)"', sources))
+    assert "crash" in used and used <= set(CODES)
 
 
-@pytest.mark.parametrize("code", [pytest.param(c, marks=[SIMULATED_ONLY] * (c == "unsafe-copy")) for c in PLANTED])
+@pytest.mark.parametrize("code", [pytest.param(c, marks=[SIMULATED_ONLY] * (c in NOT_ON_HARDWARE)) for c in PLANTED])
 def test_a_planted_fault_gets_its_code_and_no_other(code):
     env, options, severity, key, transform = PLANTED[code]
     report = check_env(env, **{"steps": 20, **options})
@@ -161,3 +166,18 @@ def test_float64_is_an_error_on_mps_and_a_warning_on_cuda():
 
     assert summary(check_env(env, steps=8)) == {("error", "float64", OBS, None)}
     assert summary(check_env(env, device="cuda", steps=8)) == {("warning", "float64", OBS, None)}
+
+
+def test_a_missing_operator_is_named_with_its_line_and_fix():
+    (finding,) = check_env(PLANTED["missing-operator"][0], steps=4).findings
+    assert finding.location == line("# The missing operator.")
+    assert "aten::mode" in finding.found and ".cpu()" in finding.fix and "PYTORCH_ENABLE_MPS_FALLBACK=1" in finding.fix
+    assert check_env(lambda: carried(Apply(faults.take_the_mode), device="cuda"), device="cuda", steps=4).findings == []
+
+
+@SIMULATED_ONLY
+def test_an_operator_that_falls_back_is_a_warning(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    (finding,) = check_env(PLANTED["missing-operator"][0], steps=4).findings
+    assert (finding.code, finding.severity) == ("missing-operator", "warning")
+    assert finding.location == line("# The missing operator.") and "aten::mode" in finding.found

@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> int:
         import dataclasses
 
         from torchrl_devicekit.check import check_env
-        from torchrl_devicekit.check.isolation import isolated
+        from torchrl_devicekit.check.runner.isolation import isolated
 
         # The user's module is imported with the device in place: it may pick one, or build on it, as it loads.
         with isolated(arguments.device):
@@ -75,7 +75,7 @@ def _module(path: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
-        from torchrl_devicekit.check.locate import line_of, stack_of
+        from torchrl_devicekit.testing.locations import line_of, stack_of
 
         line = line_of(stack_of(error))
         raise DeviceKitError(

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torchrl.envs import StepCounter, Transform
+from torchrl.envs import StepCounter, Transform, VecNormV2
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.check.anatomy import tensors
-from torchrl_devicekit.check.shadow import shadowed
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.check.observe.intercept import intercepted
+from torchrl_devicekit.check.observe.structure import tensors
+from torchrl_devicekit.dtypes import Array, Key, to_array
 from torchrl_devicekit.transforms import NormalizeObservation
 
 #: The hooks through which an env calls a transform. The last argument of each is the tensordict that it changes.
@@ -31,7 +31,7 @@ class Write:
     after: torch.Tensor | None
 
 
-class Trail:
+class WriteLog:
     """The writes of the latest step, by hook and key."""
 
     def __init__(self) -> None:
@@ -44,10 +44,10 @@ class Trail:
         with contextlib.ExitStack() as stack:
             for transform in {id(transform): transform for transform in transforms}.values():
                 for hook in HOOKS:
-                    stack.enter_context(shadowed(transform, hook, functools.partial(self._listen, transform, hook)))
+                    stack.enter_context(intercepted(transform, hook, functools.partial(self._listen, transform, hook)))
             yield
 
-    def writes(self, transform: Transform, key: Key) -> bool:
+    def touches(self, transform: Transform, key: Key) -> bool:
         """Whether ``transform`` has written ``key``, or says that it does."""
         declared = [*(transform.out_keys or ()), *(transform.in_keys_inv or ())]
         if isinstance(transform, StepCounter):
@@ -62,6 +62,15 @@ class Trail:
             if write.before is None or write.before is write.after or not is_bad(write.before):
                 return write.transform
         return None
+
+    def normalised(self) -> Iterator[tuple[tuple[Transform, Key], tuple[Array, Array]]]:
+        """What each ``VecNormV2`` that learns was given in the latest step, and what it made of it."""
+        for (hook, key), writes in self.latest.items():
+            for write in writes if hook == "_step" and key != "reward" else ():
+                learning = isinstance(write.transform, VecNormV2) and not write.transform.frozen
+                if learning and write.before is not None and write.after is not None:
+                    pair = to_array(write.before).astype(float), to_array(write.after).astype(float)
+                    yield (write.transform, key), pair
 
     def _listen(self, transform: Transform, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = tensors(args[-1] if args else None)

@@ -12,16 +12,18 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.check.anatomy import state_of
-from torchrl_devicekit.check.isolation import Target
-from torchrl_devicekit.check.journal import Journal
-from torchrl_devicekit.check.locate import definition
-from torchrl_devicekit.check.subject import BadCall
+from torchrl_devicekit.check.observe.crash import runs_the_policy
+from torchrl_devicekit.check.observe.definitions import definition
+from torchrl_devicekit.check.observe.events import Emit, PolicyBuilt
+from torchrl_devicekit.check.observe.structure import state_of
+from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.runner.isolation import Target
+from torchrl_devicekit.check.runner.subject import BadCall
 from torchrl_devicekit.devices import is_host
 from torchrl_devicekit.errors import DeviceKitError
 
 
-class Actor:
+class PolicyCaller:
     """Runs a policy on ``device`` for an env that may be on the host, or samples actions if there is no policy."""
 
     def __init__(self, env: EnvBase, device: torch.device, policy: Any = None) -> None:
@@ -38,6 +40,7 @@ class Actor:
             result = given if result is None else given.set(self.env.action_key, result)
         return tensordict.update(result.to("cpu") if moves else result) if result is not tensordict else result
 
+    @runs_the_policy
     def run_policy(self, tensordict: TensorDictBase) -> Any:
         """A frame of its own, by which a crash is known to be the policy's."""
         return self.policy(tensordict)  # type: ignore[misc]
@@ -52,13 +55,14 @@ def require_policy(policy: Any) -> None:
         )
 
 
-def prepare(journal: Journal, policy: Any, target: Target, env: EnvBase) -> Any:
-    """The policy on the device: a module is copied and moved, and reported if it was elsewhere."""
+@runs_the_policy
+def prepare(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env: EnvBase) -> Any:
+    """The policy on the device: a module is copied and moved."""
     built = builds_policy(policy)
-    journal.policy_home = policy_definition(policy)
+    report.policy_home = policy_definition(policy)
     if built:
         policy = policy()
-        journal.policy_home = policy_definition(policy) or journal.policy_home
+        report.policy_home = policy_definition(policy) or report.policy_home
         if not callable(policy):
             raise BadCall(
                 DeviceKitError(f"The policy function returned {policy!r:.60}, expected a module or a function.")
@@ -66,23 +70,7 @@ def prepare(journal: Journal, policy: Any, target: Target, env: EnvBase) -> Any:
     module = policy if isinstance(policy, nn.Module) else getattr(policy, "__self__", None)
     if not isinstance(module, nn.Module):
         return policy
-    state = [(name, tensor) for name, tensor, registered in state_of(module) if registered]
-    away = [(name, tensor) for name, tensor in state if tensor.device.type != target.device.type]
-    # A policy that is on the host together with its env is in the right place: a Collector moves both.
-    if away and not (is_host(env.device) and len(away) == len(state) and away[0][1].is_cpu):
-        could = built or target.in_reach
-        fix = "Move it with policy.to(env.device)."
-        if not could:
-            fix += " A moved copy was checked; to check your own placement, pass a function that builds the policy."
-        journal.add(
-            "policy-device",
-            away[0][0],
-            f"{len(away)} of the policy's {len(state)} parameters and buffers are on {away[0][1].device}",
-            f"{target.device}, where the env's data is",
-            fix,
-            severity="error" if could else "warning",
-            of_policy=True,
-        )
+    emit(PolicyBuilt(module, env, target.device, placeable=built or target.in_reach))
     policy = policy if built else _copied(policy, module)
     (policy if isinstance(policy, nn.Module) else policy.__self__).to(target.device)
     return policy

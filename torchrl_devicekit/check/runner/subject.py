@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.check.locate import definition
+from torchrl_devicekit.check.observe.definitions import definition
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.gym.open import not_an_env, open_source
 

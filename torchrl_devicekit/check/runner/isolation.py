@@ -10,8 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from torchrl_devicekit import testing
 from torchrl_devicekit.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing.patches import Patches
 
 
 class Target:
@@ -20,12 +22,19 @@ class Target:
     def __init__(self, device: torch.device, simulated: bool, in_reach: bool) -> None:
         self.device, self.simulated, self.in_reach = device, simulated, in_reach
 
+    @contextlib.contextmanager
+    def fallbacks(self) -> Iterator[dict[str, str]]:
+        """Yields a dict that gathers the operators which a simulated device runs on the CPU, with their lines."""
+        found: dict[str, str] = {}
+        with Patches() as patches:
+            if self.simulated:
+                patches.set(testing.active(), fallbacks=found)
+            yield found
+
 
 @contextlib.contextmanager
 def isolated(device: DeviceLike) -> Iterator[Target]:
     """Provide ``device``, simulated if it is absent, with seeded generators and no warnings."""
-    from torchrl_devicekit import testing
-
     kind = _kind(device)
     running = testing.active()
     simulated = kind in ("mps", "cuda") and not testing.is_present(kind)
@@ -54,8 +63,6 @@ def _kind(device: DeviceLike) -> str:
 
 @contextlib.contextmanager
 def _seeded(hardware: str | None) -> Iterator[None]:
-    from torchrl_devicekit import testing
-
     python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # An env that calls torch.manual_seed reaches every real device, but those that are not in use have no state yet.
     started = [kind for kind in ("cuda", "xpu") if testing.is_present(kind) and getattr(torch, kind).is_initialized()]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from torchrl_devicekit.check.locate import definition
-from torchrl_devicekit.check.report import Finding, Severity
+from torchrl_devicekit.check.observe.definitions import definition
+from torchrl_devicekit.check.report.result import Finding, Severity
 from torchrl_devicekit.dtypes import Key
 
 
-class Journal:
+class ReportBuilder:
     """Keeps the first finding of each kind: a fault that shows at every step is still one fault."""
 
     def __init__(self, home: str | None) -> None:

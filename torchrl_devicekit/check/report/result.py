@@ -14,6 +14,7 @@ Severity = Literal["error", "warning"]
 CODES = (
     *("float64", "unsupported-dtype", "policy-dtype"),
     *("wrong-device", "numpy-on-device", "moved-env", "unshareable", "unsafe-copy", "policy-device"),
+    *("missing-operator", "unsupported-operation", "thread-race"),
     *("dtype-mismatch", "shape-mismatch", "key-mismatch", "out-of-bounds"),
     *("non-finite", "overflow", "precision-loss"),
     *("reused-buffer", "action-mutated", "illegal-action", "wrong-data"),

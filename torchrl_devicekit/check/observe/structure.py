@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, SerialEnv, Transform, TransformedEnv
 
 from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.dtypes import Arrays, Key, to_array
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
@@ -65,14 +65,14 @@ def sides(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
             device = torch.device(transform.device)
 
 
-def held_gym_env(holder: object) -> Any:
+def wrapped_gym_env(holder: object) -> Any:
     """The first Gymnasium env that a wrapper holds. TorchRL's keep theirs under a private name."""
     if isinstance(holder, DeviceEnv):  # Its fast path steps the simulator without a call to the base env.
         holder = getattr(holder, "base_env", None)
     values = [*getattr(holder, "__dict__", {}).values()]
     if isinstance(holder, GymnasiumEnv):
-        held = getattr(holder, "gym_env", None)  # Absent if it crashed while it was built.
-        values = held if isinstance(held, list) else [held]
+        wrapped = getattr(holder, "gym_env", None)  # Absent if it crashed while it was built.
+        values = wrapped if isinstance(wrapped, list) else [wrapped]
     return next((value for value in values if isinstance(value, (gymnasium.Env, VectorEnv))), None)
 
 
@@ -88,6 +88,11 @@ def tensors(tensordict: object) -> dict[Key, torch.Tensor]:
             if isinstance(value, torch.Tensor) and not value.is_nested:
                 found[key] = value
     return found
+
+
+def snapshot(tensordict: object) -> Arrays:
+    """A copy of a tensordict's tensors on the host."""
+    return {key: to_array(value).copy() for key, value in tensors(tensordict).items()}
 
 
 def state_of(holder: object) -> Iterator[tuple[str, torch.Tensor, bool]]:

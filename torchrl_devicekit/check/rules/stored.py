@@ -1,67 +1,57 @@
-"""Rules that hold what was stored against what the simulator emitted and received."""
+"""The rule that holds what was stored against what the simulator emitted and received."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import spaces
 from torchrl.envs import DTypeCastTransform, Transform
 
-from torchrl_devicekit.check.anatomy import CASTS, Branch
-from torchrl_devicekit.check.journal import Journal
-from torchrl_devicekit.check.precision import check_precision
-from torchrl_devicekit.check.taps import Tap
-from torchrl_devicekit.check.trail import Trail
-from torchrl_devicekit.dtypes import Array, Arrays, Key, locate
+from torchrl_devicekit.check.observe.events import RunEnded
+from torchrl_devicekit.check.observe.structure import CASTS
+from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.dtypes import Array, Key, locate
 from torchrl_devicekit.flat import as_path
 from torchrl_devicekit.specs.spaces import Space
-from torchrl_devicekit.transforms import DoubleToFloat
 
 # A finding with one of these codes already says why a stored value differs.
 _CAUSES = ("reused-buffer", "action-mutated", "illegal-action", "overflow", "dtype-mismatch", "non-finite")
 
 
-def check_stored(journal: Journal, branch: Branch, tap: Tap, trail: Trail, stored: Sequence[Arrays]) -> None:
+@rule(RunEnded)
+def check_stored(report: ReportBuilder, event: RunEnded) -> None:
     """Compare each key that only casts have touched. Other transforms change values on purpose."""
-    if tap.row is None or not stored or len(tap.log) not in (len(stored), len(stored) + 1):
+    branch, stored = event.branch, event.stored
+    if (
+        branch is None
+        or event.row is None
+        or not stored
+        or len(event.transitions) not in (len(stored), len(stored) + 1)
+    ):
         if stored:
-            journal.note("The env's steps do not match the simulator's one for one, so their data was not compared.")
+            report.note("The env's steps do not match the simulator's one for one, so their data was not compared.")
         return
     for part in ("action", "after", "before"):
-        for key in getattr(tap.log[0], part):
-            writers = [transform for transform in branch.chain if trail.writes(transform, key)]
-            if journal.has(_CAUSES, key) or not all(isinstance(transform, CASTS) for transform in writers):
+        for key in getattr(event.transitions[0], part):
+            writers = [transform for transform in branch.chain if event.writes.touches(transform, key)]
+            if report.has(_CAUSES, key) or not all(isinstance(transform, CASTS) for transform in writers):
                 continue
             name = ("next", *as_path(key)) if part == "after" else key
-            for step, (transition, row) in enumerate(zip(tap.log, stored, strict=False), 1):
+            for step, (transition, row) in enumerate(zip(event.transitions, stored, strict=False), 1):
                 truth, value = getattr(transition, part).get(key), row.get(name)
-                if truth is None or value is None or value.ndim < len(tap.row):
+                if truth is None or value is None or value.ndim < len(event.row):
                     continue
-                if problem := _disagreement(np.asarray(value[tap.row]), truth, tap.spaces.get(key), part == "action"):
+                if problem := _disagreement(
+                    np.asarray(value[event.row]), truth, event.spaces.get(key), part == "action"
+                ):
                     cast = next((transform for transform in writers if isinstance(transform, DTypeCastTransform)), None)
-                    _report(journal, key, part, step, problem, cast if truth.dtype != value.dtype else None)
+                    _report(report, key, part, step, problem, cast if truth.dtype != value.dtype else None)
                     break
 
 
-def check_emitted(journal: Journal, branch: Branch | None, tap: Tap, trail: Trail, stored: Sequence[Arrays]) -> None:
-    """Apply the rules of float32 to each float64 key that meets a cast before any transform could rescale it."""
-    for key in tap.log[0].after if tap.log else ():
-        values = [transition.after[key] for transition in tap.log if key in transition.after]
-        kept = stored[0].get(("next", *as_path(key))) if stored else None
-        if not any(value.dtype == np.float64 for value in values) or (kept is not None and kept.dtype == np.float64):
-            continue
-        chain = [] if branch is None else branch.chain
-        first = next((t for t in chain if trail.writes(t, key) and not _only_moves(t)), None)
-        if (first is None or isinstance(first, CASTS)) and len({value.shape for value in values}) == 1:
-            check_precision(journal, key, np.stack(values).astype(np.float64), tap.location)
-
-
-def _only_moves(transform: Transform) -> bool:
-    return isinstance(transform, CASTS) and not isinstance(transform, (DTypeCastTransform, DoubleToFloat))
-
-
-def _report(journal: Journal, key: Key, part: str, step: int, problem: tuple[str, str], cast: Transform | None) -> None:
+def _report(
+    report: ReportBuilder, key: Key, part: str, step: int, problem: tuple[str, str], cast: Transform | None
+) -> None:
     if part == "action":
         found, expected = f"the simulator received {problem[1]} at step {step}", f"the stored action, {problem[0]}"
         fix = "A plain cast truncates and wraps around. Use FloatAction, which rounds and clamps, as make_env does."
@@ -70,7 +60,7 @@ def _report(journal: Journal, key: Key, part: str, step: int, problem: tuple[str
         fix = "Cast it to a dtype that holds its values."
     if cast is None:
         fix = "Something between the simulator and the policy writes into this key. Copy it first, or use make_env."
-    journal.add("wrong-data", key, found, expected, fix, transform=cast)
+    report.add("wrong-data", key, found, expected, fix, transform=cast)
 
 
 def _disagreement(stored: Array, truth: Array, space: Space | None, is_action: bool) -> tuple[str, str] | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def shadowed(target: object, name: str, listener: Callable[..., Any]) -> Iterator[None]:
+def intercepted(target: object, name: str, listener: Callable[..., Any]) -> Iterator[None]:
     """Have ``target.name(...)`` call ``listener(original, ...)`` for a while."""
     attributes = vars(target)
     own = {name: attributes[name]} if name in attributes else {}

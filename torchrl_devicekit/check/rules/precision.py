@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
+from torchrl.envs import DTypeCastTransform, Transform
 
-from torchrl_devicekit.check.journal import Journal
+from torchrl_devicekit.check.observe.events import RunEnded
+from torchrl_devicekit.check.observe.structure import CASTS
+from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.rules.table import rule
 from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, Key, locate
+from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.transforms import DoubleToFloat
 
 # A change below this share of a value is the simulator's own rounding error.
 _NOISE = 1e-13
@@ -13,7 +19,26 @@ _NOISE = 1e-13
 _SIGNAL = 1e-5
 
 
-def check_precision(journal: Journal, key: Key, series: Array, location: str | None) -> None:
+@rule(RunEnded)
+def check_emitted(report: ReportBuilder, event: RunEnded) -> None:
+    """Apply the rules of float32 to each float64 key that meets a cast before any transform could rescale it."""
+    branch, stored = event.branch, event.stored
+    for key in event.transitions[0].after if event.transitions else ():
+        values = [transition.after[key] for transition in event.transitions if key in transition.after]
+        kept = stored[0].get(("next", *as_path(key))) if stored else None
+        if not any(value.dtype == np.float64 for value in values) or (kept is not None and kept.dtype == np.float64):
+            continue
+        chain = [] if branch is None else branch.chain
+        first = next((t for t in chain if event.writes.touches(t, key) and not _only_moves(t)), None)
+        if (first is None or isinstance(first, CASTS)) and len({value.shape for value in values}) == 1:
+            _check_series(report, key, np.stack(values).astype(np.float64), event.location)
+
+
+def _only_moves(transform: Transform) -> bool:
+    return isinstance(transform, CASTS) and not isinstance(transform, (DTypeCastTransform, DoubleToFloat))
+
+
+def _check_series(report: ReportBuilder, key: Key, series: Array, location: str | None) -> None:
     """Report overflow, and elements most of whose changes vanish. ``series`` has one row a step."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = series.astype(np.float32)
@@ -21,7 +46,7 @@ def check_precision(journal: Journal, key: Key, series: Array, location: str | N
         if overflows.any():
             step = int(np.argwhere(overflows)[0][0])
             found = f"{locate(np.asarray(series[step]), overflows[step])}, which float32 turns into inf"
-            journal.add("overflow", key, found, f"at most {FLOAT32_MAX:.2g}", _fix(key, "Rescale"), location=location)
+            report.add("overflow", key, found, f"at most {FLOAT32_MAX:.2g}", _fix(key, "Rescale"), location=location)
         wide, narrow = series.reshape(len(series), -1), narrow.reshape(len(series), -1)
         change = np.abs(np.diff(wide, axis=0))
         moved = (change > _NOISE * np.abs(wide[1:])) & np.isfinite(narrow[1:])
@@ -36,7 +61,7 @@ def check_precision(journal: Journal, key: Key, series: Array, location: str | N
         step = int(np.flatnonzero(lost[:, element])[0])
         index = tuple(int(i) for i in np.unravel_index(element, series.shape[1:]))
         place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
-        journal.add(
+        report.add(
             "precision-loss",
             key,
             f"{wide[step, element]} and {wide[step + 1, element]}{place} are one number in float32, "

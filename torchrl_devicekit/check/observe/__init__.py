@@ -1,0 +1,1 @@
+"""What can be seen of an env and of its runs. Nothing here judges."""

@@ -1,0 +1,45 @@
+"""Where the user defined a function or a method."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torchrl_devicekit.testing.locations import is_users
+
+_TRANSFORM_HOOKS = ("_apply_transform", "_call", "_step", "_inv_apply_transform", "_inv_call", "_reset", "forward")
+
+
+def definition(thing: Any, methods: Sequence[str] = _TRANSFORM_HOOKS) -> str | None:
+    """Where the user defined a function, or the first of an object's ``methods`` that is theirs."""
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    candidates: list[Any]
+    if inspect.isroutine(thing):
+        candidates = [thing]
+    else:
+        cls = thing if isinstance(thing, type) else type(thing)
+        candidates = [getattr(cls, name, None) for name in methods]
+        # TorchRL and Gymnasium both wrap a user's function in an object of their own.
+        attributes = {} if isinstance(thing, type) else getattr(thing, "__dict__", {})
+        candidates += [value for value in attributes.values() if inspect.isfunction(value)]
+    for candidate in candidates:
+        function = inspect.unwrap(candidate) if callable(candidate) else None
+        code = getattr(function, "__code__", None)
+        if code is not None and is_users(function.__module__, code.co_filename):
+            return f"{code.co_filename}:{code.co_firstlineno}"
+    return None
+
+
+def gym_definition(env: Any, method: str = "step") -> str | None:
+    """The user's ``method`` nearest the outside of a Gymnasium env and its wrappers."""
+    layer = env
+    while layer is not None:
+        if found := definition(
+            layer, ("observation", "reward", "action", method) if layer is not env.unwrapped else (method,)
+        ):
+            return found
+        layer = None if layer is env.unwrapped else getattr(layer, "env", None)
+    return None

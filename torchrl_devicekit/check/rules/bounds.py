@@ -1,0 +1,65 @@
+"""Whether values lie within a space or a spec. Each function gives what was found and what was expected, if not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
+
+from torchrl_devicekit.dtypes import Array, locate
+from torchrl_devicekit.specs.spaces import Space
+
+FIND_THE_NAN = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."
+
+
+def is_finite(array: Array) -> bool:
+    """Whether there is no NaN or inf."""
+    return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())
+
+
+def has_shape(value: torch.Tensor, spec: TensorSpec) -> bool:
+    """Whether the shapes agree, where the spec's is fixed."""
+    sizes = zip(value.shape, spec.shape, strict=False)
+    return value.ndim == len(spec.shape) and all(declared in (size, -1) for size, declared in sizes)
+
+
+def outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, array: Array) -> tuple[str, str] | None:
+    """For a spec whose ``bounds`` are on the host already."""
+    if bounds is None or array.shape != spec.shape:
+        return None
+    problem = _beyond(array, *bounds)
+    if problem is None and not isinstance(spec, Bounded) and array.dtype.kind == "f":
+        fractions = array != np.rint(array)
+        problem = (locate(array, fractions), "whole numbers") if fractions.any() else None
+    if problem is None and isinstance(spec, OneHot) and not isinstance(spec, MultiOneHot) and not array.any(-1).all():
+        return "a vector of zeros", "a one-hot vector"
+    return problem
+
+
+def outside_space(space: Space, value: Array) -> tuple[str, str] | None:
+    """For a ``value`` of the space's shape."""
+    low: Any
+    high: Any
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        low, high = space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+    else:
+        low, high = 0, 1
+    return _beyond(value, np.asarray(low), np.asarray(high))
+
+
+def _beyond(value: Array, low: Array, high: Array) -> tuple[str, str] | None:
+    """A value that passes a bound only by rounding to float32 is within it."""
+    wrong = (value < low) | (value > high)
+    if wrong.any() and value.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            near, near_low, near_high = (array.astype(np.float32) for array in (value, low, high))
+        wrong &= (near < near_low) | (near > near_high)
+    if not wrong.any():
+        return None
+    first, last = (np.broadcast_to(bound, wrong.shape)[wrong].flat[0] for bound in (low, high))
+    return locate(np.broadcast_to(value, wrong.shape), wrong), f"{first} to {last}"

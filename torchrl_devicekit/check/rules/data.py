@@ -1,0 +1,128 @@
+"""Rules that hold a TorchRL env's data against its specs, at every step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torchrl.data import TensorSpec
+from torchrl.envs import VecNormV2
+
+from torchrl_devicekit.check.observe.events import BatchCollected, Output
+from torchrl_devicekit.check.observe.run import Run
+from torchrl_devicekit.check.observe.structure import CASTS
+from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, has_shape, is_finite, outside_spec
+from torchrl_devicekit.check.rules.specs import report_dtype
+from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.dtypes import Array, Key, locate, to_array
+
+Test = Callable[[torch.Tensor], bool]
+_REDECLARE = "Make the spec and the data agree. A transform that changes a key must also transform its spec."
+
+
+@rule(Output)
+def check_output(report: ReportBuilder, event: Output) -> None:
+    """Check the keys, and the form and values of each, after a reset or a step."""
+    run, hook = event.run, event.hook
+    entries, specs = _Entries(report, run, hook), run.outputs if hook == "_step" else run.observations
+    for key in specs.keys() - event.values.keys():
+        expected = f"every key of the specs after {hook[1:]}"
+        entries.add("key-mismatch", key, lambda _: False, "no such key in the data", expected, _REDECLARE)
+    for key, value in event.values.items():
+        if key in specs:
+            entries.check_form(key, value, specs[key])
+            entries.check_values(key, event.copies[key], specs[key])
+        elif hook == "_step" and key not in run.known:
+            entries.check_undeclared(key, value)
+
+
+@rule(BatchCollected)
+def check_batch(report: ReportBuilder, event: BatchCollected) -> None:
+    """Check the results in a collector's batch, one step at a time."""
+    entries, dim = _Entries(report, event.run, "_step"), len(event.run.env.batch_size)
+    for key, spec in event.run.outputs.items():
+        if key in event.values:
+            entries.check_form(key, event.values[key].select(dim, -1), spec)
+            for array in np.moveaxis(event.copies[key], dim, 0):
+                entries.check_values(key, np.asarray(array), spec)
+
+
+class _Entries:
+    """Checks single entries, and blames the transform whose ``hook`` made one bad."""
+
+    def __init__(self, report: ReportBuilder, run: Run, hook: str) -> None:
+        self.report, self.run, self.hook = report, run, hook
+
+    def check_form(self, key: Key, value: torch.Tensor, spec: TensorSpec) -> None:
+        if value.dtype != spec.dtype:
+            found, expected = str(value.dtype), f"{spec.dtype}, as its spec declares"
+            self.add("dtype-mismatch", key, lambda t: t.dtype == value.dtype, found, expected, _REDECLARE)
+            self._check_dtype(key, value)
+        if not has_shape(value, spec):
+            found, expected = f"shape {tuple(value.shape)}", f"shape {tuple(spec.shape)}, as its spec declares"
+            self.add("shape-mismatch", key, lambda t: t.shape == value.shape, found, expected, _REDECLARE)
+        if spec.device is not None and value.device.type != spec.device.type:
+            found, expected = f"data on {value.device}", f"{spec.device}, as its spec declares"
+            fix = "Create it with device=self.device, or on the device of the tensor that it comes from."
+            self.add("wrong-device", key, lambda t: t.device == value.device, found, expected, fix)
+
+    def check_values(self, key: Key, array: Array, spec: TensorSpec) -> None:
+        if not is_finite(array):
+            culprit = self.run.writes.blame(self.hook, key, lambda t: not is_finite(to_array(t)))
+            found = locate(array, ~np.isfinite(array))
+            if isinstance(culprit, CASTS):
+                fix = "Rescale it before the cast, as make_env(normalize_obs=True) does."
+                self.report.add("overflow", key, f"{found} after the cast", "a value that fits its dtype", fix)
+            elif not self.report.has(["non-finite"], key):
+                self.report.add(
+                    "non-finite",
+                    key,
+                    found,
+                    "finite numbers",
+                    FIND_THE_NAN,
+                    transform=culprit,
+                    location=self.run.location(self.hook, culprit),
+                )
+            elif isinstance(culprit, VecNormV2):
+                fix = "Use NormalizeObservation, whose statistics survive a NaN."
+                found = "one NaN has entered its statistics, so every later value is NaN"
+                self.report.add("bad-normaliser", key, found, "finite statistics", fix, transform=culprit)
+        elif (problem := outside_spec(spec, self.run.bounds[key], array)) and not self.report.has(
+            ["out-of-bounds"], key
+        ):
+            fix = "Widen the spec, or clip the value. A transform that rescales a key must also transform its spec."
+
+            def is_bad(tensor: torch.Tensor) -> bool:
+                return outside_spec(spec, self.run.bounds[key], to_array(tensor)) is not None
+
+            self.add("out-of-bounds", key, is_bad, *problem, fix)
+
+    def check_undeclared(self, key: Key, value: torch.Tensor) -> None:
+        self._check_dtype(key, value)
+        if not (key if isinstance(key, str) else key[-1]).startswith("_"):
+            culprit = self.run.writes.blame(self.hook, key, lambda _: True)
+            self.report.add(
+                "key-mismatch",
+                key,
+                "a key that no spec declares",
+                "a spec for it: batched envs and collectors drop or miss undeclared keys",
+                "Add it to the observation spec.",
+                severity="warning",
+                transform=culprit,
+                location=self.run.location(self.hook, culprit),
+            )
+
+    def _check_dtype(self, key: Key, value: torch.Tensor) -> None:
+        culprit = self.run.writes.blame(self.hook, key, lambda t: t.dtype == value.dtype)
+        report_dtype(
+            self.report, self.run.device, key, value.dtype, "data", culprit, self.run.location(self.hook, culprit)
+        )
+
+    def add(self, code: str, key: Key, is_bad: Test, found: str, expected: str, fix: str) -> None:
+        culprit = self.run.writes.blame(self.hook, key, is_bad)
+        if culprit is not None or not self.report.has([code], key):
+            self.report.add(
+                code, key, found, expected, fix, transform=culprit, location=self.run.location(self.hook, culprit)
+            )

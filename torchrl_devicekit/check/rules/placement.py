@@ -1,0 +1,106 @@
+"""Rules for where the tensors of transforms and policies are, and whether a checkpoint has them."""
+
+from __future__ import annotations
+
+import torch
+from torchrl.envs import Transform, TransformedEnv
+
+from torchrl_devicekit.check.observe.events import EnvBuilt, EnvRan, FellBack, PolicyBuilt
+from torchrl_devicekit.check.observe.structure import peel, sides, state_of
+from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.rules.specs import DOUBLES
+from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.devices import is_host, supported_dtypes
+from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.transforms.chain import is_crossing
+
+
+@rule(EnvBuilt, EnvRan)
+def check_state(report: ReportBuilder, event: EnvBuilt | EnvRan) -> None:
+    """Report what transforms hold in float64 or on the other side of a cast, whether or not it has been used yet."""
+    env, device = event.env, event.device
+    crosses = isinstance(env, DeviceEnv) or any(map(is_crossing, peel(env)[1]))
+    for transform, side in sides(env):
+        for name, tensor, registered in state_of(transform):
+            # Without a cast, every transform goes to the device along with the env.
+            if tensor.dtype in DOUBLES and (side.type != "cpu" or not crosses):
+                if tensor.dtype not in supported_dtypes(device) and (registered or tensor.ndim):
+                    report.add(
+                        "float64",
+                        name,
+                        f"state in {tensor.dtype}",
+                        f"torch.float32: {device.type} has no float64",
+                        "Keep the state in float32, or run the transform on the host: make_env(transforms=[...]).",
+                        severity="error" if registered else "warning",
+                        transform=transform,
+                    )
+            elif tensor.device.type != side.type and tensor.ndim and (registered or tensor.is_floating_point()):
+                report.add(
+                    "wrong-device",
+                    name,
+                    f"state on {tensor.device}",
+                    f"{side}, where its data is",
+                    misplaced_state_fix(registered),
+                    severity="warning",
+                    transform=transform,
+                )
+
+
+def misplaced_state_fix(registered: bool) -> str:
+    """How to get a transform's tensor to its data."""
+    if registered:
+        return (
+            "A stock TransformedEnv places a transform without regard to which side of the cast it is on. "
+            "Use make_env: its transforms= run on the host, and append_transform adds on the device."
+        )
+    return "Register it with register_buffer, so that it moves with its module, or create it on the data's device."
+
+
+@rule(EnvRan)
+def check_saved_state(report: ReportBuilder, event: EnvRan) -> None:
+    """Report transforms whose state a checkpoint would lack, as happens to those of a nested ``TransformedEnv``."""
+    env = event.env
+    inner = peel(env.base_env)[1] if isinstance(env, TransformedEnv) and not isinstance(env, DeviceEnv) else []
+    holders = [(transform, name, tensor) for transform in inner for name, tensor, kept in state_of(transform) if kept]
+    if not holders:
+        return
+    saved = [value for value in env.state_dict().values() if isinstance(value, torch.Tensor)]
+    lost: dict[Transform, list[str]] = {}
+    for transform, name, tensor in holders:
+        if not any(value.shape == tensor.shape and torch.equal(value.cpu(), tensor.cpu()) for value in saved):
+            lost.setdefault(transform, []).append(name)
+    for transform, names in lost.items():
+        found, expected = f"env.state_dict() leaves out {', '.join(names)}", "all state in a checkpoint"
+        fix = "Keep one flat TransformedEnv: use append_transform instead of wrapping it again."
+        report.add("state-lost", None, found, expected, fix, severity="warning", transform=transform)
+
+
+@rule(PolicyBuilt)
+def check_policy(report: ReportBuilder, event: PolicyBuilt) -> None:
+    """Report a policy's parameters and buffers that are not on the device."""
+    state = [(name, tensor) for name, tensor, registered in state_of(event.module) if registered]
+    away = [(name, tensor) for name, tensor in state if tensor.device.type != event.device.type]
+    # A policy that is on the host together with its env is in the right place: a Collector moves both.
+    if not away or (is_host(event.env.device) and len(away) == len(state) and away[0][1].is_cpu):
+        return
+    fix = "Move it with policy.to(env.device)."
+    if not event.placeable:
+        fix += " A moved copy was checked; to check your own placement, pass a function that builds the policy."
+    report.add(
+        "policy-device",
+        away[0][0],
+        f"{len(away)} of the policy's {len(state)} parameters and buffers are on {away[0][1].device}",
+        f"{event.device}, where the env's data is",
+        fix,
+        severity="error" if event.placeable else "warning",
+        of_policy=True,
+    )
+
+
+@rule(FellBack)
+def report_fallback(report: ReportBuilder, event: FellBack) -> None:
+    """Warn of an operator that runs on the CPU."""
+    found = f"MPS lacks the operator '{event.operator}', and falls back to the CPU with two copies and a wait"
+    fix = "Use another operator, or keep this work on the host: make_env(transforms=[...])."
+    expected = "operators that MPS has"
+    report.add("missing-operator", None, found, expected, fix, severity="warning", location=event.location)

@@ -1,0 +1,97 @@
+"""Rules for what a Gymnasium env declares, emits and receives."""
+
+from __future__ import annotations
+
+import numpy as np
+from gymnasium import spaces
+
+from torchrl_devicekit.check.observe.events import SimulatorMisfit, SimulatorReceived, SimulatorReturned, SpacesDeclared
+from torchrl_devicekit.check.observe.gym_values import leaf_spaces
+from torchrl_devicekit.check.report import ReportBuilder, Severity
+from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, is_finite, outside_space
+from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.dtypes import REDECLARE, Array, Key, locate
+from torchrl_devicekit.errors import SPACE_FIX
+from torchrl_devicekit.specs.spaces import Space
+
+
+@rule(SpacesDeclared)
+def check_declared(report: ReportBuilder, event: SpacesDeclared) -> None:
+    """Warn of dtypes that only ``make_env`` makes fit for a float policy."""
+    for name, space in (("action", event.actions), ("observation", event.observations)):
+        for key, leaf in leaf_spaces(space, name).items():
+            dtype = np.dtype(leaf.dtype)
+            if isinstance(leaf, spaces.Box) and (dtype == np.float16 or (name == "action" and dtype.kind in "iu")):
+                report.add(
+                    "policy-dtype",
+                    key,
+                    f"a Box of {dtype}" + (": a plain cast turns 0.9 into 0" if dtype.kind in "iu" else ""),
+                    "float32, which is what a policy computes in",
+                    "Declare float32 and convert in the env, or use make_env, which converts safely.",
+                    severity="warning",
+                    location=event.location,
+                )
+
+
+@rule(SimulatorReceived)
+def check_received(report: ReportBuilder, event: SimulatorReceived) -> None:
+    """Report an action that reaches the simulator outside its space."""
+    for key, value in event.values.items():
+        space = event.spaces[key]
+        if value.shape == space.shape and (problem := outside_space(space, value)):
+            fix = "The wrapper or a transform misreads the action space. Build the env with make_env."
+            report.add("illegal-action", key, f"the simulator received {problem[0]}", problem[1], fix)
+
+
+@rule(SimulatorMisfit)
+def report_misfit(report: ReportBuilder, event: SimulatorMisfit) -> None:
+    """Report a value that lacks the structure of its space."""
+    misfit = event.misfit
+    report.add(misfit.code, misfit.key, misfit.found, misfit.expected, SPACE_FIX, location=event.location)
+
+
+@rule(SimulatorReturned)
+def check_returned(report: ReportBuilder, event: SimulatorReturned) -> None:
+    """Compare each leaf with its space, if it has one."""
+    for key, value in event.values.items():
+        if key in event.spaces:
+            _check_observation(report, key, event.spaces[key], value, key in event.typed, event.location)
+        else:
+            _check_finite(report, key, value, event.location)
+
+
+def _check_observation(
+    report: ReportBuilder, key: Key, space: Space, value: Array, typed: bool, location: str | None
+) -> None:
+    shape, dtype = space.shape or (), np.dtype(space.dtype)
+    severity: Severity
+    if value.shape != shape:
+        harmless = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
+        severity = "warning" if harmless else "error"
+        found, expected = f"shape {value.shape}", f"shape {shape}, as its space declares"
+        report.add("shape-mismatch", key, found, expected, SPACE_FIX, severity=severity, location=location)
+        if not harmless:
+            return
+        value = value.reshape(shape)
+    finite = _check_finite(report, key, value, location)
+    fractional = dtype.kind != "f" and value.dtype.kind == "f" and finite and bool((value != np.rint(value)).any())
+    if fractional or (isinstance(space, spaces.Box) and value.dtype != dtype and typed):
+        report.add(
+            "dtype-mismatch",
+            key,
+            f"{value.dtype}" + (f" such as {locate(value, value != np.rint(value))}" if fractional else ""),
+            f"{dtype}, as its space declares",
+            REDECLARE,
+            severity="error" if fractional else "warning",
+            location=location,
+        )
+    if finite and (problem := outside_space(space, value)):
+        report.add("out-of-bounds", key, *problem, "Widen the space, or clip the value in the env.", location=location)
+
+
+def _check_finite(report: ReportBuilder, key: Key, value: Array, location: str | None) -> bool:
+    """Report NaN and inf, and return whether there is none."""
+    if is_finite(value):
+        return True
+    report.add("non-finite", key, locate(value, ~np.isfinite(value)), "finite numbers", FIND_THE_NAN, location=location)
+    return False

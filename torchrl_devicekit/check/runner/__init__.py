@@ -1,0 +1,1 @@
+"""Building the env and its policy, and running them."""
