@@ -5,6 +5,7 @@ import sys
 from importlib import metadata
 
 import pytest
+from torchrl.data import PrioritizedReplayBuffer
 
 from torchrl_devicekit import __version__
 
@@ -30,6 +31,17 @@ def test_info_on_a_mac_says_what_mps_lacks(simulation, devicekit, monkeypatch):
     assert shown["device"].startswith("mps") and "first available" in shown["device"]
     assert "float64" in shown["lacks"].split()
     assert "float64" not in shown["dtypes"].split()
+
+
+def test_info_says_whether_prioritised_replay_works_and_what_to_install(devicekit):
+    (line,) = [line for line in devicekit("info")[1].splitlines() if line.startswith("prioritised replay")]
+    try:
+        PrioritizedReplayBuffer(alpha=0.7, beta=0.5).add(1)
+    except RuntimeError:
+        assert "C++ extension" in line and f"beside torch {metadata.version('torch')}" in line
+        assert "pip install 'torch==2.1" in line or "from its source" in line
+    else:
+        assert line.endswith(" works")
 
 
 def test_info_with_a_bad_variable_still_gives_versions(devicekit, monkeypatch):

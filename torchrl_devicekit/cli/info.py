@@ -10,7 +10,10 @@ from importlib import metadata
 import torch
 
 from torchrl_devicekit import __version__
-from torchrl_devicekit.devices import DEVICE_VARIABLE, available_devices, detect_device, supported_dtypes
+from torchrl_devicekit.devices import DEVICE_VARIABLE, available_devices, detect_device, mps_failure, supported_dtypes
+
+# The releases of torch that each release of TorchRL has its C++ extension built for. Its wheels do not say.
+_BUILT_FOR = {"0.13": "2.12", "0.14": "2.14", "0.15": "2.14"}
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -22,6 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
         except metadata.PackageNotFoundError:
             rows[package] = "not installed"
     _show(rows)  # First, as they are wanted most when the rest fails.
+    _show({"prioritised replay": _prioritised_replay(rows["torchrl"], rows["torch"])})
     device, present = detect_device(), available_devices()
     built = {
         "cuda": torch.backends.cuda.is_built(),
@@ -31,6 +35,8 @@ def main(arguments: argparse.Namespace) -> int:
     rows = {"device": f"{device}, {_reason(device)}"}
     for kind, in_build in built.items():
         why = "torch finds no such device" if in_build else "this torch is built without it"
+        if kind == "mps" and kind not in present and torch.backends.mps.is_available():
+            why = f"torch reports it, but cannot allocate on it ({mps_failure()})"
         rows[kind] = "available" if kind in present else f"absent: {why}" + "; can be simulated" * (kind != "xpu")
     held = supported_dtypes(device)
     rows["dtypes"] = _names(held)
@@ -39,6 +45,22 @@ def main(arguments: argparse.Namespace) -> int:
     print()
     _show(rows)
     return 0
+
+
+def _prioritised_replay(torchrl: str, torch_release: str) -> str:
+    try:
+        from torchrl.data import PrioritizedSampler
+
+        PrioritizedSampler(1, alpha=1, beta=1)
+    except ImportError as error:
+        return f"fails: TorchRL cannot be imported ({error})"
+    except RuntimeError:
+        wanted = _BUILT_FOR.get(".".join(torchrl.split(".")[:2]))
+        fix = "Build TorchRL from its source, beside this torch"
+        if wanted and not torch_release.startswith(f"{wanted}."):
+            fix = f"Install the torch that it is built for: pip install 'torch=={wanted}.*'"
+        return f"fails: the C++ extension of TorchRL {torchrl} does not load beside torch {torch_release}. {fix}"
+    return "works"
 
 
 def _reason(device: torch.device) -> str:
@@ -53,4 +75,4 @@ def _names(dtypes: frozenset[torch.dtype]) -> str:
 
 def _show(rows: dict[str, str]) -> None:
     for name, value in rows.items():
-        print(f"{name:<19}{value}")
+        print(f"{name:<20}{value}")
