@@ -1,0 +1,49 @@
+"""A pytest plugin that finds tests which would fail where MPS is real: ``scripts/test -p tests.as_on_a_mac``.
+
+The process gets an MPS device that works, counts as present, and so cannot be simulated. A simulation that ``active()``
+does not show stands behind it, and steps aside while a test simulates CUDA. It is no test of hardware.
+"""
+
+import contextlib
+import subprocess
+
+import pytest
+
+from torchrl_devicekit.testing import lifecycle, state
+
+_simulating, _start = lifecycle.simulating, subprocess.Popen.__init__
+_hardware = contextlib.ExitStack()
+
+
+def _switch_on():
+    lifecycle._PROBES["mps"] = lambda: False
+    _hardware.enter_context(_simulating("mps", profile=False, log=None))
+    lifecycle._PROBES["mps"] = lambda: True
+
+
+def _active():
+    return state.current if state.current is not None and state.current.kind == "cuda" else None
+
+
+@contextlib.contextmanager
+def _simulating_beside_it(kind, **options):
+    with contextlib.ExitStack() as stack:
+        if _active() is None:
+            _hardware.close()
+            stack.callback(_switch_on)
+        yield stack.enter_context(_simulating(kind, **options))
+
+
+def _start_a_command(self, args, *others, **options):
+    if not isinstance(args, str) and "--simulate mps" in " ".join(map(str, args)):
+        pytest.fail("A Mac cannot simulate MPS, so this command would fail there.")
+    _start(self, args, *others, **options)
+
+
+def pytest_configure():
+    lifecycle.simulating, state.active, subprocess.Popen.__init__ = _simulating_beside_it, _active, _start_a_command
+    _switch_on()
+
+
+def pytest_unconfigure():
+    _hardware.close()
