@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -127,3 +128,10 @@ def test_faults_in_threads_workers_and_exit_handlers_are_listed_and_open_files_a
         done.stderr
     )
     assert (tmp_path / "log.txt").read_text() == "kept"
+
+
+def test_the_listing_in_the_docs_is_real(devicekit, write):
+    docs = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
+    source, shown = re.search(r"`train.py`:\s+```python\n(.*?)```\s+```console\n.*?\n(.*?)```", docs, re.S).groups()
+    write("train.py", source)
+    assert devicekit(*COMMAND) == (1, "", shown)
