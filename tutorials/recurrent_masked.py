@@ -2,6 +2,9 @@
 
 torch's default device belongs to one thread, so memories and masks that rely on it end up on the wrong device in
 another. Here both come from the env's specs, and are on its device in any thread.
+
+Two threads that use MPS at once can crash the process. The collector holds its ``device_lock`` while it uses the
+device, and so does the learner for as long as a batch is coming. The thread's steps on the host need no lock.
 """
 
 from __future__ import annotations
@@ -84,18 +87,17 @@ def build(options: Options) -> tuple[EnvBase, TensorDictSequential]:
     return env, network.to(env.device)
 
 
-def update(network: nn.Module, optimizer: Any, batch: TensorDictBase, options: Options) -> None:
-    """PPO's clipped objective, which allows for the batch having been collected one update ago."""
+def update(network: nn.Module, optimizer: Any, batch: TensorDictBase) -> None:
+    """One step of PPO's clipped objective, which allows for the batch having been collected one update ago."""
     reward = batch["next", "reward"].squeeze(-1)
     advantage = reward - reward.mean()
-    for _ in range(options.epochs):
-        with set_recurrent_mode(True):
-            logits = network(batch.clone(recurse=False))["logits"]
-        log_prob = MaskedCategorical(logits, mask=batch["action_mask"]).log_prob(batch["action"])
-        ratio = (log_prob - batch["log_prob"]).exp()
-        (-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    with set_recurrent_mode(True):
+        logits = network(batch.clone(recurse=False))["logits"]
+    log_prob = MaskedCategorical(logits, mask=batch["action_mask"]).log_prob(batch["action"])
+    ratio = (log_prob - batch["log_prob"]).exp()
+    (-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -125,7 +127,9 @@ def main(argv: list[str] | None = None) -> None:
                 break
             acting.load_state_dict(network.state_dict())
             coming = thread.submit(batches.__next__)
-            update(network, optimizer, batch, options)
+            for _ in range(options.epochs):
+                with collector.device_lock:
+                    update(network, optimizer, batch)
     collector.shutdown()
     print(f"last return, of at most {EPISODE_STEPS}: {mean_return:.2f}")
 
