@@ -33,7 +33,9 @@ def listed(table):
 
 def expects_a_failure(mark):
     """Whether an OpInfo's own mark says that it fails the comparison of MPS with the CPU."""
-    return getattr(mark, "cls_name", None) == "TestConsistency" and unittest.expectedFailure in mark.decorators
+    if getattr(mark, "cls_name", None) != "TestConsistency" or unittest.expectedFailure not in mark.decorators:
+        return False
+    return mark.active_if is True and mark.test_name is None and torch.float32 in (mark.dtypes or [torch.float32])
 
 
 def run(op, sample, device):
@@ -73,7 +75,8 @@ def main():
             found[kind] = {name: raised for name, op in ops.items() if (raised := alarms(op, kind))}
     forward = listed("UNIMPLEMENTED_XFAILLIST") & set(ops)
     forward |= {name for name, op in ops.items() if any(map(expects_a_failure, op.decorators))}
-    expected = {"forward": forward, "backward": forward | listed("XFAILLIST_GRAD")}
+    expected = {"forward": forward | listed("ON_MPS_XFAILLIST")}
+    expected["backward"] = expected["forward"] | listed("XFAILLIST_GRAD")
     false = {name: raised for name, raised in found["mps"].items() if any(name not in expected[s] for s in raised)}
     print(f"{len(ops)} OpInfos of torch {torch.__version__}")
     print(f"right alarms: {len(found['mps']) - len(false)}\nfalse alarms: {false}\nalarms on CUDA: {found['cuda']}")
