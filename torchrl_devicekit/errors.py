@@ -15,6 +15,7 @@ Code = Literal[
     "bad-space",  # A space or spec cannot be carried.
     "bad-value",  # A value lacks the dtype, shape, parts or range that was declared for it.
     "gym-api",  # An env's reset or step does not return what Gymnasium's do.
+    "not-an-env",  # What was passed is no env of a library that the package knows.
     "not-simulated",  # The simulated device cannot imitate this.
     "overflow",  # A value is too large for the dtype that it must take.
     "refused",  # A call or an env cannot be served, for a reason that has no code of its own.

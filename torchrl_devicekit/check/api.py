@@ -16,7 +16,7 @@ from torchrl_devicekit.devices import DeviceLike
 def check_env(env: Any, *, device: DeviceLike = "mps", policy: Any = None, steps: int = 200) -> Report:
     """Run an env on ``device``, simulated if the machine lacks it, and report every fault that shows.
 
-    ``env`` is an id, a Gymnasium env, or a callable that returns a Gymnasium or TorchRL env; it is called once the
+    ``env`` is what ``make_env`` takes: an id, an env, or a callable that returns one, which is called once the
     device exists, and given it if it requires ``device``. ``policy`` is a module, which is copied, a function of a
     tensordict or observation, or a callable that builds either. A crash is a finding; only a bad call raises.
 

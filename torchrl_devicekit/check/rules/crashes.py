@@ -168,6 +168,8 @@ def _refusal(report: ReportBuilder, crash: Crash) -> None:
     key = crash.refusal.key if crash.refusal is not None else None
     if report.just_found("key-mismatch") or (key is not None and report.has([*_VALUE_CODES, "non-finite"], key)):
         return
+    if isinstance(crash.transform, CASTS):
+        crash.transform = None  # A cast only finds what is wrong with its input.
     expected, fix = _REFUSALS.get(str(crash.code), _REFUSALS["refused"])
     _add(report, crash, "overflow" if crash.code == "overflow" else "refused", key, expected, fix, message(crash.error))
 

@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase, ParallelEnv
 from torchrl_devicekit.check import rules
 from torchrl_devicekit.check.observe import events
 from torchrl_devicekit.check.observe.crash import Crash
-from torchrl_devicekit.check.observe.definitions import gym_definition
+from torchrl_devicekit.check.observe.definitions import definition, gym_definition
 from torchrl_devicekit.check.observe.structure import peel
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.isolation import Target
@@ -23,7 +23,6 @@ from torchrl_devicekit.check.runner.loops import Loops, plain_loop
 from torchrl_devicekit.check.runner.policy import PolicyCaller, prepare
 from torchrl_devicekit.check.runner.subject import GYM, Subject
 from torchrl_devicekit.devices import is_host
-from torchrl_devicekit.factory import make_env
 from torchrl_devicekit.gym import GymnasiumEnv
 
 
@@ -50,8 +49,14 @@ class Stages:
             self._look_underneath(crashes[0].gym_env)
         elif isinstance(built, GYM):
             self._check_gymnasium(built)
+        elif isinstance(built, EnvBase) and type(built) is not GymnasiumEnv:
+            self._check_torchrl(built, bare=False)
         else:
-            self._check_torchrl(make_env(built, device=self.device) if type(built) is GymnasiumEnv else built, False)
+            self.report.home = self.report.home or definition(getattr(built, "unwrapped", built), ("step",))
+            with self._stage("in its spaces") as crashes:
+                carried = self.subject.carry(built, self.device)
+            if not crashes:
+                self._check_torchrl(carried, bare=not isinstance(built, EnvBase))
 
     @contextlib.contextmanager
     def _stage(self, when: str) -> Iterator[list[Crash]]:
@@ -67,7 +72,7 @@ class Stages:
     def _check_gymnasium(self, env: Any) -> None:
         self.report.home = self.report.home or gym_definition(env, "__init__")
         with self._stage("in its spaces") as crashes:
-            carried = make_env(env, device=self.device)
+            carried = self.subject.carry(env, self.device)
         with self._stage("in its spaces"):
             prefix = "single_" if isinstance(env, VectorEnv) else ""
             observations, actions = (getattr(env, f"{prefix}{name}_space", None) for name in ("observation", "action"))

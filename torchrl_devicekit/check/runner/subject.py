@@ -16,7 +16,8 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.check.observe.definitions import definition
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.gym.open import not_an_env, open_source
+from torchrl_devicekit.factory import make_env
+from torchrl_devicekit.gym.open import open_source
 
 GYM = (gymnasium.Env, VectorEnv)
 
@@ -48,13 +49,11 @@ class Subject:
             self.location = definition(env, ("__init__", "__call__"))
             self._takes_device = _takes_device(env, self.name)
         else:
-            raise not_an_env(env)
+            self.name = type(getattr(env, "unwrapped", env)).__name__
 
     def build(self, device: torch.device) -> Any:
-        """A Gymnasium or TorchRL env. One of TorchRL's that is built already is copied, since a check moves it."""
+        """An env of any library. One of TorchRL's that is built already is copied, since a check moves it."""
         env = self.given
-        if isinstance(env, GYM):
-            return env
         if isinstance(env, (str, EnvSpec)):
             try:
                 env = open_source(env, None, False, 1, [], {}).envs[0]  # type: ignore[attr-defined]
@@ -62,14 +61,27 @@ class Subject:
                 raise BadCall(error) from None
         elif isinstance(env, EnvBase):
             env = _copied(env)
+        elif isinstance(env, GYM) or not callable(env):
+            return env
         else:
             env = env(device=device) if self._takes_device else env()
-            if not isinstance(env, (*GYM, EnvBase)):
-                raise BadCall(
-                    DeviceKitError(f"{self.name} returned {env!r:.60}, expected a Gymnasium Env or a TorchRL env.")
-                )
+            if isinstance(env, str) or (callable(env) and not isinstance(env, (*GYM, EnvBase))):
+                raise self._returned(env)
         self._built.append(env)
         return env
+
+    def carry(self, env: Any, device: torch.device) -> EnvBase:
+        """``make_env`` over what was built. Only that knows which libraries' envs it takes."""
+        try:
+            return make_env(env, device=device)
+        except DeviceKitError as error:
+            if error.code != "not-an-env":
+                raise
+            raise (BadCall(error) if env is self.given else self._returned(env)) from None
+
+    def _returned(self, found: object) -> BadCall:
+        message = f"{self.name} returned {found!r:.60}, expected an env that make_env takes."
+        return BadCall(DeviceKitError(message, code="not-an-env"))
 
     def close(self) -> None:
         """Close the envs that were built here. One that has crashed may fail to close, which is no news."""
