@@ -16,7 +16,7 @@ from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, has_shape, is_finite, outside_spec
 from torchrl_devicekit.check.rules.specs import report_dtype
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import Array, Key, locate, to_array
+from torchrl_devicekit.dtypes import Array, Arrays, Key, locate, to_array
 
 Test = Callable[[torch.Tensor], bool]
 _REDECLARE = "Make the spec and the data agree. A transform that changes a key must also transform its spec."
@@ -33,7 +33,7 @@ def check_output(report: ReportBuilder, event: Output) -> None:
     for key, value in event.values.items():
         if key in specs:
             entries.check_form(key, value, specs[key])
-            entries.check_values(key, event.copies[key], specs[key])
+            entries.check_values(key, event.copies, specs[key])
         elif hook == "_step" and key not in run.known:
             entries.check_undeclared(key, value)
 
@@ -42,11 +42,26 @@ def check_output(report: ReportBuilder, event: Output) -> None:
 def check_batch(report: ReportBuilder, event: BatchCollected) -> None:
     """Check the results in a collector's batch, one step at a time."""
     entries, dim = _Entries(report, event.run, "_step"), len(event.run.env.batch_size)
-    for key, spec in event.run.outputs.items():
-        if key in event.values:
-            entries.check_form(key, event.values[key].select(dim, -1), spec)
-            for array in np.moveaxis(event.copies[key], dim, 0):
-                entries.check_values(key, np.asarray(array), spec)
+    specs = {key: spec for key, spec in event.run.outputs.items() if key in event.values}
+    for key, spec in specs.items():
+        entries.check_form(key, event.values[key].select(dim, -1), spec)
+    for arrays in zip(*(np.moveaxis(event.copies[key], dim, 0) for key in specs), strict=True):
+        step = dict(zip(specs, map(np.asarray, arrays), strict=True))
+        for key, spec in specs.items():
+            entries.check_values(key, step, spec)
+
+
+def _without_padding(run: Run, key: Key, step: Arrays) -> Array:
+    """An entry, with a legal value in place of the zeros that stand for an agent whom its group's mask leaves out."""
+    array, bounds = step[key], run.bounds[key]
+    mask = step.get((key[0], "mask")) if isinstance(key, tuple) else None
+    if mask is None or bounds is None or array.shape != run.outputs[key].shape:
+        return array
+    if mask.dtype != bool or array.shape[: mask.ndim] != mask.shape:
+        return array
+    features = tuple(range(mask.ndim, array.ndim))
+    padding = np.expand_dims(~mask & ~array.any(features), features)
+    return np.where(padding, np.clip(array, *bounds), array)
 
 
 class _Entries:
@@ -68,7 +83,8 @@ class _Entries:
             fix = "Create it with device=self.device, or on the device of the tensor that it comes from."
             self.add("wrong-device", key, lambda t: t.device == value.device, found, expected, fix)
 
-    def check_values(self, key: Key, array: Array, spec: TensorSpec) -> None:
+    def check_values(self, key: Key, step: Arrays, spec: TensorSpec) -> None:
+        array = _without_padding(self.run, key, step)
         if not is_finite(array):
             culprit = self.run.writes.blame(self.hook, key, lambda t: not is_finite(to_array(t)))
             found = locate(array, ~np.isfinite(array))

@@ -151,7 +151,9 @@ class Loops:
             self.emit(ending)
 
     def _count(self, stored: Arrays) -> int:
-        flags = [stored.get(("next", *as_path(key))) for key in self.env.done_keys if as_path(key)[-1] == "done"]
+        keys = [key for key in self.env.done_keys if as_path(key)[-1] == "done"]
+        # Under a "done" of the whole env, an agent's own ends no episode.
+        flags = [stored.get(("next", *as_path(key))) for key in (["done"] if "done" in keys else keys)]
         ended = max((int(flag.sum()) for flag in flags if flag is not None), default=0)
         self.report.steps += 1
         self.report.episodes += ended
