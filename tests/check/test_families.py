@@ -23,7 +23,7 @@ def pair(value=lambda time: 2.0):
     """A PettingZoo parallel env of 6 steps, whose a_1 leaves after 2. Its space does not hold the padding's zeros."""
 
     class Pair(need("pettingzoo").ParallelEnv):
-        metadata, possible_agents = {"name": "pair"}, ["a_0", "a_1"]  # noqa: RUF012
+        metadata, possible_agents = {"name": "pair"}, ["a_0", "a_1"]
 
         def observation_space(self, agent):
             return box(np.float64, 1, 5, (1,))

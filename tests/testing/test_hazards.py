@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torchrl.envs import Compose, GymEnv, StepCounter, TransformedEnv
 
+import torchrl_devicekit as dk
 from torchrl_devicekit.errors import DeviceKitError
 
 only_mps = pytest.mark.parametrize("simulation", ["mps"], indirect=True)
@@ -103,3 +105,19 @@ def test_a_refusal_carries_its_code_and_the_users_line(simulation):
         torch.ones(1, device="mps").double()
     line = sys._getframe().f_lineno - 1
     assert (caught.value.code, caught.value.key, caught.value.fault.location) == ("float64", None, f"{__file__}:{line}")
+
+
+@only_mps
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dk.make_env("Pendulum-v1", device="mps", max_steps=3),
+        lambda: dk.make_env("Pendulum-v1", device="mps", num_envs=2).append_transform(StepCounter(3)),
+        lambda: TransformedEnv(GymEnv("Pendulum-v1", device="cpu"), Compose(StepCounter(3), dk.DeviceCast("mps"))),
+    ],
+)
+def test_a_step_counter_beside_our_cast_leaves_no_download_into_freed_memory(simulation, make):
+    simulation.release = (2, 12)
+    env = make()
+    assert not env.reset(seed=1)["step_count"].any()
+    assert env.rollout(5, break_when_any_done=False)["step_count"].reshape(-1, 5)[0].tolist() == [0, 1, 2, 0, 1]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torchrl.envs as stock
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import nn
 from torchrl.data import Composite, TensorSpec
@@ -146,16 +146,26 @@ class DeviceCast(stock.DeviceCastTransform):
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         sides = from_parent(self, self._find_sides)
         self._input = None
-        if tensordict is None or sides is None:
+        if sides is None:
             return tensordict
-        if not self.whole:
-            return self._inv_call(tensordict)
-        tensordict = self._inv_call(tensordict)
-        if any(key in tensordict.keys(True) for key in self.parent.reset_keys):
-            # StepCounter would make its zeros on the device and download them without waiting, to read garbage.
-            for key, spec in sides.counters.items():
-                if key not in tensordict.keys(True):
-                    tensordict.set(key, spec.zero())
+        if tensordict is not None:
+            tensordict = self._inv_call(tensordict)
+        return self._with_counts(tensordict, sides.counters) if self.whole and sides.counters else tensordict
+
+    def _with_counts(self, tensordict: TensorDictBase | None, counters: dict[Key, Any]) -> TensorDictBase | None:
+        """StepCounter would make its zeros on the device and download them without waiting.
+
+        A partial reset then reads garbage. A full one frees the copy's destination, which only MPS minds.
+        """
+        parent = self.parent
+        if tensordict is None or not any(key in tensordict.keys(True) for key in parent.reset_keys):
+            # A stateless env draws its own state only if it is given nothing.
+            if self.device.type != "mps" or parent.base_env.state_keys:
+                return tensordict
+            tensordict = TensorDict(batch_size=parent.batch_size) if tensordict is None else tensordict
+        for key, spec in counters.items():
+            if key not in tensordict.keys(True):
+                tensordict.set(key, spec.zero())
         return tensordict
 
     def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
