@@ -11,19 +11,18 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch.testing._internal import common_mps
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchrl_devicekit.testing import simulate
 from torchrl_devicekit.testing.faults import fault_of
 
 SAMPLES = 12
+TABLES = Path(torch.__file__).parent / "testing" / "_internal" / "common_mps.py"
 
 
 def listed(table):
     """The names in one of PyTorch's tables that fail in float32. They are local to a function, so read its source."""
-    for node in ast.walk(ast.parse(Path(common_mps.__file__).read_text(encoding="utf-8"))):
+    for node in ast.walk(ast.parse(TABLES.read_text(encoding="utf-8"))):
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
         if getattr(target, "id", None) == table:
             rows = zip(node.value.keys, map(ast.unparse, node.value.values), strict=True)
@@ -67,6 +66,8 @@ def alarms(op, device):
 
 
 def main():
+    from torch.testing._internal.common_methods_invocations import op_db  # Not when pytest looks for doctests.
+
     warnings.simplefilter("ignore")
     ops = {op.name + op.variant_test_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
     found = {}

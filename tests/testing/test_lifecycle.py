@@ -187,4 +187,4 @@ def test_tensordict_forgets_what_it_knew_of_mps():
     for kind in KINDS:
         with simulate(kind):
             assert tensordict._td._mps_available() == (kind == "mps")
-    assert tensordict._td._MPS_AVAILABLE is outside
+        assert tensordict._td._mps_available() is outside

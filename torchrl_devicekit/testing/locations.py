@@ -8,10 +8,10 @@ import traceback
 from types import FrameType
 
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", "torchrl_devicekit", "gymnasium", "numpy", "pyvers"})
-# The last three only pass calls on, between frames of the others.
+# The last four only pass calls on, between frames of the others.
 _TENSOR_LIBRARIES = (
     *("torch.", "tensordict.", "torchrl.", "torchrl_devicekit.testing."),
-    *("pyvers.", "copy.", "contextlib."),
+    *("pyvers.", "copy.", "contextlib.", "threading."),
 )
 
 # Not sys.base_prefix, which under Homebrew is a link to where the files are.
