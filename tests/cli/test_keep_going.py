@@ -69,7 +69,7 @@ def test_one_run_lists_every_fault_once_with_its_line_count_and_fix(devicekit, w
         ("torch.from_numpy(numpy.tanh(x.numpy()))", "numpy-on-device"),
         ("torch.from_numpy(numpy.asarray(x))", "numpy-on-device"),
         ("nn.AdaptiveAvgPool1d(2)(x[None])", "unsupported-operation"),
-        ("nn.functional.linear(x.long(), x.long()[None])", "unsupported-dtype"),
+        ("nn.functional.linear(x.long(), x.long()[None])", "operand-dtype"),
         ("host.cuda() + x if device == 'mps' else host + x", "absent-device"),
     ],
 )

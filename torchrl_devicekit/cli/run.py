@@ -6,6 +6,8 @@ import argparse
 import atexit
 import builtins
 import contextlib
+import gc
+import io
 import linecache
 import os
 import shutil
@@ -56,9 +58,18 @@ def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log
         if arguments.profile:
             stack.callback(_show_profile, sim)
         if arguments.owns_process:
+            stack.callback(_flush_open_files)
             # The script's threads and exit handlers run on after its last line, and they need the device too.
             atexit.register(stack.pop_all().close)
         return _execute(source, module)
+
+
+def _flush_open_files() -> None:
+    """The script's globals go to the garbage collector, which may close a file before it has flushed its buffer."""
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(ValueError, OSError):  # Closed already, or a pipe that nothing reads.
+                item.flush()
 
 
 @contextlib.contextmanager
