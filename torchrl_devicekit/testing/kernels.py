@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import hazards, memory, operators, rules, state, transfers
+from torchrl_devicekit.testing import composites, hazards, memory, operators, rules, state, transfers
 from torchrl_devicekit.testing.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
 Kernel = Callable[..., Any]
@@ -159,36 +159,6 @@ def _run_missing(op: Any, lacking: str, kernel: Kernel, /, *args: Any, **kwargs:
     return result
 
 
-def _run_checked(check: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    sim = state.current
-    return kernel(*(check(sim, args) if sim is not None and sim.kind == "mps" else args), **kwargs)
-
-
-def _take_apart(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Not `op.decompose`, which prefers the compiler's Python version."""
-    __tracebackhide__ = True
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def _run_recurrent(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    results = _take_apart(op, *args, **kwargs)
-    training = args[[argument.name for argument in op._schema.arguments].index("train")]
-    if state.current is not None and state.current.kind == "cuda" and not training and torch.backends.cudnn.enabled:
-        hazards.forbid_backward(state.current, results)
-    return results
-
-
-def _run_widening(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    token = rules.widening.set(True)
-    try:
-        return _take_apart(op, *args, **kwargs)
-    finally:
-        rules.widening.reset(token)
-
-
 def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """Torch's generic kernel reads the indices back to check them, except on the devices that it knows by name."""
     __tracebackhide__ = True
@@ -222,28 +192,17 @@ def _kernel_for(op: Any) -> Kernel | None:
     kernel = functools.partial(_run, op, rules.always_waits(op))
     if lacking := operators.missing().get(op.name().removeprefix("aten::")):
         return functools.partial(_run_missing, op, lacking, kernel)
-    return functools.partial(_run_checked, hazards.MPS_CHECKS[name], kernel) if name in hazards.MPS_CHECKS else kernel
+    return (
+        functools.partial(composites.run_checked, hazards.MPS_CHECKS[name], kernel)
+        if name in hazards.MPS_CHECKS
+        else kernel
+    )
 
 
 def _only_describes(op: Any) -> bool:
     """Whether `op` touches a tensor's metadata and not its values."""
     name = rules.family(op)
     return op.is_view or name in ("set", "is_set_to") or (torch.Tag.inplace_view in op.tags and name != "resize")
-
-
-def _composite_kernels() -> dict[Any, Kernel]:
-    """For the operators that torch takes apart for the simulated device, but treats otherwise on a real one."""
-    aten: Any = torch.ops.aten
-    linear = functools.partial(
-        _run_checked, hazards.MPS_CHECKS["linear"], functools.partial(_take_apart, aten.linear.default)
-    )
-    recurrent = [getattr(getattr(aten, name), form) for name in hazards.RECURRENT for form in ("input", "data")]
-    with_tolerances = [aten.linalg_pinv.atol_rtol_float, aten.linalg_matrix_rank.atol_rtol_float]
-    return {
-        aten.linear.default: linear,
-        **{op: functools.partial(_run_recurrent, op) for op in recurrent},
-        **{op: functools.partial(_run_widening, op) for op in with_tolerances},
-    }
 
 
 def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -292,7 +251,7 @@ def register_operators() -> tuple[torch.library.Library, ...]:
     aten = torch.library.Library("aten", "IMPL")
     for op, kernel in _kernels().items():
         aten.impl(op, kernel, memory.DISPATCH_KEY)
-    for op, kernel in _composite_kernels().items():
+    for op, kernel in composites.kernels().items():
         for key in (memory.DISPATCH_KEY, f"Autograd{memory.DISPATCH_KEY}"):
             aten.impl(op, functools.partial(_launch, kernel, False), key)
     others = torch.library.Library("_", "IMPL")

@@ -7,7 +7,7 @@ from typing import Any
 from torchrl_devicekit.check.observe.events import ActionsUsed, ArraysReread, OutputKept
 from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import locate, to_array
+from torchrl_devicekit.dtypes import Key, locate, to_array
 
 
 @rule(ArraysReread)
@@ -30,9 +30,8 @@ def check_arrays_unchanged(report: ReportBuilder, event: ArraysReread) -> None:
 @rule(ActionsUsed)
 def check_actions_unchanged(report: ReportBuilder, event: ActionsUsed) -> None:
     """Report a TorchRL env or a transform that writes into the stored action."""
-    for key, array in event.copies.items():
-        change = _difference(array, to_array(event.values[key]))
-        if change and not report.has(["action-mutated"], key):
+    for key, change in _changes(event):
+        if not report.has(["action-mutated"], key):
             writes = event.run.writes.latest.get(("_inv_call", key), ())
             culprit = next((write.transform for write in writes if write.before is write.after), None)
             report.add(
@@ -49,9 +48,8 @@ def check_actions_unchanged(report: ReportBuilder, event: ActionsUsed) -> None:
 @rule(OutputKept)
 def check_output_unchanged(report: ReportBuilder, event: OutputKept) -> None:
     """Report a TorchRL env or a transform that writes into an earlier step's tensors."""
-    for key, array in event.copies.items():
-        change = _difference(array, to_array(event.values[key]))
-        if change and not report.has(["reused-buffer"], key):
+    for key, change in _changes(event):
+        if not report.has(["reused-buffer"], key):
             culprit = event.run.writes.blame("_step", key, lambda _: False)
             report.add(
                 "reused-buffer",
@@ -62,6 +60,11 @@ def check_output_unchanged(report: ReportBuilder, event: OutputKept) -> None:
                 transform=culprit,
                 location=event.run.location("_step", culprit),
             )
+
+
+def _changes(event: ActionsUsed | OutputKept) -> list[tuple[Key, str]]:
+    changes = {key: _difference(array, to_array(event.values[key])) for key, array in event.copies.items()}
+    return [(key, change) for key, change in changes.items() if change]
 
 
 def _difference(old: Any, new: Any) -> str | None:
