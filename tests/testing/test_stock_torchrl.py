@@ -24,6 +24,9 @@ from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, TanhNorma
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing import active
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
 
 ENV = "InvertedDoublePendulum-v4"
@@ -43,33 +46,49 @@ def workaround(device, base=None, max_steps=None):
     )
 
 
+@pytest.fixture
+def copies_keep_their_memory(accelerator):
+    """Before torch 2.13 the workaround fails sooner, which has a test of its own."""
+    if (sim := active()) is not None:
+        sim.release = max(sim.release, (2, 13))
+
+
+@only_mps
+def test_the_workaround_downloads_into_freed_memory_before_torch_2_13(accelerator):
+    if active() is None:
+        pytest.skip("Hardware does not report this.")
+    active().release = (2, 12)
+    with pytest.raises(DeviceKitError, match=r"non_blocking download .* was freed"):
+        workaround(accelerator).reset()
+
+
 @only_mps
 def test_a_mujoco_env_cannot_be_built_on_mps(accelerator):
     with pytest.raises(TypeError, match="Cannot convert a MPS Tensor to float64"):
         GymEnv(ENV, device="mps")
 
 
-def test_the_workaround_passes_check_env_specs_and_rolls_out(accelerator):
+def test_the_workaround_passes_check_env_specs_and_rolls_out(accelerator, copies_keep_their_memory):
     env = workaround(accelerator)
     check_env_specs(env)
     assert env.rollout(3)["observation"].device == accelerator
 
 
 @only_mps
-def test_the_workaround_breaks_under_a_collector_with_a_device(accelerator):
+def test_the_workaround_breaks_under_a_collector_with_a_device(accelerator, copies_keep_their_memory):
     env = workaround(accelerator)
     with pytest.raises(TypeError, match="float64"):
         next(iter(Collector(env, env.rand_action, frames_per_batch=4, device="mps")))
 
 
-def test_the_workaround_breaks_at_the_first_auto_reset_with_max_steps(accelerator):
+def test_the_workaround_breaks_at_the_first_auto_reset_with_max_steps(accelerator, copies_keep_their_memory):
     env = workaround(accelerator, max_steps=5)
     check_env_specs(env)
     with pytest.raises(RuntimeError, match="same device"):
         env.rollout(12, break_when_any_done=False)
 
 
-def test_the_workaround_breaks_on_a_partial_reset_of_a_batch(accelerator):
+def test_the_workaround_breaks_on_a_partial_reset_of_a_batch(accelerator, copies_keep_their_memory):
     env = workaround(accelerator, SerialEnv(2, lambda: GymEnv(ENV, device="cpu")))
     env.set_seed(0)
     check_env_specs(env)

@@ -28,6 +28,9 @@ _ALWAYS_FALL_BACK = {
     "_linalg_svd.U": "linalg_svd",
     "upsample_nearest3d.out": "upsample_nearest3d.vec",
 }
+# In torch 2.8 the table misleads about these. Dropout calls the first two on the simulator's carrier but not on MPS,
+# and the generic mvlgamma does not call its out= form.
+_NEVER_NEEDED = ("native_dropout", "native_dropout_backward", "mvlgamma", "mvlgamma_")
 
 
 @functools.cache
@@ -46,7 +49,7 @@ def missing() -> dict[str, str]:
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "MPS")
         return name in late or (has_kernel and name not in _ALWAYS_FALL_BACK)
 
-    return {name: lacking for name, lacking in found.items() if not is_in_python(lacking)}
+    return {name: lacking for name, lacking in found.items() if not is_in_python(lacking) and name not in _NEVER_NEEDED}
 
 
 def missing_from(native_functions: str) -> dict[str, str]:
