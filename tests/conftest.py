@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from torchrl_devicekit.testing import simulate
+from torchrl_devicekit.testing import is_present, simulate
 
 
 def pytest_collection_finish():
@@ -15,6 +15,8 @@ def pytest_collection_finish():
 @pytest.fixture
 def mps():
     """Simulated MPS, for a test that need not run on every device."""
+    if is_present("mps"):
+        pytest.skip("A real mps device cannot be simulated.")
     with simulate("mps") as simulation:
         yield simulation
 

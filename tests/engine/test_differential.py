@@ -15,7 +15,7 @@ from torchrl.data import Unbounded
 import torchrl_devicekit as dk
 from tests.collect import parts
 from tests.runs import assert_on, assert_same, general
-from torchrl_devicekit.testing import simulate
+from torchrl_devicekit.testing import is_present, simulate
 
 OBS = ["observation"]
 
@@ -147,7 +147,7 @@ def batches(kind, seed, device):
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_SEEDS", 24))))
 def test_the_batches_are_stock_s(seed, device):
-    with simulate("mps") if device == "mps" else contextlib.nullcontext():
+    with simulate("mps") if device == "mps" and not is_present("mps") else contextlib.nullcontext():
         (found, home), (expected, _) = batches(dk.make_collector, seed, device), batches(Collector, seed, device)
         assert len(found) == 4
         for ours, theirs in zip(found, expected, strict=True):
