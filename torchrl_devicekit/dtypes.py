@@ -72,7 +72,11 @@ def convert(array: Array, dtype: np.dtype[Any], key: Key, fix: str | None = None
     if source == FLOAT64 and dtype == FLOAT32 and np.vdot(array, array) < 1e76:
         return array.astype(dtype, order="C")
     if source.kind not in "biufc" or (source.kind == "c" and dtype.kind != "c"):
-        raise DeviceKitError(f"{key!r} holds {_show(array)} of dtype {source}, expected {dtype}. {fix or REDECLARE}")
+        raise DeviceKitError(
+            f"{key!r} holds {_show(array)} of dtype {source}, expected {dtype}. {fix or REDECLARE}",
+            code="bad-value",
+            key=key,
+        )
     if np.can_cast(source, dtype):
         return array.astype(dtype, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
@@ -86,7 +90,11 @@ def convert(array: Array, dtype: np.dtype[Any], key: Key, fix: str | None = None
             # A wrap-around between signed and unsigned survives the round trip, but changes the sign.
             lost, verb = (result.astype(source) != array) | ((result < 0) != (array < 0)), "overflows"
     if lost.any():
-        raise DeviceKitError(f"{key!r} holds {locate(array, lost)}, which {verb} {dtype}. {fix or REDECLARE}")
+        raise DeviceKitError(
+            f"{key!r} holds {locate(array, lost)}, which {verb} {dtype}. {fix or REDECLARE}",
+            code="overflow" if verb == "overflows" else "bad-value",
+            key=key,
+        )
     return result
 
 
@@ -107,7 +115,9 @@ def refuse_nan(action: Array, key: Key) -> None:
     if math.isnan(np.vdot(action, action)):
         raise DeviceKitError(
             f"{key!r} holds {locate(action, np.isnan(action))}, expected a number. The policy has diverged or was "
-            "given a NaN: check the observations, the loss and the learning rate."
+            "given a NaN: check the observations, the loss and the learning rate.",
+            code="bad-action",
+            key=key,
         )
 
 

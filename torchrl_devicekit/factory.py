@@ -98,7 +98,9 @@ def make_env(
         if max_steps is not None:
             if "step_count" in base.observation_keys and "step_count" not in base.state_keys:
                 raise DeviceKitError(
-                    "The env's key 'step_count' collides with that of max_steps. Rename it in the env."
+                    "The env's key 'step_count' collides with that of max_steps. Rename it in the env.",
+                    code="bad-key",
+                    key="step_count",
                 )
             before.append(StepCounter(max_steps))
         cast = DeviceCast(target, base.device or HOST)

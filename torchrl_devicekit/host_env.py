@@ -82,7 +82,9 @@ def require_input(tensordict: Any, key: Key) -> Any:
     if value is None:
         raise DeviceKitError(
             f"The env needs {key!r} to step, but got only {list(tensordict.keys())}. "
-            "Start from what reset() returns, and make the policy write every key in env.action_keys."
+            "Start from what reset() returns, and make the policy write every key in env.action_keys.",
+            code="bad-action",
+            key=key,
         )
     return value
 

@@ -63,13 +63,15 @@ def is_on(tensor: torch.Tensor, device: torch.device) -> bool:
     return tensor.is_cpu if device.type == "cpu" else tensor.device == device
 
 
-def require_dtype(key: object, dtype: torch.dtype, device: torch.device) -> None:
+def require_dtype(key: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Raise unless ``device`` can hold ``dtype``."""
     if device.type not in ("cpu", "cuda") and dtype not in supported_dtypes(device):
         name = str(dtype).removeprefix("torch.")
         raise DeviceKitError(
             f"{key!r} is {name}, which {device.type} cannot hold; expected float32. Put DoubleToFloat() before the "
-            "DeviceCast, after whatever makes this key, or build the env with make_env, which does so."
+            "DeviceCast, after whatever makes this key, or build the env with make_env, which does so.",
+            code="unsupported-dtype",
+            key=key,
         )
 
 

@@ -117,7 +117,8 @@ def _space(spec: Any) -> Space:
     if not isinstance(spec, specs.Array) or spec.dtype.kind not in "biuf":
         raise DeviceKitError(
             f"The env has the spec {spec!r:.80}, expected an Array of numbers, or a dict or tuple of them. "
-            "Wrap the env to encode the value or leave it out."
+            "Wrap the env to encode the value or leave it out.",
+            code="bad-space",
         )
     if isinstance(spec, specs.BoundedArray):
         low, high = spec.minimum, spec.maximum

@@ -80,7 +80,11 @@ def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
     dtype = torch_dtype(array.dtype)
     fix = f"Give its shape and dtype with the mapping form, as in info_keys={{{key!r}: 0.0}}."
     if dtype is None:
-        raise DeviceKitError(f"info[{key!r}] is {example!r:.60}, expected a number, an array or a string. {fix}")
+        raise DeviceKitError(
+            f"info[{key!r}] is {example!r:.60}, expected a number, an array or a string. {fix}",
+            code="bad-value",
+            key=key,
+        )
     # Gymnasium writes action masks as int8, and TorchRL's ActionMask takes bool alone.
     if dtype == torch.bool or "action_mask" in path[-1]:
         return Leaf(key, Binary(shape=torch.Size(array.shape), device=HOST, dtype=torch.bool), fix)
@@ -100,5 +104,7 @@ def _look_up(info: Any, path: tuple[str, ...]) -> Any:
 def _missing(key: Key, info: Mapping[str, Any]) -> DeviceKitError:
     return DeviceKitError(
         f"info has no {key!r} (it has {list(info)}), and a bare name in info_keys is expected at every reset and step. "
-        f"Use the mapping form to give the value for when it is absent, as in info_keys={{{key!r}: 0.0}}."
+        f"Use the mapping form to give the value for when it is absent, as in info_keys={{{key!r}: 0.0}}.",
+        code="bad-key",
+        key=key,
     )

@@ -72,7 +72,9 @@ class Layout:
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.60}"
             raise DeviceKitError(
                 f"{as_key(path) if path else self.name!r} holds {found}, expected the parts "
-                f"{[index for index, _ in children]}. {SPACE_FIX}"
+                f"{[index for index, _ in children]}. {SPACE_FIX}",
+                code="bad-value",
+                key=as_key(path) if path else self.name,
             )
         for index, child in children:
             yield from self._split(child, value[index], (*path, str(index)))
@@ -95,11 +97,17 @@ def refuse_collisions(groups: Mapping[str, Iterable[Key]]) -> None:
             require_settable(path)
             fix = "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation."
             if any(name.startswith("_") for name in path):
-                raise DeviceKitError(f"The {group} key {key!r} starts with '_', and TorchRL drops such keys. {fix}")
+                raise DeviceKitError(
+                    f"The {group} key {key!r} starts with '_', and TorchRL drops such keys. {fix}",
+                    code="bad-key",
+                    key=key,
+                )
             for other, owner in owners.items():
                 if path[: len(other)] == other or other[: len(path)] == path:
                     raise DeviceKitError(
                         f"The {group} key {key!r} collides with {owner} key {as_key(other)!r}; "
-                        f"expected a name of its own. {fix}"
+                        f"expected a name of its own. {fix}",
+                        code="bad-key",
+                        key=key,
                     )
             owners[path] = f"the {group}"

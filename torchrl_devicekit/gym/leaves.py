@@ -27,13 +27,19 @@ def as_array(value: Any, key: Key) -> Array:
     if isinstance(value, (list, tuple)) and any(isinstance(item, torch.Tensor) for item in value):
         value = [as_array(item, key) for item in value]
     if np.ma.is_masked(value):
-        raise DeviceKitError(f"{key!r} holds masked values, expected numbers. Fill them in the env, with filled().")
+        raise DeviceKitError(
+            f"{key!r} holds masked values, expected numbers. Fill them in the env, with filled().",
+            code="bad-value",
+            key=key,
+        )
     try:
         array = np.asarray(value)
         return np.asarray(array.tolist()) if array.dtype == object else array
     except (ValueError, TypeError, RuntimeError) as error:
         raise DeviceKitError(
-            f"{key!r} holds {value!r:.60}, expected a number or a regular array. Convert it in the env."
+            f"{key!r} holds {value!r:.60}, expected a number or a regular array. Convert it in the env.",
+            code="bad-value",
+            key=key,
         ) from error
 
 
@@ -43,7 +49,7 @@ def fit(array: Array, shape: tuple[int, ...], key: Key, fix: str) -> Array:
         return array
     if [size for size in array.shape if size != 1] != [size for size in shape if size != 1]:
         found = "holds None" if array.dtype == object and array.size == 1 and array.item() is None else "has shape"
-        raise DeviceKitError(f"{key!r} {found} {array.shape}, expected shape {shape}. {fix}")
+        raise DeviceKitError(f"{key!r} {found} {array.shape}, expected shape {shape}. {fix}", code="bad-value", key=key)
     return array.reshape(shape)
 
 
@@ -102,7 +108,11 @@ class ArrayLeaf(Leaf):
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if self.binary and (wrong := (action != 0) & (action != 1)).any():
-            raise DeviceKitError(f"{self.key!r} holds {locate(action, wrong)}, expected 0 or 1. {ACTION_FIX}")
+            raise DeviceKitError(
+                f"{self.key!r} holds {locate(action, wrong)}, expected 0 or 1. {ACTION_FIX}",
+                code="bad-action",
+                key=self.key,
+            )
         if action.dtype == self.declared:
             return action.copy()
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
@@ -185,14 +195,20 @@ class IndexLeaf(Leaf):
     def _hottest(self, vectors: Array) -> Any:
         marked = vectors.any(-1)
         if np.count_nonzero(marked) < marked.size:
-            raise DeviceKitError(f"{self.key!r} is all zeros, expected a one-hot vector. {ACTION_FIX}")
+            raise DeviceKitError(
+                f"{self.key!r} is all zeros, expected a one-hot vector. {ACTION_FIX}", code="bad-action", key=self.key
+            )
         return vectors.argmax(-1)  # Not exactly one: TorchRL's Q-value actor marks every tie.
 
     def _require_range(self, array: Array, start: Array, fix: str) -> None:
         wrong = (array < start) | (array >= start + self.sizes)
         if wrong.any():
             first, last = start.tolist(), (start + self.sizes - 1).tolist()
-            raise DeviceKitError(f"{self.key!r} holds {locate(array, wrong)}, expected {first} to {last}. {fix}")
+            raise DeviceKitError(
+                f"{self.key!r} holds {locate(array, wrong)}, expected {first} to {last}. {fix}",
+                code="bad-value",
+                key=self.key,
+            )
 
 
 class TextLeaf(Leaf):
@@ -206,7 +222,11 @@ class TextLeaf(Leaf):
         if batch:
             return fit(np.array([self.read(item).item() for item in value], dtype=object), batch, self.key, SPACE_FIX)
         if not isinstance(value, str):
-            raise DeviceKitError(f"{self.key!r} holds {value!r:.60}, expected a string. Correct the env or its space.")
+            raise DeviceKitError(
+                f"{self.key!r} holds {value!r:.60}, expected a string. Correct the env or its space.",
+                code="bad-value",
+                key=self.key,
+            )
         return np.array(str(value), dtype=object)
 
     def store(self, batch: Array, index: Any, value: Array) -> None:
@@ -215,7 +235,11 @@ class TextLeaf(Leaf):
     def write(self, action: Array, batch: tuple[int, ...]) -> Array:
         action = fit(action, batch, self.key, ACTION_FIX)
         if not all(isinstance(item, str) for item in action.flat):
-            raise DeviceKitError(f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {ACTION_FIX}")
+            raise DeviceKitError(
+                f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {ACTION_FIX}",
+                code="bad-action",
+                key=self.key,
+            )
         return action
 
     def pick(self, actions: Array, index: Any) -> Any:

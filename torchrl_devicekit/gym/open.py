@@ -51,13 +51,17 @@ def not_an_env(found: object) -> DeviceKitError:
     if is_envpool(found):
         return DeviceKitError(
             f"Got a {type(found).__name__}, expected a pool that is a Gymnasium VectorEnv. Make it with "
-            "env_type='gymnasium', in EnvPool 1.2 or later."
+            "env_type='gymnasium', in EnvPool 1.2 or later.",
+            code="not-an-env",
         )
     if any(kind.__module__.partition(".")[0] == "gym" for kind in type(found).__mro__):
-        return DeviceKitError(f"Got a {type(found).__name__} of the old gym package, expected Gymnasium. {OLD_API_FIX}")
+        return DeviceKitError(
+            f"Got a {type(found).__name__} of the old gym package, expected Gymnasium. {OLD_API_FIX}", code="not-an-env"
+        )
     return DeviceKitError(
         f"Got {found!r:.60} ({type(found).__name__}), expected an env id, a Gymnasium Env or VectorEnv, "
-        "a TorchRL env, or a callable that returns one."
+        "a TorchRL env, or a callable that returns one.",
+        code="not-an-env",
     )
 
 

@@ -126,7 +126,8 @@ def checked(step: Any, vector: Leaf | None = None) -> tuple[Any, Any, bool, bool
     except (TypeError, ValueError):
         raise DeviceKitError(
             f"The env's step returned {step!r:.60}, expected (observation, reward, terminated, truncated, info). "
-            f"{OLD_API_FIX}"
+            f"{OLD_API_FIX}",
+            code="gym-api",
         ) from None
     if vector is not None:
         reward = vector.read(reward)
@@ -150,7 +151,11 @@ def number(value: Any, key: str) -> float:
         return float(array)
     if array.dtype == object and hasattr(array.item(), "__float__"):
         return float(array.item())
-    raise DeviceKitError(f"{key!r} holds {value!r:.60}, expected a number. Correct what the env's step returns.")
+    raise DeviceKitError(
+        f"{key!r} holds {value!r:.60}, expected a number. Correct what the env's step returns.",
+        code="bad-value",
+        key=key,
+    )
 
 
 def trial_actions(space: Space, count: int) -> list[Any]:
@@ -166,9 +171,13 @@ def _reset(env: Env, seed: int | None, options: Any) -> Reset:
     except TypeError as error:
         if "reset() got an unexpected keyword argument 'seed'" not in str(error):
             raise
-        raise DeviceKitError(f"The env's reset takes no seed, expected reset(seed, options). {OLD_API_FIX}") from error
+        raise DeviceKitError(
+            f"The env's reset takes no seed, expected reset(seed, options). {OLD_API_FIX}", code="gym-api"
+        ) from error
     if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise DeviceKitError(f"The env's reset returned {result!r:.60}, expected (observation, info). {OLD_API_FIX}")
+        raise DeviceKitError(
+            f"The env's reset returned {result!r:.60}, expected (observation, info). {OLD_API_FIX}", code="gym-api"
+        )
     return result
 
 
@@ -180,7 +189,9 @@ def _spaces(env: Env) -> Spaces:
     try:
         observations, actions = env.observation_space, env.action_space
     except AttributeError as error:
-        raise DeviceKitError(f"{error}. Expected observation_space and action_space: set both in __init__.") from None
+        raise DeviceKitError(
+            f"{error}. Expected observation_space and action_space: set both in __init__.", code="bad-space"
+        ) from None
     return observations, actions, reward_shape(_layers(env), trial_reward)
 
 
@@ -194,5 +205,7 @@ def common_spaces(by_env: Mapping[int, Spaces]) -> Spaces:
     for index, found in others:
         # By repr too: some custom spaces compare by identity.
         if found != expected and repr(found) != repr(expected):
-            raise DeviceKitError(f"Env {index} has the spaces {found}, expected those of env {first}: {expected}.")
+            raise DeviceKitError(
+                f"Env {index} has the spaces {found}, expected those of env {first}: {expected}.", code="bad-space"
+            )
     return expected

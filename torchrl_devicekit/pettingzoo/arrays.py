@@ -24,7 +24,9 @@ class AgentArrays:
         self.groups: list[Group] = described[0]
         for index in range(1, self.size):
             if (found := _outline(described[index])) != (expected := _outline(self.groups)):
-                raise DeviceKitError(f"Env {index} has the agents and specs {found}, expected env 0's: {expected}.")
+                raise DeviceKitError(
+                    f"Env {index} has the agents and specs {found}, expected env 0's: {expected}.", code="bad-space"
+                )
         #: The shape of each action.
         self.actions = {key: (*self.batch, *spec.shape) for g in self.groups for key, spec in g.action_specs.items()}
         self._rewards: Arrays = {(group.name, "reward"): np.zeros((group.size, 1)) for group in self.groups}

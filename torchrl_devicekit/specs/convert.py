@@ -90,7 +90,10 @@ def retype(leaf: TensorSpec, dtype: torch.dtype, key: Key, *, inward: bool) -> T
     if dtype == torch.float32:
         if inward and (beyond := (low > _REACH) | (high < -_REACH)).any():
             raise DeviceKitError(
-                f"{key!r} starts at {locate(low, beyond)}, so no float32 lies within its bounds. Rescale it in the env."
+                f"{key!r} starts at {locate(low, beyond)}, so no float32 lies within its bounds. "
+                "Rescale it in the env.",
+                code="overflow",
+                key=key,
             )
         low, high = float32_bounds(low, high, inward=inward)
     elif not dtype.is_floating_point:

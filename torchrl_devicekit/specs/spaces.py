@@ -85,7 +85,9 @@ def unsupported(space: object, key: Key) -> DeviceKitError:
     """The error for a space whose values do not fit in tensors of a fixed shape."""
     return DeviceKitError(
         f"{key!r} has the space {type(space).__name__}, which has no fixed layout in tensors. Expected Box, Discrete, "
-        "MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of these: wrap the env to pad or encode it as one."
+        "MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of these: wrap the env to pad or encode it as one.",
+        code="bad-space",
+        key=key,
     )
 
 
@@ -94,7 +96,9 @@ def require_settable(path: tuple[str, ...]) -> None:
     for name in _ATTRIBUTES.intersection(path):
         raise DeviceKitError(
             f"The key {as_key(path)!r} cannot be used, since a TorchRL spec takes {name!r} for its own attribute. "
-            "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation."
+            "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation.",
+            code="bad-key",
+            key=as_key(path),
         )
 
 

@@ -78,7 +78,9 @@ def require_keys(transform: Transform, argument: str, keys: Iterable[Key], known
         if key not in known:
             raise DeviceKitError(
                 f"{type(transform).__name__} has {key!r} in {argument}, but the specs before it have only {known}. "
-                "Correct the key, or move the transform after the one that adds it."
+                "Correct the key, or move the transform after the one that adds it.",
+                code="bad-key",
+                key=key,
             )
 
 

@@ -266,6 +266,8 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
             if specs[key].dtype not in (torch.float32, *self.dtypes):
                 raise DeviceKitError(
                     f"DoubleToFloat has {key!r} in {argument}, which is {specs[key].dtype}; expected float64. "
-                    "Leave it out, or use FloatAction for an action."
+                    "Leave it out, or use FloatAction for an action.",
+                    code="bad-key",
+                    key=key,
                 )
         return given

@@ -70,7 +70,9 @@ class FloatAction(Transform):
             if not is_box(specs[key]):
                 raise DeviceKitError(
                     f"FloatAction has {key!r} in in_keys_inv, which is a {type(specs[key]).__name__}; expected a "
-                    "Bounded or Unbounded spec. Leave it out: a choice among categories has no nearest value."
+                    "Bounded or Unbounded spec. Leave it out: a choice among categories has no nearest value.",
+                    code="bad-key",
+                    key=key,
                 )
         return [key for key in self.in_keys_inv or specs if _needs_float(specs[key])]
 
@@ -82,7 +84,9 @@ def legal_action(action: Array, limits: Limits, key: Key) -> Array:
         action = action.reshape(low.shape) if action.squeeze().shape == low.squeeze().shape else action
     # Clamping would broadcast a wrong shape into a right one.
     if action.shape[max(action.ndim - low.ndim, 0) :] != low.shape:
-        raise DeviceKitError(f"{key!r} has shape {action.shape}, expected shape {low.shape}. {ACTION_FIX}")
+        raise DeviceKitError(
+            f"{key!r} has shape {action.shape}, expected shape {low.shape}. {ACTION_FIX}", code="bad-action", key=key
+        )
     return to_action(action, low, high, key)
 
 

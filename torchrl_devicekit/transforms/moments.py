@@ -76,7 +76,9 @@ class Moments:
         if not np.isfinite(m2).all():
             raise DeviceKitError(
                 f"{key!r} holds {locate(rows[-1], ~np.isfinite(m2))}, and its variance overflows float64; "
-                "expected a spread below 1e150. Rescale it in the env."
+                "expected a spread below 1e150. Rescale it in the env.",
+                code="overflow",
+                key=key,
             )
         self._set(count, origin, self.mean + shift, m2)
 

@@ -109,7 +109,9 @@ class Normaliser(Transform):
         if shape != moments.mean.shape:
             raise DeviceKitError(
                 f"{key!r} has shape {shape}, but its statistics have shape {moments.mean.shape}. "
-                f"Use a new {type(self).__name__} for each kind of env."
+                f"Use a new {type(self).__name__} for each kind of env.",
+                code="bad-value",
+                key=key,
             )
         return moments
 

@@ -171,7 +171,9 @@ class NormalizeObservation(Normaliser):
             if out_key in state or specs[in_key].dtype is None:
                 raise DeviceKitError(
                     f"NormalizeObservation cannot overwrite {out_key!r}: expected numbers that the env does not read "
-                    "back as its state. Leave it out of in_keys, or write to another key with out_keys."
+                    "back as its state. Leave it out of in_keys, or write to another key with out_keys.",
+                    code="bad-key",
+                    key=out_key,
                 )
         if not targets:
             _CHOOSERS.add(self)
