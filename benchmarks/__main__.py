@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import platform
 import sys
@@ -12,17 +13,32 @@ from pathlib import Path
 import torch
 
 import torchrl_devicekit as dk
-from benchmarks import crossings, growth, speed, workers
+from benchmarks import (
+    crossings,
+    envpool,
+    families,
+    growth,
+    parallel,
+    policies,
+    porting,
+    speed,
+    table,
+    whole_run,
+    workers,
+)
 from benchmarks.tasks import IMAGE, Task
 from torchrl_devicekit.devices import resolve_device
 
-PARTS = ("speed", "crossings", "growth", "memory", "workers", "soak")
+PARTS = (
+    *("policies", "short", "whole-run", "transforms", "porting", "speed", "families", "parallel", "workers"),
+    *("crossings", "growth", "memory", "soak"),
+)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1], help="default: all but the soak")
-    parser.add_argument("--device", default="cpu", help="where the policy lives and the batches go")
+    parser.add_argument("--device", default="cpu", help="where the policy lives; some parts always use the CPU")
     parser.add_argument(
         "--envs", nargs="+", default=["Pendulum-v1", "InvertedDoublePendulum-v5", "HalfCheetah-v5", IMAGE]
     )
@@ -43,9 +59,28 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(1)
     print(_machine(device))
     pendulum = Task("Pendulum-v1", 1, options.frames, device)
+    sizes = options.frames, options.repeats
+    if "policies" in options.parts:
+        policies.compare(*sizes, device)
+    if "short" in options.parts:
+        policies.short_batches(*sizes, device)
+    if "whole-run" in options.parts:
+        table.show(*whole_run.measure(options.repeats))
+    if "transforms" in options.parts:
+        policies.transforms(*sizes, device)
+    if "porting" in options.parts:
+        table.show(*porting.measure(*sizes))
     if "speed" in options.parts:
         tasks = [Task(name, count, options.frames, device) for name in options.envs for count in options.num_envs]
         speed.run(tasks, options.repeats, options.plot)
+    if "families" in options.parts:
+        table.show(*families.measure(*sizes))
+        if importlib.util.find_spec("envpool"):
+            table.show(*envpool.measure(*sizes))
+        else:
+            print("EnvPool is left out: it is not installed.")
+    if "parallel" in options.parts:
+        table.show(*parallel.measure(*sizes))
     if "crossings" in options.parts:
         crossings.run(Task("Pendulum-v1", 1, min(options.frames, 1000), device))
     if "growth" in options.parts:

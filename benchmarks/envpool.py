@@ -23,7 +23,3 @@ def measure(frames: int, repeats: int) -> pairs.Table:
     cells = vector_loop.compare(task, dk.make_env(pool(ENVS), device="cpu"), pool(ENVS), repeats, MOST)
     title = f"EnvPool's {NAME}, over a hand-written loop: wall time, median of {repeats} paired turns"
     return title, ["envs", *pairs.COLUMNS], [[ENVS, *cells]]
-
-
-if __name__ == "__main__":
-    pairs.main(measure, __doc__)

@@ -182,7 +182,3 @@ def _builds(name: str, make: Callable[[], Any]) -> bool:
 def _storage(rows: tuple[int, ...], **sizes: int) -> dict[str, Any]:
     floats = {name: np.zeros((*rows, size), np.float32) for name, size in sizes.items()}
     return {**floats, "reward": np.zeros(rows, np.float32), **{flag: np.zeros(rows, bool) for flag in _FLAGS}}
-
-
-if __name__ == "__main__":
-    pairs.main(measure, __doc__)

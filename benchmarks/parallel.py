@@ -28,7 +28,3 @@ def measure(frames: int, repeats: int) -> pairs.Table:
             rows.append([envs, f"parallel={parallel}", *vector_loop.compare(task, env, vector, repeats, most)])
     title = f"{NAME} in processes, over a loop on AsyncVectorEnv: wall time, median of {repeats} paired turns"
     return title, ["envs", "ours", *pairs.COLUMNS], rows
-
-
-if __name__ == "__main__":
-    pairs.main(measure, __doc__)

@@ -27,7 +27,3 @@ def measure(frames: int, repeats: int) -> pairs.Table:
         rows.append([name, *pairs.compare(ours, other, task.frames, repeats, MOST)])
     title = f"A stock {NAME} with four transforms, over the id alone: CPU time, median of {repeats} paired turns"
     return title, ["stock env", *pairs.COLUMNS], rows
-
-
-if __name__ == "__main__":
-    pairs.main(measure, __doc__)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import dataclasses
 import io
@@ -14,12 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks import table
 from tutorials import ppo_mps
 
 TARGET = 0.8
@@ -89,17 +86,3 @@ def _stable_baselines(options: ppo_mps.Options) -> PPO:
             seed=options.seed,
             device="cpu",
         )
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_run", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
-    repeats = parser.parse_args(argv).repeats
-    if repeats < 1:
-        parser.error(f"--repeats is {repeats}, expected at least 1")
-    torch.set_num_threads(1)
-    table.show(*measure(repeats))
-
-
-if __name__ == "__main__":
-    main()
