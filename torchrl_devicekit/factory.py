@@ -103,6 +103,8 @@ def make_env(
                     key="step_count",
                 )
             before.append(StepCounter(max_steps))
+        if before and isinstance(before[0], Compose):
+            before.insert(0, Transform())  # TorchRL finds no parent for what is in a Compose that comes first.
         cast = DeviceCast(target, base.device or HOST)
         cast.narrows_state = True
         made = DeviceEnv(base, Compose(*before, FloatAction(), DoubleToFloat(portable=True), cast, *after))
@@ -117,7 +119,7 @@ def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]
     """The base env, and clones of the transforms on each side of any cast: nested envs lose state and samplers."""
     chain: list[Transform] = []
     while type(env) in (TransformedEnv, DeviceEnv):
-        chain[:0] = [transform.clone() for transform in unnested(env.transform)]
+        chain[:0] = [transform.clone() for transform in unnested(env.transform, by_hooks=True)]
         env = env.base_env
         if chain and isinstance(chain[0], FrameSkip):
             break  # Nested on purpose: see families._skipping.

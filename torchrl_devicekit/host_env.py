@@ -57,13 +57,19 @@ class HostEnv(EnvBase):
             raise DeviceKitError(f"reset got the arguments {sorted(kwargs)}, expected 'seed' or 'options'.")
         if kwargs.get("seed") is not None:
             self._set_seed(kwargs["seed"])
+        self._note_move()
         with host_default():
             return self._wrap(self.arrays.reset(self._mask(tensordict, "_reset"), kwargs.get("options")))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = {key: _as_array(require_input(tensordict, key)) for key in self.action_keys}
+        self._note_move()
         with host_default():
             return self._wrap(self.arrays.step(actions, self._mask(tensordict, "_step")))
+
+    def _note_move(self) -> None:
+        """A collector tells by this count that another has moved its env."""
+        self.__dict__["moves"] = self.__dict__.get("moves", 0) + 1
 
     def _mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
         mask = None if tensordict is None else tensordict.get(key, None)

@@ -16,7 +16,7 @@ import torchrl
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.data import Choice
-from torchrl.envs import CatFrames, EnvBase, Transform
+from torchrl.envs import CatFrames, Compose, EnvBase, Transform
 from torchrl.envs.transforms._base import _CallableTransform
 from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
 from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
@@ -222,6 +222,12 @@ def only_maps_values(transform: Transform) -> bool:
 def has_own_hooks(part: Transform | EnvBase) -> bool:
     """Whether a hook has been replaced on this one object."""
     return not vars(part).keys().isdisjoint(_ENV_HOOKS)
+
+
+def composes_its_own_way(transform: Compose) -> bool:
+    """Whether a Compose does more in a step or a reset than run its transforms."""
+    overrides = any(getattr(type(transform), name) is not getattr(Compose, name) for name in _ENV_HOOKS)
+    return overrides or has_own_hooks(transform)
 
 
 def hook_choices(part: Transform | EnvBase) -> list[Any]:

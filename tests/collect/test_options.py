@@ -101,3 +101,18 @@ def test_the_env_of_max_frames_per_traj_has_the_statistics_and_freezes_them():
 def test_a_batch_that_cannot_fit_is_refused_at_once():
     with pytest.raises(dk.DeviceKitError, match=r"frames_per_batch is 1,000,000,000, which takes .* GB"):
         dk.make_collector(parts.short_env("cpu", "int8_action_3200"), None, frames_per_batch=10**9)
+
+
+@pytest.mark.parametrize(
+    "name", ["total_frames", "policy", "postproc", "replay_buffer", "reset_at_each_iter", "exploration_type"]
+)
+def test_a_bad_option_is_refused_at_once(name):
+    with pytest.raises(dk.DeviceKitError, match=f"{name} is 'no', expected"):
+        dk.make_collector(pendulum("cpu"), frames_per_batch=10, **{name: "no"})
+
+
+def test_a_collector_without_a_policy_loads_its_state():
+    first, second = (dk.make_collector(pendulum("cpu", normalize_obs=True), None, frames_per_batch=8) for _ in range(2))
+    first.next()
+    second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(second.env.state_dict(), first.env.state_dict())

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -266,11 +267,117 @@ def test_ctrl_c_waits_until_all_is_back(mps, monkeypatch):
     assert {parameter.device for parameter in policy.parameters()} == {collector.env.device} == {mps.device}
 
 
-def test_no_false_transition_after_another_has_stepped_the_env():
+@pytest.mark.parametrize("mover", [lambda env: env, lambda env: env.base_env, lambda env: env.cast.parent])
+def test_no_false_transition_after_another_has_stepped_the_env(mover):
     env, policy = pendulum("cpu"), linear()
     batches = iter(dk.make_collector(env, policy, frames_per_batch=10))
     first = next(batches)
-    env.rollout(5, policy)
+    mover(env).rollout(5, policy)
     batch = next(batches)
     assert false_rows(batch) == []
     assert batch[parts.IDS].min() > first[parts.IDS].max()
+
+
+def draws_then_names_its_device(net, x):
+    net.state["calls"] += 1
+    net.state["total"] += net.state["rng"].normal() + torch.rand(()).item()
+    return net.state["calls"] + net.state["total"] + torch.zeros(1, device="mps") * x[0]
+
+
+def write_through_a_view(net, x):
+    if len(net.state) == 1:
+        net.state.append(net.state[0][0])
+    net.state[1].copy_(x)
+    return net.state[0].sum()
+
+
+def accumulate_gradients(net, x):
+    with torch.enable_grad():
+        net.net(x).sum().backward()
+    return net.net.bias.grad.clone()
+
+
+ODD = {
+    "fails late in its first call": lambda: Extra(
+        {"calls": 0, "total": torch.zeros(1, device="mps"), "rng": np.random.default_rng(0)},
+        draws_then_names_its_device,
+    ),
+    "holds a view": lambda: Extra([whole := torch.zeros(2, 3, device="mps"), whole[1]], write_through_a_view),
+    "makes a view": lambda: Extra([torch.zeros(2, 3, device="mps")], write_through_a_view),
+    "logs on the host": lambda: Extra(
+        [], lambda n, x: n.state.append(x.cpu() * 2) or np.sum([t.numpy() for t in n.state])
+    ),
+    "makes gradients": lambda: Extra(None, accumulate_gradients),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_an_odd_policy_acts_as_under_stock(mps, name):
+    def scenario(kind):
+        env, policy = pendulum(), ODD[name]().on("mps")
+        seen = column(iter(kind(env, policy, frames_per_batch=10)), "extra")
+        with torch.no_grad():
+            return seen, policy(env.reset())["extra"].cpu()
+
+    agrees_with_stock(scenario)
+
+
+class HalveInPlace(envs.Transform):
+    def _step(self, given, outputs):
+        return outputs.set("reward", outputs["reward"].mul_(0.5) + torch.zeros(1, device="mps"))
+
+
+class Repeat(envs.Transform):
+    def _step(self, given, outputs):
+        second = self.parent._step(given)
+        return second.set("reward", second["reward"] + outputs["reward"] + torch.zeros(1, device="mps"))
+
+
+@pytest.mark.parametrize("transform", [HalveInPlace, Repeat])
+def test_nothing_of_a_transform_s_failed_first_call_remains(mps, transform):
+    agrees_with_stock(
+        lambda kind: column(
+            iter(kind(pendulum().append_transform(transform()), linear("mps"), frames_per_batch=10)), ("next", "reward")
+        )
+    )
+
+
+def test_a_step_that_cannot_be_undone_is_an_error(mps):
+    class Hidden(envs.Transform):
+        def _step(self, given, outputs):
+            return (second := self.parent._step(given)).set("reward", self.breaks(second["reward"]))
+
+    (hidden := Hidden()).breaks = Breaks(0)
+    collector = dk.make_collector(pendulum().append_transform(hidden), linear("mps"), frames_per_batch=10)
+    with pytest.raises(dk.DeviceKitError, match=r"Hidden has stepped the simulator.*act_on='device'"):
+        collector.next()
+    assert collector.next().shape == (10,) and collector.act_on == "device"
+
+
+def test_the_host_side_and_the_policy_see_each_other_live(mps):
+    def scenario(kind):
+        extra = STATES["attribute"]()
+        env = pendulum(transforms=[lambda data: data.set("observation", data["observation"] + extra.state)])
+        return column(iter(kind(env, extra.on("mps"), frames_per_batch=10)), ("next", "observation"))
+
+    agrees_with_stock(scenario)
+
+
+def test_an_error_that_only_spells_a_device_is_the_caller_s(mps):
+    def draw(net, x):
+        net.state += 1
+        if net.state == 15:
+            raise RuntimeError("timestamps out of order")
+        return 0
+
+    with pytest.raises(RuntimeError, match="timestamps"):
+        list(dk.make_collector(pendulum(), Extra(0, draw).on("mps"), frames_per_batch=10, total_frames=30))
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+def test_a_stateless_env_goes_on_after_an_evaluation_unless_a_transform_remembers(stacks):
+    chain = [envs.UnsqueezeTransform(-1, in_keys=["th"], out_keys=["o"]), envs.CatFrames(2, -1, ["o"])] * stacks
+    env = dk.make_env(envs.PendulumEnv(), device="cpu", seed=0, transforms=chain)
+    first = next(batches := iter(dk.make_collector(env, None, frames_per_batch=5)))
+    env.rollout(7)
+    assert torch.equal(next(batches)["th"][0], first["next", "th"][-1]) != stacks

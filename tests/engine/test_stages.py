@@ -72,3 +72,21 @@ def test_transforms_that_step_or_skip_for_their_parent_give_stock_s_data(acceler
         return path(env).rollout(12, break_when_any_done=False)
 
     assert_same(roll(lambda env: env), roll(general), 1e-6)
+
+
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_a_compose_with_hooks_of_its_own_stays_whole(accelerator, side):
+    class Seven(envs.Compose):
+        def _step(self, given, outputs):
+            return super()._step(given, outputs).set("reward", outputs["reward"] * 0 + 7)
+
+    seven = Seven(envs.RewardSum())
+    data = (pendulum(transforms=[seven]) if side == "host" else pendulum().append_transform(seven)).rollout(2)
+    assert (data["next", "reward"] == 7).all() and (data["next", "episode_reward"] < 0).all()
+
+
+def test_a_transform_may_be_replaced_by_index():
+    env = pendulum("cpu").append_transform(envs.RewardScaling(0.0, 2.0))
+    env.rollout(2)
+    env.transform[-1] = envs.RewardScaling(3.0, 1e-9)
+    torch.testing.assert_close(env.rollout(2)["next", "reward"], torch.full((2, 1), 3.0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,8 @@ from torchrl.envs import EnvBase, Transform
 from torchrl_devicekit.collect import chain
 from torchrl_devicekit.collect.choice import Choice, device_of
 from torchrl_devicekit.collect.loan import Loan
-from torchrl_devicekit.collect.replica import Replica, host_side_may_look, others_may_look
+from torchrl_devicekit.collect.replica import Replica, host_side_shares, others_may_look
+from torchrl_devicekit.collect.trial import Trial
 from torchrl_devicekit.devices import HOST, is_host
 from torchrl_devicekit.engine import Batch, PolicySteps, Position, Site, Stepper, StockStepper, run
 from torchrl_devicekit.engine.site import WHOLE, Hook
@@ -29,7 +30,7 @@ from torchrl_devicekit.transfer import move_tensordict
 
 LOG = logging.getLogger("torchrl_devicekit")
 
-_ABOUT_DEVICES = re.compile(r"device|cuda|mps|xpu|cpu|gpu", re.IGNORECASE)
+_ABOUT_DEVICES = re.compile(r"\b(?i:devices?|cuda|mps|xpu|cpu|gpu)(?![a-z])")
 
 
 class Acting:
@@ -42,6 +43,7 @@ class Acting:
         self._policy_device: torch.device = env.device if home is None or is_host(home) else home
         self._builder, self._replica = threading.current_thread(), Replica()
         self._loan, self._epoch = Loan(self._policy_device, lock), object()
+        self._skipped: set[int] = set()
         self._steppers = {False: chain.Steppers(), True: chain.Steppers(self._guard)}
         #: The ids of the parts that have run on the host, and of those that could not.
         self._able: set[int] = set()
@@ -51,8 +53,7 @@ class Acting:
 
     def log(self, policy: Any) -> None:
         """Say where the policy acts, and which of its modules have no lean form."""
-        where = "cpu" if self.choice.act_on == "cpu" else self._policy_device
-        LOG.info("The policy acts on %s (%s).", where, self.choice.reason)
+        self._choose(self.choice)
         if LOG.isEnabledFor(logging.INFO):
             with torch.no_grad(), ExitStack() as stack:
                 for module in self._parts(stack, policy, whole=False)[1].adapted:
@@ -82,12 +83,15 @@ class Acting:
 
     def _parts(self, stack: ExitStack, policy: Any, whole: bool) -> tuple[Stepper | StockStepper, PolicySteps]:
         """The env and the policy, where they are to run until ``stack`` closes."""
-        choice = Choice("device", "") if self._is_lazy and self.choice.lends_policy else self.choice
-        env, lends_policy = self._env, choice.lends_policy and policy is not None
+        choice, env = self.choice, self._env
+        if self._is_lazy and choice.lends_policy:
+            choice = Choice("device", "")
+        elif choice.lends_env or (choice.lends_policy and policy is not None):
+            env, policy = self._borrow(stack, policy)
+            choice = self.choice
+        lends_policy = choice.lends_policy and policy is not None
         if choice.act_on == "device" or not (choice.lends_env or self._env_is_on_host):
             stack.enter_context(self._lock)
-        if lends_policy or choice.lends_env:
-            env, policy = self._borrow(stack, policy, lends_policy, choice.lends_env)
         stepper = self._steppers[choice.lends_env].of(env)
         site = stepper.site
         if policy is not None and site.on_host != (choice.act_on == "cpu"):
@@ -95,24 +99,25 @@ class Acting:
         act = RandomActions(env) if policy is None else policy
         return stepper, PolicySteps(act, site, stepper, whole=whole, guard=self._guard if lends_policy else None)
 
-    def _borrow(self, stack: ExitStack, policy: Any, lends_policy: bool, lends_env: bool) -> tuple[EnvBase, Any]:
+    def _borrow(self, stack: ExitStack, policy: Any) -> tuple[EnvBase, Any]:
         """Bring the parts to the host until ``stack`` closes. Return the env and the policy to use meanwhile."""
         env, core, (before, after) = self._env, chain.core_of(self._env), chain.sides(self._env)
-        roots, skipped = [policy] if lends_policy else [], set(map(id, before if lends_env else before + after))
-        if core is not None:
-            roots += [*chain.layers(env), *after] if lends_env else []
-            if self._epoch is not core.cast.epoch:
-                self._loan, self._epoch = (
-                    Loan(env.device if lends_env else self._policy_device, self._lock),
-                    core.cast.epoch,
-                )
-        if not lends_policy:
-            skipped.add(id(policy))
-        if others_may_look(self._builder) or (core is not None and host_side_may_look(core.base_env, before)):
-            with self._lock:
-                stand_in = stack.enter_context(self._replica.of(roots, skipped))
+        lends_policy, lends_env = self.choice.lends_policy, self.choice.lends_env
+        roots = [*[policy] * lends_policy, *([*chain.layers(env), *after] if lends_env else [])]
+        self._skipped = set(map(id, [*before, *after * (not lends_env), *[policy] * (not lends_policy)]))
+        shared = core is not None and host_side_shares(core.base_env, before, roots, self._skipped)
+        if shared and not self._insisted:
+            self._choose(Choice("device" if lends_policy else "cpu", "the host side uses the same device tensors"))
+            return env, policy
+        if core is not None and self._epoch is not core.cast.epoch:
+            self._loan, self._epoch = (
+                Loan(env.device if lends_env else self._policy_device, self._lock),
+                core.cast.epoch,
+            )
+        if shared or others_may_look(self._builder):
+            stand_in = stack.enter_context(self._replica.of(roots, self._skipped))
             env, policy, roots = stand_in(env), stand_in(policy), list(map(stand_in, roots))
-        stack.enter_context(self._loan.of(roots, skipped))
+        stack.enter_context(self._loan.of(roots, self._skipped))
         return env, policy
 
     def _guard(self, part: Any, hook: Hook, elsewhere: Callable[[Site], Hook], site: Site) -> Hook:
@@ -121,20 +126,18 @@ class Acting:
 
         def guarded(*flats: Flat) -> None:
             nonlocal tried
-            failure = None
-            if id(part) not in self._unable:
-                try:
-                    hook(*flats)
-                except Exception as error:
-                    # A first call may fail in any way. A later error is the caller's to see, unless it says otherwise.
-                    if tried and not _ABOUT_DEVICES.search(str(error)):
-                        raise
-                    failure = error
-                else:
-                    if not tried:
-                        tried = True
-                        self._able.add(id(part))
+            if id(part) in self._unable:
+                failure = None
+            elif not tried:
+                tried, failure = True, self._try(part, hook, flats)
+                if failure is None:
                     return
+            else:
+                try:
+                    return hook(*flats)
+                except (RuntimeError, TypeError, AssertionError) as error:
+                    if not _ABOUT_DEVICES.search(str(failure := error)):
+                        raise
             with self._loan.suspended():
                 there = site.at(site.env.device if isinstance(part, Transform) else self._policy_device)
                 for flat in flats:
@@ -147,6 +150,26 @@ class Acting:
 
         return guarded
 
+    def _try(self, part: Any, hook: Hook, flats: Sequence[Flat]) -> Exception | None:
+        """A first call, which may fail in any way, and is then undone."""
+        trial, moves = Trial(part, flats, self._skipped), chain.moves(self._env)
+        try:
+            with trial:
+                hook(*flats)
+        except Exception as error:
+            trial.undo()
+            if chain.moves(self._env) == moves:
+                return error
+            self._give_up(part, error)
+            raise DeviceKitError(
+                f"{_name(part)} has stepped the simulator and then failed on the host ({error}), so this batch is "
+                "lost. The next one runs it on the device; pass act_on='device' to start there."
+            ) from error
+        self._able.add(id(part))
+        if trial.on_purpose:
+            self._loan.leave_on_host(trial.on_purpose)
+        return None
+
     def _give_up(self, part: Any, error: Exception) -> None:
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
         is_transform = any(type(part) is type(transform) for transform in chain.sides(self._env)[1])
@@ -158,10 +181,13 @@ class Acting:
         self._unable.add(id(part))
         reason = f"a host copy of {_name(part) if is_transform else 'the policy'} does not work: {failure}"
         if is_transform and (self._insisted or not self.choice.lends_policy):
-            self.choice = replace(self.choice, reason=f"the device side stays on the device: {reason}", lends_env=False)
+            self._choose(replace(self.choice, reason=f"the device side stays on the device: {reason}", lends_env=False))
         else:
-            self.choice = Choice("device", reason)
-        LOG.info("The policy acts on %s (%s).", self.choice.act_on, self.choice.reason)
+            self._choose(Choice("device", reason))
+
+    def _choose(self, choice: Choice) -> None:
+        self.choice = choice
+        LOG.info("The policy acts on %s (%s).", "cpu" if choice.act_on == "cpu" else self._policy_device, choice.reason)
 
 
 def _name(part: Any) -> str:

@@ -41,6 +41,18 @@ def core_of(env: EnvBase) -> DeviceEnv | None:
     return env if isinstance(env, DeviceEnv) else None
 
 
+def moves(env: EnvBase) -> int:
+    """A number that changes when the :func:`core_of` ``env`` is stepped or reset, or its own base env."""
+    core = core_of(env)
+    return 0 if core is None else core.moves + vars(core.base_env).get("moves", 0)
+
+
+def is_stateless(core: DeviceEnv) -> bool:
+    """Whether all that the env knows of an episode is in its data."""
+    known = core.stepper is not None and not any(isinstance(part, Transform) for part in core.stepper.adapted)
+    return known and not core.base_env.batch_locked and next(core.transform.buffers(), None) is None
+
+
 def layers(env: EnvBase) -> list[EnvBase]:
     """The envs from the :func:`core_of` ``env`` outward."""
     return [env] if isinstance(env, DeviceEnv) else [*layers(env.base_env), env]
@@ -52,7 +64,9 @@ def sides(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
     if core is None:
         return [], []
     before, after = core.sides()
-    return before, after + [transform for layer in layers(env)[1:] for transform in unnested(layer.transform)]
+    return before, after + [
+        transform for layer in layers(env)[1:] for transform in unnested(layer.transform, by_hooks=True)
+    ]
 
 
 class Steppers:

@@ -76,7 +76,19 @@ def _obstacle(env: EnvBase) -> str | None:
         return f"the simulator runs on {core.base_env.device}"
     if core.stepper is None and core.sides()[1]:
         return "TorchRL steps this env, and it has transforms on the device side"
-    return None
+    stepping = [type(transform).__name__ for transform in core.sides()[1] if _steps_and_names_a_device(transform)]
+    return f"{stepping[0]} steps the simulator and names a device" if stepping else None
+
+
+def _steps_and_names_a_device(transform: Any) -> bool:
+    """Trying such a transform on the host could cost a step, which cannot be undone."""
+    functions = graph.methods(transform)
+    names = {name for function in functions for name in function.__code__.co_names}
+    if "parent" not in names or names.isdisjoint(("step", "_step", "rand_step", "reset", "_reset")):
+        return False
+    slots = [("", value) for function in functions for value in function.__code__.co_consts]
+    slots += [slot for function in functions for slot in graph.slots(function).items()]
+    return "cuda" in names or any(device_leaves(*slot) for slot in slots)
 
 
 def _unknown_transforms(env: EnvBase) -> list[Any]:

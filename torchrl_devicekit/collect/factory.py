@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +11,14 @@ from typing import Any
 
 import torch
 from torchrl.collectors import BaseCollector, Collector
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType
 
 from torchrl_devicekit.arguments import (
     MAX_FRAMES_PER_BATCH,
     MAX_PROCESSES,
     MAX_RAY_WORKERS,
     require_count,
+    require_flag,
     require_one_of,
 )
 from torchrl_devicekit.collect.local import DeviceCollector
@@ -37,6 +39,19 @@ _HONOURED = frozenset(
     | {"no_cuda_sync", "replay_write_mode", "return_same_td", "track_policy_version", "trajs_per_write", "use_buffers"}
     | {"worker_idx"}
 )
+_FLAGS = ("compact_obs", "reset_at_each_iter", "return_same_td", "set_truncated", "split_trajs", "track_traj_ids")
+_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(
+        ("init_random_frames", "max_frames_per_traj", "total_frames"),
+        (lambda value: isinstance(value, (numbers.Real, torch.Tensor)), "a number"),
+    ),
+    **dict.fromkeys(
+        ("policy", "policy_factory", "post_collect_hook", "postproc", "pre_collect_hook"),
+        (callable, "a module or a function"),
+    ),
+    "exploration_type": (lambda value: not value or value in list(ExplorationType), "an ExplorationType"),
+    "replay_buffer": (lambda value: hasattr(value, "extend"), "a replay buffer"),
+}
 #: What else switches an option off, beside its default.
 _OFF = {"compile_policy": False, "cudagraph_policy": False, "weight_sync_schemes": {}, "weight_recv_schemes": {}}
 
@@ -77,6 +92,7 @@ def make_collector(
     pool = _backend(backend, workers, {name: collector_kwargs.pop(name) for name in _RAY if name in collector_kwargs})
     make_kwargs = collector_kwargs.pop("create_env_kwargs", None) or {}
     options = _given(collector_kwargs)
+    _check_options({**options, "policy": policy, "total_frames": total_frames})
     lacking = sorted(options.keys() - _HONOURED)
     if workers or not lacking:
         act_on = _with_policy_device(act_on, options)
@@ -125,6 +141,15 @@ def _given(kwargs: dict[str, Any]) -> dict[str, Any]:
     if given.get("replay_buffer") is None:
         given.pop("extend_buffer", None)
     return {name: resolve_device(value) if name in _DEVICES else value for name, value in given.items()}
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """The stock class takes these as they come, and fails on them later or never."""
+    for name, value in options.items():
+        if name in _FLAGS:
+            require_flag(name, value)
+        elif value is not None and name in _KINDS and not _KINDS[name][0](value):
+            raise DeviceKitError(f"{name} is {value!r:.60}, expected {_KINDS[name][1]}.")
 
 
 def _with_policy_device(act_on: str, options: dict[str, Any]) -> str:

@@ -128,7 +128,21 @@ def put(node: Any, key: Any, value: Any) -> None:
 
 def remove(node: Any, key: Any) -> None:
     """Delete an entry or an attribute."""
-    (node if isinstance(node, dict) else vars(node)).pop(key, None)
+    (node if isinstance(node, dict) else getattr(node, "__dict__", {})).pop(key, None)
+
+
+def refill(node: Any, now: Slots, wanted: Slots) -> None:
+    """Change those slots of a node in which ``wanted`` differs from ``now``."""
+    changed = [key for key, value in wanted.items() if key not in now or now[key] is not value]
+    if isinstance(node, SEQUENCES):
+        if changed or len(wanted) != len(now):
+            node.clear()
+            node.extend(wanted.values())
+        return
+    for key in changed:
+        put(node, key, wanted[key])
+    for key in now.keys() - wanted.keys():
+        remove(node, key)
 
 
 def members(value: Any) -> tuple[Any, ...] | None:
@@ -166,6 +180,12 @@ def mapped(value: Any, replace: Callable[[Any], Any]) -> Any:
     """``value`` with each of its :func:`leaves` replaced."""
     parts = members(value)
     return replace(value) if parts is None else rebuilt(value, [mapped(part, replace) for part in parts])
+
+
+def methods(value: Any) -> list[types.FunctionType]:
+    """The user's own functions in the classes of ``value``."""
+    own = [kind for kind in type(value).__mro__ if not is_installed(kind.__module__)]
+    return [member for kind in own for member in vars(kind).values() if type(member) is types.FunctionType]
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

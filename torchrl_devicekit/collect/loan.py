@@ -8,7 +8,7 @@ from __future__ import annotations
 import signal
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import nn
 
 from torchrl_devicekit import upstream
 from torchrl_devicekit.collect import graph
+from torchrl_devicekit.collect.views import memory_of, share_alike
 from torchrl_devicekit.devices import names_device, supported_dtypes
 from torchrl_devicekit.transfer import download, move
 
@@ -30,6 +31,13 @@ def is_on_device(value: Any) -> bool:
     if type(value) is weakref.ref:  # A recurrent layer knows its weights by these.
         return isinstance(value(), torch.Tensor) and is_on_device(value())
     return type(value) is torch.device and value.type not in ("cpu", "meta")
+
+
+def is_on_host(value: Any) -> bool:
+    """Whether ``value`` is an ordinary tensor on the host, or that device."""
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and not nn.parameter.is_lazy(value) and not upstream.is_vmapped(value)
+    return type(value) is torch.device and value.type == "cpu"
 
 
 def device_leaves(key: Any, value: Any) -> list[Any]:
@@ -53,6 +61,16 @@ class Loan:
         self._roots: Sequence[Any] = ()
         self._skipped: set[int] = set()
         self._lent = False
+        #: The ids of the originals whose gradients the part itself makes, and which therefore travel too.
+        self._trained: set[int] = set()
+        # The rest is of the present loan: its nodes; by the id of a stand-in, it and its original; and the values lent.
+        self._nodes: list[Any] = []
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        self._before: dict[int, torch.Tensor] = {}
+        #: What was on the host already. Where a slot's tensors were before tells where new ones belong.
+        self._on_host: dict[int, Any] = {}
+        self._host_slots: set[tuple[int, Any]] = set()
+        self._device_slots: set[tuple[int, Any]] = set()
 
     @contextmanager
     def of(self, roots: Sequence[Any], skipped: set[int]) -> Iterator[None]:
@@ -72,13 +90,16 @@ class Loan:
             yield
             self._lend()
 
+    def leave_on_host(self, tensors: Container[int]) -> None:
+        """Let the slots that now hold tensors with these ids keep theirs on the host."""
+        for node, content in graph.walk(self._roots, self._skipped):
+            held = [key for key, value in content.items() if any(id(leaf) in tensors for leaf in graph.leaves(value))]
+            self._host_slots.update(_slot(node, key) for key in held)
+
     def _lend(self) -> None:
         nodes = list(graph.walk(self._roots, self._skipped))
         self._nodes = [node for node, _ in nodes]
-        self._on_host: dict[int, Any] = {}
-        #: Where a slot's tensors were before tells where new ones belong.
-        self._host_slots: set[tuple[int, Any]] = set()
-        self._device_slots: set[tuple[int, Any]] = set()
+        self._on_host, self._host_slots, self._device_slots = {}, set(), set()
         found, originals = [], {}
         for node, content in nodes:
             for key, value in content.items():
@@ -87,7 +108,7 @@ class Loan:
                         found.append((node, key, value))
                         originals.update({id(leaf): leaf for leaf in leaves})
                         self._device_slots.add(_slot(node, key))
-                    if own := {id(leaf): leaf for leaf in graph.leaves(value) if _is_on_host(leaf)}:
+                    if own := {id(leaf): leaf for leaf in graph.leaves(value) if is_on_host(leaf)}:
                         self._on_host.update(own)
                         self._host_slots.add(_slot(node, key))
         with self._lock, torch.inference_mode(False), torch.no_grad():
@@ -110,16 +131,20 @@ class Loan:
             stand_in = known[key][1] if key in known else None
             if key in self._before:
                 value = self._before[key]
-                if stand_in is None or (stand_in.shape, stand_in.dtype) != (value.shape, value.dtype):
+                if stand_in is None or stand_in.dtype != value.dtype:
                     stand_in = (
                         nn.Parameter(value.clone(), False) if isinstance(original, nn.Parameter) else value.clone()
                     )
-                stand_in.copy_(value).requires_grad_(original.requires_grad)
+                stand_in.data = value.clone()
+                stand_in.requires_grad_(original.requires_grad)
             elif type(original) is weakref.ref:
                 stand_in = weakref.ref(self._stand_ins[id(original())][1])
             elif stand_in is None:  # A new object, so that its identity leads back to the original.
                 stand_in = "".join(["c", "pu"]) if type(original) is str else torch.device("cpu")
             self._stand_ins[key] = original, stand_in
+        share_alike(self._stand_ins[key] for key in self._before)
+        for original, stand_in in map(self._stand_ins.__getitem__, self._trained & self._before.keys()):
+            stand_in.grad = None if original.grad is None else download({0: original.grad})[0]
 
     def _give_back(self) -> None:
         if not self._lent:
@@ -163,6 +188,9 @@ class Loan:
                     original.data.copy_(moved[key])
                 else:
                     original.data = moved[key]
+        self._write_gradients()
+        if new:
+            self._keep_sharing({key: leaf for key, leaf in new.items() if key in tensors}, moved)
         for key, leaf in new.items():
             if isinstance(leaf, nn.Parameter):
                 moved[key] = nn.Parameter(moved[key], leaf.requires_grad)
@@ -170,9 +198,31 @@ class Loan:
             graph.put(node, key, graph.mapped(value, lambda x: moved.get(id(x), self._device) if id(x) in new else x))
         self._before, self._on_host, self._nodes = {}, {}, []
 
+    def _write_gradients(self) -> None:
+        for key in self._before:
+            original, stand_in = self._stand_ins[key]
+            if original.is_leaf and (stand_in.grad is not None or key in self._trained):
+                gradient = None if stand_in.grad is None else stand_in.grad.to(original.device)
+                adds = key not in self._trained and original.grad is not None
+                original.grad = original.grad + gradient if adds else gradient
+                self._trained.add(key)
+
+    def _keep_sharing(self, new: dict[int, torch.Tensor], moved: dict[int, Any]) -> None:
+        share_alike((tensor, moved[key]) for key, tensor in new.items())
+        lent = [self._stand_ins[key] for key in self._before if self._stand_ins[key][0].is_contiguous()]
+        owners = {memory_of(stand_in): (original, stand_in) for original, stand_in in lent}
+        for key, view in new.items():
+            original, stand_in = owners.get(memory_of(view), (None, None))
+            if original is not None and (stand_in.storage_offset(), stand_in.nbytes) == (
+                0,
+                view.untyped_storage().nbytes(),
+            ):
+                offset = original.storage_offset() + view.storage_offset()
+                moved[key] = original.detach().as_strided(view.shape, view.stride(), offset)
+
     def _is_new(self, leaf: Any) -> bool:
         fits = not isinstance(leaf, torch.Tensor) or leaf.dtype in supported_dtypes(self._device)
-        return _is_on_host(leaf) and id(leaf) not in self._on_host and fits
+        return is_on_host(leaf) and id(leaf) not in self._on_host and fits
 
     def _change_sides(self, replacements: dict[int, tuple[Any, Any]]) -> None:
         """Deal with what is no slot: caches, and an optimiser's state, whose keys are tensors."""
@@ -194,12 +244,6 @@ def _has_hooks(node: Any) -> bool:
 
 def _slot(node: Any, key: Any) -> tuple[int, Any]:
     return id(node), None if isinstance(node, graph.SEQUENCES) or isinstance(key, torch.Tensor) else key
-
-
-def _is_on_host(leaf: Any) -> bool:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.is_cpu and not nn.parameter.is_lazy(leaf) and not upstream.is_vmapped(leaf)
-    return type(leaf) is torch.device and leaf.type == "cpu"
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -152,7 +152,7 @@ class DeviceCollector(Collector):
         # The stock method writes into the carrier, and expects it on the env's device.
         self._carrier = move_tensordict(self._carrier, self.env.device or HOST).clone()
         super().reset(index, **kwargs)
-        self._moves = self._count_moves()
+        self._moves = chain.moves(self._given)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """Close the env, unless ``close_env`` is off. Doing so again does nothing."""
@@ -177,6 +177,11 @@ class DeviceCollector(Collector):
         """Load what :meth:`state_dict` gave, on any device."""
         if self._source is not None and "policy_state_dict" in state_dict:
             self._source.load_state_dict(state_dict["policy_state_dict"], **kwargs)
+        if not isinstance(self.policy, nn.Module) and "env_state_dict" in state_dict:
+            # The stock method would insist on the state of a policy that has none.
+            self.env.load_state_dict(state_dict["env_state_dict"], **kwargs)
+            state_dict = {key: value for key, value in state_dict.items() if key != "env_state_dict"}
+            kwargs = {**kwargs, "strict": False}
         super().load_state_dict(state_dict, **kwargs)
 
     def close(self) -> None:
@@ -200,7 +205,7 @@ class DeviceCollector(Collector):
     @_carrier.setter
     def _carrier(self, carrier: TensorDictBase) -> None:
         self._opened = carrier
-        self._position, self._interrupted, self._moves = Position({}), False, self._count_moves()
+        self._position, self._interrupted, self._moves = Position({}), False, chain.moves(self._given)
 
     @_carrier.deleter
     def _carrier(self) -> None:
@@ -230,17 +235,13 @@ class DeviceCollector(Collector):
         finally:
             if core is not None:
                 core.note_move()
-            self._moves = self._count_moves()
+            self._moves = chain.moves(self._given)
 
     def _is_lost(self) -> bool:
         """Whether a step was cut short, or another has moved an env that keeps its state to itself."""
         if self._position.row is None:
             return True
-        core = self._core
-        return core is not None and core.moves != self._moves and not core.base_env.state_keys
-
-    def _count_moves(self) -> int:
-        return 0 if self._core is None else self._core.moves
+        return self._core is not None and chain.moves(self._core) != self._moves and not chain.is_stateless(self._core)
 
     def _next_batch(self) -> TensorDictBase:
         # Not inline: a generator's variable would keep the last batch alive while the next is made.

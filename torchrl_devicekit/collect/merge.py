@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Container
 from typing import Any
 
@@ -65,7 +66,7 @@ class Merge:
         mine, before, after = map(graph.slots, (own, old, new))
         if isinstance(new, graph.SEQUENCES) and not len(mine) == len(before) == len(after):
             return False
-        if getattr(new, "__code__", None) != getattr(old, "__code__", None) if callable(new) else False:
+        if not _same_code(old, new):
             return False
         if isinstance(new, dict) and any(
             type(key).__hash__ in (object.__hash__, torch.Tensor.__hash__) for key in after
@@ -113,5 +114,8 @@ def _alike(old: Any, new: Any, assumed: set[int]) -> bool:
         except TypeError:  # A weak reference or a lock, which its holder made anew as it was opened.
             return True
     assumed.add(id(new))
-    same_code = not callable(new) or getattr(new, "__code__", None) == getattr(old, "__code__", None)
-    return same_code and _alike(tuple(graph.slots(old).items()), tuple(graph.slots(new).items()), assumed)
+    return _same_code(old, new) and _alike(tuple(graph.slots(old).items()), tuple(graph.slots(new).items()), assumed)
+
+
+def _same_code(old: Any, new: Any) -> bool:
+    return type(new) is not types.FunctionType or new.__code__ == old.__code__

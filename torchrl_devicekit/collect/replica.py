@@ -8,7 +8,7 @@ import threading
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,30 +30,34 @@ def others_may_look(builder: threading.Thread) -> bool:
     """Whether this is not the ``builder``'s thread, or another thread may run the user's code."""
     current = threading.current_thread()
     others = [thread for thread in threading.enumerate() if thread is not current]
-    return current is not builder or any(thread is threading.main_thread() or _is_user_s(thread) for thread in others)
+    return current is not builder or any(
+        thread is threading.main_thread() or _may_run_user_code(thread) for thread in others
+    )
 
 
-def host_side_may_look(base: EnvBase, transforms: Sequence[Transform]) -> bool:
-    """Whether the user's simulator or host-side transforms use the device, as a rival that plays by the policy does."""
+def host_side_shares(base: EnvBase, transforms: Sequence[Transform], roots: Sequence[Any], skipped: set[int]) -> bool:
+    """Whether the user's simulator or host-side transforms reach a device tensor that ``roots`` reach too."""
     parts, simulator = [base, *transforms], base.gym_env if isinstance(base, GymnasiumEnv) else None
     simulator = simulator[0] if isinstance(simulator, list) else simulator
     while isinstance(simulator, gymnasium.Env):
         parts.append(simulator)
         simulator = vars(simulator).get("env")
-    own = [part for part in parts if not graph.is_installed(type(part).__module__)]
-    roots = [value for part in own for value in vars(type(part)).values() if _is_function(value)]
-    roots += [graph.slots(part) for part in own]
-    roots += [value for part in parts for value in vars(part).values() if _is_function(value)]
-    nearest = itertools.islice(graph.walk(roots), _MOST_NODES)
-    return any(device_leaves(*slot) for _, content in nearest for slot in content.items())
+    own = [graph.slots(part) for part in parts if not graph.is_installed(type(part).__module__)]
+    functions = [
+        value for part in parts for value in (*graph.methods(part), *vars(part).values()) if _is_function(value)
+    ]
+    reached = _device_ids(itertools.islice(graph.walk([*own, *functions]), _MOST_NODES))
+    return bool(reached) and not reached.isdisjoint(_device_ids(graph.walk(roots, skipped)))
 
 
-def _is_user_s(thread: threading.Thread) -> bool:
-    target = upstream.thread_target(thread)
-    parts = [getattr(part, "__module__", None) for part in graph.leaves(target)]
-    return any(name in _POOLS or (name is not None and not graph.is_installed(name)) for name in parts) or isinstance(
-        thread, threading.Timer
-    )
+def _device_ids(nodes: Iterable[tuple[Any, graph.Slots]]) -> set[int]:
+    return {id(leaf) for _, content in nodes for slot in content.items() for leaf in device_leaves(*slot)}
+
+
+def _may_run_user_code(thread: threading.Thread) -> bool:
+    names = [getattr(part, "__module__", None) for part in graph.leaves(upstream.thread_target(thread))]
+    own = any(name in _POOLS or (name is not None and not graph.is_installed(name)) for name in names)
+    return own or isinstance(thread, threading.Timer)
 
 
 class Replica:
@@ -85,7 +89,9 @@ class Replica:
         finally:
             original = _translator({id(other): (other, node) for node, other in self._stand_ins.values()})
             for node, other, content in before:
-                _write_back(node, content, graph.slots(other), original)
+                after = graph.slots(other)
+                if after.keys() != content.keys() or any(value is not content[key] for key, value in after.items()):
+                    graph.refill(node, *({key: original(v) for key, v in part.items()} for part in (content, after)))
 
 
 def _leading_to_devices(roots: Sequence[Any], skipped: set[int]) -> dict[int, tuple[Any, graph.Slots]]:
@@ -141,16 +147,3 @@ def _fill(stand_in: Any, node: Any, content: graph.Slots) -> None:
     for key, value in content.items():
         if key != "__closure__":
             graph.put(stand_in, key, value)
-
-
-def _write_back(node: Any, before: graph.Slots, after: graph.Slots, original: Callable[[Any], Any]) -> None:
-    changed = [key for key, value in after.items() if key not in before or before[key] is not value]
-    if isinstance(node, graph.SEQUENCES):
-        if changed or len(after) != len(before):
-            node.clear()
-            node.extend(map(original, after.values()))
-        return
-    for key in changed:
-        graph.put(node, key, original(after[key]))
-    for key in before.keys() - after.keys():
-        graph.remove(node, key)

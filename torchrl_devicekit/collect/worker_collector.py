@@ -44,14 +44,14 @@ class WorkerCollector(DeviceCollector):
         if self._seed is None:
             self._seed = int(torch.randint(2**31, (), device=HOST))
         _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
-        known, before = len(list(unnested(env.transform))), copy.deepcopy(statistics.read(env))
+        known, before = len(list(unnested(env.transform, by_hooks=True))), copy.deepcopy(statistics.read(env))
         super().__init__(env, policy, **kwargs)
         statistics.write(env, before)  # The stock constructor's reset is in no batch.
         self._share_out(kwargs["frames_per_batch"])
         self._restart = self._send_state = True
         options = {name: value for name, value in kwargs.items() if name in _FOR_WORKERS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
-        appended = [transform.clone() for transform in list(unnested(env.transform))[known:]]
+        appended = [transform.clone() for transform in list(unnested(env.transform, by_hooks=True))[known:]]
         try:
             self._sender, self._moves, self._epoch = settings.Sender(self.env), env.moves, env.cast.epoch
             self._pool = SharedPool(backend(workers, _recipe(make, appended), options), workers, members.reachable(env))

@@ -59,7 +59,8 @@ def stage_form(*kinds: type) -> Callable[[F], F]:
 
 def stage_for(transform: Transform, site: Site) -> Stage:
     """The lean form of ``transform``, or else its adapter."""
-    form = _FORMS.get(type(transform))
+    # One that was put in by index knows no parent, from which a form would learn the specs.
+    form = None if upstream.holder(transform) is None else _FORMS.get(type(transform))
     return (form and not upstream.has_own_hooks(transform) and form(transform, site)) or adapter(transform, site)
 
 

@@ -51,7 +51,7 @@ class DeviceEnv(TransformedEnv):
 
     def sides(self) -> tuple[list[Transform], list[Transform]]:
         """The transforms before the cast and after it."""
-        chain, cast = list(unnested(self.transform)), self.cast
+        chain, cast = list(unnested(self.transform, by_hooks=True)), self.cast
         index = next(index for index, transform in enumerate(chain) if transform is cast)
         return chain[:index], chain[index + 1 :]
 
@@ -268,7 +268,7 @@ def adopted(transforms: Any) -> list[Transform]:
             raise DeviceKitError(f"Got {item!r:.60} as a transform, expected a Transform instance or a function.")
         if isinstance(item, Transform) and item.container is not None:
             raise DeviceKitError(f"{item!r:.60} belongs to another env. Pass a new transform, or its clone().")
-        result.extend(unnested(item if isinstance(item, Transform) else Compose(item)))
+        result.extend(unnested(item if isinstance(item, Transform) else Compose(item), by_hooks=True))
     for transform in result:
         transform.reset_parent()
     return result

@@ -19,13 +19,17 @@ from torchrl_devicekit.transfer import move_tensordict
 T = TypeVar("T")
 
 
-def unnested(transform: Transform) -> Iterator[Transform]:
-    """The transforms in ``transform`` in the order that data meets them, however the Composes nest."""
-    if isinstance(transform, Compose):
-        for part in transform:
-            yield from unnested(part)
-    else:
+def unnested(transform: Transform, by_hooks: bool = False) -> Iterator[Transform]:
+    """The transforms in ``transform`` in the order that data meets them, however the Composes nest.
+
+    ``by_hooks`` leaves whole a Compose with hooks of its own, unless there is a crossing in it.
+    """
+    whole = by_hooks and isinstance(transform, Compose) and upstream.composes_its_own_way(transform)
+    if not isinstance(transform, Compose) or (whole and not any(map(is_crossing, unnested(transform)))):
         yield transform
+    else:
+        for part in transform:
+            yield from unnested(part, by_hooks)
 
 
 def is_crossing(transform: object) -> bool:

@@ -78,7 +78,9 @@ def serial_env(env: SerialEnv, site: Site) -> Simulator | None:
 
 def _stepper(member: EnvBase) -> Stepper | None:
     transformed = type(member) is TransformedEnv
-    base, transforms = (member.base_env, list(unnested(member.transform))) if transformed else (member, [])
+    base, transforms = (
+        (member.base_env, list(unnested(member.transform, by_hooks=True))) if transformed else (member, [])
+    )
     if not is_host(member.device) or upstream.has_own_hooks(member) or not Stepper.takes(member, base, transforms):
         return None
     stepper = Stepper(Site(member, HOST), base, transforms, [])
