@@ -116,3 +116,22 @@ def test_vector_wrappers_and_infos_see_a_row_for_every_env():
 def test_what_has_no_row_for_each_env_is_refused(make, message):
     with pytest.raises(dk.DeviceKitError, match=message):
         dk.make_env(make(), device="cpu")
+
+
+@pytest.mark.parametrize(("num_envs", "wrap"), [(1, lambda env: env), (2, wrappers.RecordEpisodeStatistics)])
+def test_a_lost_life_does_not_start_the_game_anew(num_envs, wrap):
+    options = {"episodic_life": True, "img_height": 20, "img_width": 20, "stack_num": 1}
+    env = dk.make_env(wrap(pool("Breakout-v5", num_envs, seed=0, **options)), device="cpu", info_keys={"lives": 0})
+    data = roll(env, steps=60)
+    assert (data["lives"] < 5).any(-1).all()
+    assert_replays(data, 0, "Breakout-v5", **options)
+
+
+def test_an_episode_that_a_vector_wrapper_ends_is_reset():
+    class Cut(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            seen, reward, terminated, _, info = self.env.step(actions)
+            return seen, reward, terminated, info["elapsed_step"] == 4, info
+
+    data = roll(dk.make_env(Cut(pool()), device="cpu", info_keys=["elapsed_step"]), steps=9)
+    assert data["elapsed_step"].tolist() == [[0, 1, 2, 3, 0, 1, 2, 3, 0]] * 3

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import create_empty_array
 
 from torchrl_devicekit.dtypes import Array
 from torchrl_devicekit.errors import DeviceKitError
@@ -38,6 +39,20 @@ class EnvPoolDriver(Driver):
         self._pools = [self.core] * self.size
         #: The envs that are still new in the latest pool, each with the seed that it has there.
         self._unused: dict[int, int] = {}
+        #: Whether each env's episode is over as the pool sees it.
+        self._done = np.zeros(self.size, bool)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        if not isinstance(self.env, VectorWrapper):
+            result = self.env.step(actions)
+            self._done = result[2] | result[3]
+            return result
+        self._put_under_wrappers(rows := _AllRows(self.core, self._pools, ()))
+        try:
+            return self.env.step(actions)
+        finally:
+            self._done = rows.done
+            self._put_back()
 
     def reset(self, seeds: Seeds, options: Any, ended: set[int] | None) -> tuple[Any, Any]:
         given = {index: seed for index, seed in seeds.items() if seed is not None}
@@ -47,13 +62,18 @@ class EnvPoolDriver(Driver):
                 self._make_pool({other: seed - index + other for other in range(self.size)} | given)
             self._pools[index] = self.core
             del self._unused[index]
-        if len(seeds) < self.size or not self._has_one_pool():
-            self._put_under_wrappers(_AllRows(self.core, self._pools))
+        # Not those that a wrapper has ended: the pool would step them.
+        pending = {i for i in ended or () if i in seeds and i not in given and options is None and self._done[i]}
+        if pending or len(seeds) < self.size or not self._has_one_pool():
+            self._put_under_wrappers(_AllRows(self.core, self._pools, pending))
         try:
             return self.env.reset(options=self._options(seeds, options))
         finally:
-            if self._has_one_pool():
-                self._put_under_wrappers(self.core)
+            self._put_back()
+
+    def _put_back(self) -> None:
+        if self._has_one_pool():
+            self._put_under_wrappers(self.core)
 
     def _has_one_pool(self) -> bool:
         return all(pool is self.core for pool in self._pools)
@@ -77,26 +97,40 @@ class EnvPoolDriver(Driver):
 class _AllRows(VectorWrapper):
     """Runs each env in its own pool, and gives the row for each that wrappers expect.
 
-    A pool returns only the rows that it has reset. The others repeat one of those.
+    A pool returns only the rows that it has reset. The others repeat one of those. The envs in ``pending`` have ended,
+    and are left to the pool's autoreset: after a lost life that goes on with the game, which a reset would start anew.
     """
 
-    def __init__(self, latest: VectorEnv[Any, Any, Any], pools: list[Any]) -> None:
+    def __init__(self, latest: VectorEnv[Any, Any, Any], pools: list[Any], pending: Collection[int]) -> None:
         super().__init__(latest)
-        self._pools = pools
+        self._pools, self._pending = pools, pending
+        self.done = np.zeros(len(pools), bool)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if unknown := set(options or ()) - {"reset_mask"}:
             raise DeviceKitError(f"reset got the options {sorted(unknown)}, but EnvPool takes none. Leave them out.")
         chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
-        return self._gather(np.flatnonzero(chosen), lambda pool, ids: pool.reset(ids))
+        return self._gather(np.flatnonzero(chosen), self._restart)
 
     def step(self, actions: Any) -> Any:
-        return self._gather(np.arange(self.num_envs), lambda pool, ids: pool.step(_joined([actions], ids), ids))
+        if all(pool is self.env for pool in self._pools):
+            result = self.env.step(actions)
+        else:
+            result = self._gather(np.arange(self.num_envs), lambda pool, ids: pool.step(_joined([actions], ids), ids))
+        self.done = result[2] | result[3]
+        return result
+
+    def _restart(self, pool: Any, ids: Array) -> Any:
+        """For envs that are all pending, or none."""
+        if ids[0] not in self._pending:
+            return pool.reset(ids)
+        observations, *_, infos = pool.step(create_empty_array(pool.single_action_space, len(ids)), ids)
+        return observations, infos
 
     def _gather(self, envs: Array, run: Callable[[Any, Array], Any]) -> Any:
-        groups: dict[int, list[int]] = {}
+        groups: dict[tuple[int, bool], list[int]] = {}
         for index in envs.tolist():
-            groups.setdefault(id(self._pools[index]), []).append(index)
+            groups.setdefault((id(self._pools[index]), index in self._pending), []).append(index)
         results = [run(self._pools[ids[0]], np.array(ids, np.int32)) for ids in groups.values()]
         rows = np.zeros(self.num_envs, int)
         rows[np.concatenate(list(groups.values()))] = range(len(envs))
