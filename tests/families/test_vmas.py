@@ -78,3 +78,12 @@ def test_a_curriculum_reaches_the_scenario():
     env.set_attr("final_reward", 7.0)
     assert env.rollout(5).shape == (3, 2)
     assert env.get_attr("final_reward") == (raw.scenario.final_reward,) == (7.0,)
+
+
+def test_another_env_leaves_its_seed_alone():
+    raw = navigation()
+    wanted = [torch.stack(seen, 1) for seen in (raw.reset(seed=1), raw.reset())]
+    env, other = (dk.make_env(navigation(), device="cpu", seed=seed) for seed in (1, 2))
+    for seen in wanted:
+        other.reset()
+        assert torch.equal(env.reset()["agents", "observation"], seen)

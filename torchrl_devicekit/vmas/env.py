@@ -27,11 +27,13 @@ def is_vmas_wrapper(env: object) -> bool:
 class VmasEnv(VmasWrapper):
     """Also takes ``dict_spaces=True``, and ``terminated_truncated=True``, which adds the key ``truncated``.
 
-    VMAS computes in torch and steps its whole batch at once, so it needs no form over arrays.
+    VMAS computes in torch and steps its whole batch at once, so it needs no form over arrays. All its envs in a
+    process draw from one random state, so that one's seed would replace another's: a seeded one keeps its own here.
     """
 
     def __init__(self, env: Any, categorical_action_encoding: bool = False) -> None:
         require_flag("categorical_action_encoding", categorical_action_encoding)
+        self._random_state: list[Any] | None = None
         super().__init__(env, categorical_actions=bool(categorical_action_encoding))
         #: The observation keys that come from ``info``.
         self.info_keys = [key for key in self.observation_spec.keys(True, True) if key[1] == "info"]
@@ -50,15 +52,22 @@ class VmasEnv(VmasWrapper):
         """Each agent's observation space, in order."""
         return self._in_order(self._env.observation_space)
 
+    def _set_seed(self, seed: int | None) -> None:
+        self._random_state = list(self._env.vmas_random_state)
+        with self._own_random_state():
+            super()._set_seed(seed)
+
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        with self._default_format():
-            result = super()._reset(tensordict, **kwargs)
-        return self._with_ends(result)
+        with self._own_random_state():
+            with self._default_format():
+                result = super()._reset(tensordict, **kwargs)
+            return self._with_ends(result)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        with self._default_format():
-            result = super()._step(tensordict)
-        return self._with_ends(result)
+        with self._own_random_state():
+            with self._default_format():
+                result = super()._step(tensordict)
+            return self._with_ends(result)
 
     def _in_order(self, space: Any) -> list[Any]:
         return [space[agent.name] for agent in self._env.agents] if self._env.dict_spaces else list(space)
@@ -73,6 +82,18 @@ class VmasEnv(VmasWrapper):
             yield
         finally:
             env.dict_spaces, env.terminated_truncated = chosen
+
+    @contextlib.contextmanager
+    def _own_random_state(self) -> Iterator[None]:
+        shared, own = self._env.vmas_random_state, self._random_state
+        if own is None:
+            yield
+            return
+        others, shared[:] = list(shared), own
+        try:
+            yield
+        finally:
+            own[:], shared[:] = shared, others
 
     def _with_ends(self, result: TensorDictBase) -> TensorDictBase:
         if self._env.terminated_truncated:
