@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MemberDescriptorType
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
@@ -19,6 +20,8 @@ _INNER_TYPES = {
     "gymnasium": ("Env",),
     "pettingzoo": ("AECEnv", "ParallelEnv"),
     "dm_env": ("Environment",),
+    "dm_control.rl.control": ("Task",),
+    "dm_control.composer.task": ("Task",),
     "vmas.simulator.environment": ("Environment",),
     "vmas.simulator.scenario": ("BaseScenario",),
 }
@@ -71,7 +74,7 @@ def layers(env: Any) -> list[Any]:
     found = []
     while env is not None:
         found.append(env)
-        inside = (value for value in vars(env).values() if isinstance(value, kinds))
+        inside = (value for value in _held(env) if isinstance(value, kinds))
         env = next((value for value in inside if not any(value is layer for layer in found)), None)
     return found
 
@@ -85,6 +88,13 @@ def assign(name: str, value: Any, env: Any) -> None:
     """Set ``name`` on the layer that has it, or else on the innermost."""
     holder = owner(env, name)
     setattr(layers(env)[-1] if holder is None else holder, name, value)
+
+
+def _held(env: Any) -> list[Any]:
+    """The values of its attributes. Some of dm_control's wrappers keep theirs in slots."""
+    members = (member for kind in type(env).__mro__ for member in vars(kind).values())
+    slots = [getattr(env, member.__name__, None) for member in members if isinstance(member, MemberDescriptorType)]
+    return [*vars(env).values(), *slots]
 
 
 @dataclass

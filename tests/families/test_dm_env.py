@@ -106,3 +106,14 @@ def test_a_curriculum_reaches_every_env():
     env.set_attr("length", [2, 3])
     assert env.get_attr("length") == (2, 3)
     assert roll(env, steps=3)["next", "done"].squeeze(-1).tolist() == [[False, True, False], [False, False, True]]
+
+
+def test_set_attr_reaches_the_env_and_its_task_under_a_wrapper_with_slots():
+    from dm_control.suite.wrappers import action_scale
+
+    raw = load()
+    env = dk.make_env(action_scale.Wrapper(raw, 0, 1), device="cpu")
+    env.set_attr("_step_limit", 2)
+    env.set_attr("visualize_reward", True)
+    assert len(env.rollout(4)) == 2
+    assert env.get_attr("visualize_reward") == (raw.task.visualize_reward,) == (True,)
