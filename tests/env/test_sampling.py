@@ -190,3 +190,23 @@ def test_an_own_sampler_is_refused_under_a_transform_that_changes_the_actions():
     env = dk.make_env(Course(), device="cpu", transforms=envs.ActionDiscretizer(4))
     with pytest.raises(dk.DeviceKitError, match="Course samples its own actions"):
         env.rollout(2)
+
+
+@pytest.mark.parametrize("categorical", [False, True])
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_multi_discrete_action_takes_gymnasium_s_tuple_of_masks(num_envs, categorical):
+    class Dials(gymnasium.Env):
+        action_space = spaces.MultiDiscrete([3, 2])
+        observation_space = spaces.Dict(action_mask=spaces.Tuple([spaces.MultiBinary(3), spaces.MultiBinary(2)]))
+
+        def reset(self, *, seed=None, options=None):
+            self.legal = np.random.default_rng(seed).integers([3, 2])
+            return {"action_mask": (np.arange(3) == self.legal[0], np.arange(2) == self.legal[1])}, {}
+
+        def step(self, action):
+            wrong = (action != self.legal).any()
+            return self.reset(seed=int(self.legal.sum()) + 1)[0], -float(wrong), False, False, {}
+
+    env = dk.make_env(Dials, device="cpu", num_envs=num_envs, categorical_action_encoding=categorical, seed=0)
+    for data in (env.rollout(10), next(iter(dk.make_collector(env, None, frames_per_batch=10)))):
+        assert not data["next", "reward"].any()

@@ -275,3 +275,43 @@ def test_what_cannot_be_carried_is_named(game, options, message):
 def test_a_wrapped_turn_based_env_cannot_skip_frames_either():
     with pytest.raises(dk.DeviceKitError, match="another agent's"):
         dk.make_env(stock(classic("tictactoe_v3")), device="cpu", frame_skip=2)
+
+
+def test_a_mask_that_comes_only_with_an_agent_s_turn_is_obeyed():
+    class OnTurn(Doors):
+        def info(self, agent):
+            return super().info(agent) if self.time or agent == "a_0" else {}
+
+    for game in (
+        pettingzoo.utils.parallel_to_aec(OnTurn("info", stays={"a_0": (0, 9), "b_0": (0, 9)})),
+        OnTurn("info", stays={"a_0": (0, 9), "b_0": (1, 9)}),
+    ):
+        env = make_env(game, seed=0)
+        later, data = list(env.group_map)[1], env.rollout(80, break_when_any_done=False)
+        legal = data[later, "action_mask"].gather(-1, data[later, "action"].unsqueeze(-1))
+        assert legal.all() and not data[later, "action_mask"].all()
+
+
+def test_frame_skip_leaves_nothing_of_a_skipped_frame_in_masks_or_in_the_episode_s_end():
+    last = make_env(Doors(stays={"a_0": (0, 3), "a_1": (0, 2)}, cut=["a_1"]), frame_skip=3).rollout(2)[-1]["next"]
+    assert last["a", "action_mask"].all() and last["a", "truncated"].flatten().tolist() == [False, True]
+    assert [last[flag].item() for flag in ("done", "terminated", "truncated")] == [True, True, False]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_mask_holds_for_a_part_of_a_dict_of_actions(named):
+    class Steered(Doors):
+        def action_space(self, agent):
+            return spaces.Dict(door=spaces.Discrete(3), speed=spaces.Box(-1, 1, (1,)))
+
+        def observation_space(self, agent):
+            space = super().observation_space(agent)
+            return spaces.Dict({**space, "action_mask": spaces.Dict(door=space["action_mask"])}) if named else space
+
+        def legal(self):
+            return {"door": super().legal()} if named else super().legal()
+
+        def bonus(self, action):
+            return super().bonus(action["door"])
+
+    assert batches(make_env(Steered, num_envs=2), steps=20)["next", "a", "reward"].min() == 0

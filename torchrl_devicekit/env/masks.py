@@ -18,6 +18,8 @@ from torchrl_devicekit.gym.masks import MASK
 from torchrl_devicekit.host_env import HostEnv
 from torchrl_devicekit.transforms.chain import leaf_specs, unnested
 
+Path = tuple[str, ...]
+
 _DISCRETE = (Categorical, OneHot)
 
 
@@ -27,27 +29,31 @@ class Masks:
     def __init__(self, env: EnvBase) -> None:
         self._specs = leaf_specs(env.full_action_spec)
         seen = leaf_specs(env.full_state_spec, env.full_observation_spec)
-        self._in_data: dict[Key, Key] = {}
+        #: A mask is one entry, or one for each part of the action.
+        self._in_data: dict[Key, list[Key]] = {}
         self._sizes: dict[tuple[Key, torch.Size], list[int] | None] = {}
         self._base = base = peeled(env)
         declared = list(_declared(env))
         #: The actions that an ``ActionMask`` names.
         self.declared = {action for action, _ in declared}
         named = base.action_masks if isinstance(base, HostEnv) else {}
-        for action, mask in (*declared, *named.items(), *_by_convention(self._specs, seen)):
+        for action, mask in (*declared, *named.items()):
             if action in self._specs and mask in seen and _sizes(self._specs[action], seen[mask].shape):
-                self._in_data.setdefault(action, mask)
+                self._in_data.setdefault(action, [mask])
+        for action, parts in _by_convention(self._specs, seen):
+            self._in_data.setdefault(action, parts)
         # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
         inner = {} if isinstance(base, HostEnv) else leaf_specs(base.full_action_spec)
         self._inner = {key: spec for key, spec in inner.items() if isinstance(spec, _DISCRETE)}
         self._reported = self._specs.keys() & {*named, *self._inner}
         #: The actions that may have a mask, and the keys of the masks that are in the data.
-        self.actions, self.keys = self._reported.union(self._in_data), list(self._in_data.values())
+        self.actions = self._reported.union(self._in_data)
+        self.keys = [key for parts in self._in_data.values() for key in parts]
 
     def find(self, action: Key, data: Any, device: torch.device | None) -> Mask | None:
         """The mask that now holds for ``action``, if any. ``data`` is a tensordict or a flat dict."""
         spec = self._specs[action]
-        flags = data.get(self._in_data[action], None) if action in self._in_data else None
+        flags = _end_to_end([data.get(key, None) for key in self._in_data.get(action, ())])
         # An env that takes any batch size may have been given more dimensions than its specs have.
         extra = () if flags is None or self._base.batch_size else getattr(data, "batch_size", ())
         flags = self._latest(action) if flags is None and action in self._reported else flags
@@ -95,6 +101,12 @@ class Mask:
         return torch.where(legal.all(-1, keepdim=True), rows, self.draw().reshape(rows.shape)).reshape(action.shape)
 
 
+def _end_to_end(parts: list[Any]) -> Any:
+    if not parts or any(part is None for part in parts):
+        return None
+    return parts[0] if len(parts) == 1 else torch.cat([as_tensor(part).bool() for part in parts], -1)
+
+
 def _sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
     """The number of choices in each part of a row of such a mask; ``None`` if it is no mask for ``spec``."""
     if not isinstance(spec, _DISCRETE) or not mask_shape or min((*spec.shape, *mask_shape)) < 1:
@@ -119,12 +131,33 @@ def _declared(env: EnvBase) -> Iterator[tuple[Key, Key]]:
         env = env.base_env
 
 
-def _by_convention(actions: dict[Key, TensorSpec], seen: dict[Key, TensorSpec]) -> Iterator[tuple[Key, Key]]:
-    """An ``action_mask`` belongs to the one action that it fits in its own node, or else in the nearest above."""
-    for mask in (key for key in seen if as_path(key)[-1] == MASK):
-        fitting = [key for key, spec in actions.items() if _sizes(spec, seen[mask].shape)]
-        nodes = [as_path(mask)[:depth] for depth in reversed(range(len(as_path(mask))))]
-        for node in nodes:
-            if near := [key for key in fitting if as_path(key)[:-1] == node]:
-                yield from [(near[0], mask)] if len(near) == 1 else []
-                break
+def _by_convention(actions: dict[Key, TensorSpec], seen: dict[Key, TensorSpec]) -> Iterator[tuple[Key, list[Key]]]:
+    """An ``action_mask`` belongs to the one action that it fits in its own node, or else in the nearest above.
+
+    A part of one belongs to the action's part of that name. Or all are one mask, as Gymnasium's for a MultiDiscrete.
+    """
+    masks: dict[Path, dict[Path, Key]] = {}
+    for key in seen:
+        if MASK in (path := as_path(key)):
+            place = path.index(MASK)
+            masks.setdefault(path[:place], {})[path[place + 1 :]] = key
+    for node, parts in masks.items():
+        numbered = [parts[str(index),] for index in range(len(parts)) if (str(index),) in parts]
+        whole = [((), numbered)] if len(numbered) == len(parts) else []
+        for name, keys in (*((name, [key]) for name, key in parts.items()), *whole):
+            if not all(shapes := [seen[key].shape for key in keys]):
+                continue
+            shape = torch.Size([*shapes[0][:-1], sum(each[-1] for each in shapes)])
+            fitting = {key: _node_and_part(key) for key, spec in actions.items() if _sizes(spec, shape)}
+            for above in (node[:depth] for depth in reversed(range(len(node) + 1))):
+                if near := [key for key, (own, part) in fitting.items() if own == above and name in ((), part)]:
+                    yield from [(near[0], keys)] if len(near) == 1 else []
+                    break
+
+
+def _node_and_part(action: Key) -> tuple[Path, Path]:
+    """The node that holds an action, and the name of this part of it."""
+    path = as_path(action)
+    if "action" in path[:-1]:
+        return path[: path.index("action")], path[path.index("action") + 1 :]
+    return path[:-1], path[-1:]

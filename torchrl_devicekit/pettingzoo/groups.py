@@ -19,7 +19,7 @@ from torchrl_devicekit.gym.info import InfoEntry, info_entries
 from torchrl_devicekit.gym.layout import Layout, refuse_collisions
 from torchrl_devicekit.gym.leaves import IndexLeaf, Leaf, as_array
 from torchrl_devicekit.gym.masks import MASK
-from torchrl_devicekit.pettingzoo.game import Agent
+from torchrl_devicekit.pettingzoo.game import Agent, Frame
 from torchrl_devicekit.specs.box import bounds, box_spec, is_box
 from torchrl_devicekit.specs.spaces import Space, require_settable
 
@@ -30,7 +30,7 @@ InfoKeys = list[Key] | dict[Key, Any]
 class Seat:
     """One agent's row in its group."""
 
-    def __init__(self, env: Any, agent: Agent, group: str, row: int, categorical: bool, info: Any) -> None:
+    def __init__(self, env: Any, agent: Agent, group: str, row: int, categorical: bool, mask_in_info: bool) -> None:
         self.agent, self.group, self.row = agent, group, row
         self.actions = _layout(env.action_space(agent), group, "action", categorical)
         space = env.observation_space(agent)
@@ -41,7 +41,7 @@ class Seat:
         # One-hot whatever the actions are, as in the stock wrapper.
         self.observations = _layout(space, group, "observation", categorical=False)
         self.mask: Leaf | None = None
-        if choice is not None and (self.mask_is_observed or MASK in info):
+        if choice is not None and (self.mask_is_observed or mask_in_info):
             self.mask = Leaf((group, MASK), flag_spec(int(choice.sizes.sum())), "Give one flag for each action.")
 
     @property
@@ -62,7 +62,10 @@ class Seat:
             observation = {name: value for name, value in observation.items() if name != MASK}
         for leaf, value in zip(self.observations.leaves, self.observations.split(observation), strict=True):
             leaf.store(result[leaf.key], self.row, leaf.read(value))
-        if self.mask is not None and acts and legal is not None:
+        if self.mask is None:
+            return
+        result[self.mask.key][self.row] = True  # It may hold a skipped frame's.
+        if acts and legal is not None:
             # Gymnasium's mask for a MultiDiscrete is a tuple, with an array for each part.
             flags = np.concatenate([np.ravel(part) for part in legal]) if isinstance(legal, tuple) else legal
             result[self.mask.key][self.row] = self.mask.read(flags)
@@ -103,9 +106,7 @@ class Group:
         return result
 
 
-def find_groups(
-    env: Any, turn_based: bool, categorical: bool, infos: Mapping[Agent, Any], info_keys: InfoKeys
-) -> list[Group]:
+def find_groups(env: Any, turn_based: bool, categorical: bool, first: Frame, info_keys: InfoKeys) -> list[Group]:
     """The stock wrapper's groups, but that agents who cannot stack are each a group of their own."""
     named: dict[str, list[Agent]] = {}
     for agent in env.possible_agents:
@@ -113,11 +114,12 @@ def find_groups(
         named.setdefault(prefix if prefix and suffix.isdigit() and not turn_based else str(agent), []).append(agent)
 
     def group(name: str, agents: list[Agent]) -> Iterator[Group]:
-        # An agent that joins later has no info yet; its group's others stand in.
-        info = {key: None for agent in agents for key in infos.get(agent) or ()}
-        seats = [Seat(env, agent, name, row, categorical, info) for row, agent in enumerate(agents)]
+        # An env may give a mask only to the agents that act. Until one of these does, the others stand in.
+        telling = first.infos if set(agents).isdisjoint(first.acting) else agents
+        mask_in_info = any(MASK in (first.infos.get(agent) or ()) for agent in telling)
+        seats = [Seat(env, agent, name, row, categorical, mask_in_info) for row, agent in enumerate(agents)]
         if all(_stack_with(seat.leaves, seats[0].leaves) for seat in seats[1:]):
-            yield Group(name, seats, infos, info_keys)
+            yield Group(name, seats, first.infos, info_keys)
         else:
             for agent in agents:
                 yield from group(str(agent), [agent])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Table:
             refuse_skipping_turns(frame_skip)
         self.env, self.frame_skip = env, frame_skip
         self.game = TurnGame(env) if is_turn_based(env) else ParallelGame(env)
-        self.groups = find_groups(env, is_turn_based(env), categorical, self.game.reset(None, None).infos, info_keys)
+        self.groups = find_groups(env, is_turn_based(env), categorical, self.game.reset(None, None), info_keys)
         self._seats = {seat.agent: (group, seat) for group in self.groups for seat in group.seats}
         self._padding = {key: array for group in self.groups for key, array in group.padding().items()}
         self._acting: list[Agent] = []
@@ -60,13 +60,14 @@ class Table:
             for agent, reward in frame.rewards.items():
                 group, seat = self._seat(agent)
                 result[group.name, "reward"][seat.row, 0] += reward
-            ends |= dict.fromkeys(frame.acting, (False, False)) | frame.ends
+            last = dict.fromkeys(frame.acting, (False, False)) | frame.ends
+            ends |= last
             if not chosen.issuperset(frame.acting) or all(any(ends[agent]) for agent in frame.acting):
                 break
         if not self._acting:
-            ends = {agent: flags for agent, flags in ends.items() if any(flags)}
+            ends, last = ({agent: flags for agent, flags in each.items() if any(flags)} for each in (ends, last))
         self._write_ends(result, ends)
-        return self._marked(result)
+        return self._marked(result | _episode_flags(last.values()))
 
     def describe(self) -> list[Group]:
         """The groups."""
@@ -110,11 +111,6 @@ class Table:
             result[group.name, "done"] = _column(map(any, rows))
             result[group.name, "terminated"] = _column(row[0] for row in rows)
             result[group.name, "truncated"] = _column(row[1] for row in rows)
-        done, terminated = all(map(any, ends.values())), all(row[0] for row in ends.values())
-        # The stock wrapper sets neither flag where some agents terminate just as the others are truncated.
-        truncated = all(row[1] for row in ends.values()) or (done and not terminated)
-        result.update({"done": np.array([done]), "terminated": np.array([terminated])})
-        result["truncated"] = np.array([truncated])
 
 
 def refuse_skipping_turns(frame_skip: int) -> None:
@@ -124,6 +120,14 @@ def refuse_skipping_turns(frame_skip: int) -> None:
             f"frame_skip is {frame_skip}, but in a turn-based env the next step is another agent's. "
             "Leave it out, or pass the env's parallel form."
         )
+
+
+def _episode_flags(ends: Collection[tuple[bool, bool]]) -> Arrays:
+    """From the flags of the agents that took part in the last frame."""
+    done, terminated = all(map(any, ends)), all(row[0] for row in ends)
+    # The stock wrapper sets neither flag where some agents terminate just as the others are truncated.
+    truncated = all(row[1] for row in ends) or (done and not terminated)
+    return {"done": np.array([done]), "terminated": np.array([terminated]), "truncated": np.array([truncated])}
 
 
 def _column(flags: Iterable[bool]) -> Array:
