@@ -22,6 +22,7 @@ SILENT = {
     "scalar view in place": ((2, 13), r"reads table\[0\]", lambda x: x[:2].add_(torch.arange(9.0)[4]), [4, 5]),
     "gaps": ((2, 13), "ignores the gaps", lambda x: torch.zeros(4)[::2].copy_(x[::2]), [0, 2]),
     "cast from an offset": ((2, 13), "changes the dtype", lambda x: x[2:].to("cpu", torch.float16), [2, 3]),
+    "widening from an offset": ((2, 13), "changes the dtype", lambda x: x.half()[2:].to("cpu", torch.float32), [2, 3]),
     "cast to an offset": ((2, 13), "changes the dtype", lambda x: torch.zeros(4).half()[2:].copy_(x[:2]), [0, 1]),
     "freed destination": (
         (2, 12),
@@ -51,6 +52,9 @@ def test_their_safe_neighbours_pass_in_every_release(simulation):
     for scalar, value in ((table[0], 1), (table[4].clone(), 5), (table.double()[4], 5), (table[4].to("mps"), 5)):
         assert (x * scalar)[1].item() == value
     assert (x[::2].cpu().tolist(), x[2:].cpu().half().tolist()) == ([0, 2], [2, 3])
+    rows = torch.zeros(2, 4)
+    rows[1] = x > 1
+    assert rows[1].tolist() == [0, 0, 1, 1]
     kept = x.to("cpu", non_blocking=True)
     torch.mps.synchronize()
     assert kept.tolist() == [0, 1, 2, 3]
@@ -97,6 +101,13 @@ def test_threads_that_hand_over_through_a_queue_do_not_race(simulation):
     there = torch.ones(1, device="mps")
     threading.Thread(target=lambda: results.put(there + 1)).start()
     assert (results.get(timeout=60) + 1).item() == 3
+
+
+@only_mps
+def test_a_fault_in_a_pools_thread_is_placed_in_its_job_and_not_in_the_pool(simulation):
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(torch.nn.Linear(2, 2), torch.ones(2, device="mps")).exception()
+    assert error.fault.location.startswith(torch.nn.modules.module.__file__)
 
 
 @only_mps

@@ -51,7 +51,9 @@ def check_download(sim: Simulation, destination: torch.Tensor, source: torch.Ten
     """For a copy from MPS. A side that is neither contiguous nor strided like the other goes through a temporary."""
     __tracebackhide__ = True
     alike = destination.stride() == source.expand_as(destination).stride()
-    direct = [tensor for tensor in (destination, source) if alike or tensor.is_contiguous()]
+    # A cast to a wider dtype is made in a temporary too, and not over the source, so it may go to any offset.
+    sides = (source,) if destination.element_size() > source.element_size() else (source, destination)
+    direct = [tensor for tensor in sides if alike or tensor.is_contiguous()]
     fix = "Download it whole with .cpu(), and then convert or copy it on the host."
     if (alike or destination.is_contiguous()) and destination.data_ptr() % 4:
         error = RuntimeError(

@@ -8,9 +8,10 @@ import traceback
 from types import FrameType
 
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", "torchrl_devicekit", "gymnasium", "numpy", "pyvers"})
+_SIMULATOR = "torchrl_devicekit.testing."
 # The last four only pass calls on, between frames of the others.
 _TENSOR_LIBRARIES = (
-    *("torch.", "tensordict.", "torchrl.", "torchrl_devicekit.testing."),
+    *("torch.", "tensordict.", "torchrl.", _SIMULATOR),
     *("pyvers.", "copy.", "contextlib.", "threading."),
 )
 
@@ -49,7 +50,9 @@ def line_of(stack: Stack) -> str | None:
 def running_line(innermost: FrameType | None = None) -> str:
     """The user's ``file:line`` in this thread or from ``innermost`` outward; if there is none, the caller's."""
     innermost = innermost or sys._getframe(1)
-    caller = frames_to_caller(innermost)[-1]
+    # A pool's thread has only the standard library below a job of TorchRL's, such as a replay buffer's prefetch.
+    frames = frames_to_caller(innermost)
+    caller = next((frame for frame in reversed(frames) if not _is_standard(frame)), frames[-1])
     return line_of(list(traceback.walk_stack(innermost))) or f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
 
@@ -68,6 +71,16 @@ def caller_chose_non_blocking() -> bool:
         names = called.f_locals
         return names.get("non_blocking", names.get("kwargs", {}).get("non_blocking")) is True
     return not _module(called).startswith("torchrl.")
+
+
+def called_by_autograd() -> bool:
+    """Whether the running kernel serves one of torch's own derivatives, and not a hook or a custom function."""
+    outer = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _module(frame).startswith(_SIMULATOR))
+    return _module(next(outer)).startswith("torch.autograd.")
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in sys.stdlib_module_names
 
 
 def _module(frame: FrameType) -> str:
