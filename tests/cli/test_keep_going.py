@@ -70,13 +70,21 @@ def test_one_run_lists_every_fault_once_with_its_line_count_and_fix(devicekit, w
         ("torch.from_numpy(numpy.asarray(x))", "numpy-on-device"),
         ("nn.AdaptiveAvgPool1d(2)(x[None])", "unsupported-operation"),
         ("nn.functional.linear(x.long(), x.long()[None])", "operand-dtype"),
+        ("reloaded(host.double()[1:] / 3, device)", "float64"),
+        ("reloaded(host, device.replace('mps', 'cuda:1')) + x", "absent-device"),
+        ("TensorDict(a=host).to(device.replace('mps', 'cuda'))['a'] + x", "absent-device"),
+        ("(torch.cuda.synchronize() if device == 'mps' else None) or x", "absent-device"),
         ("host.cuda() + x if device == 'mps' else host + x", "absent-device"),
     ],
 )
 def test_a_mended_call_gives_the_cpus_values(devicekit, write, expression, fault):
     source = f"""
         import numpy, torch
+        from tensordict import TensorDict
         from torch import nn
+        def reloaded(tensor, device):
+            torch.save(tensor, "saved.pt")
+            return torch.load("saved.pt", map_location=device)
         def learn(module, x):
             module(x)[0].sum().backward()
             return next(module.parameters()).grad
@@ -92,6 +100,21 @@ def test_a_mended_call_gives_the_cpus_values(devicekit, write, expression, fault
     assert "Traceback" not in err
     on_cpu, mended = out.splitlines()
     assert (code, mended, {name for _, name, _ in listed(err)}) == (1, on_cpu, {fault})
+
+
+def test_a_fault_is_listed_once_whatever_its_words_and_not_again_for_its_derivative(devicekit, write):
+    source = """
+        import torch
+        x, host = torch.ones(3, device="mps", requires_grad=True), torch.ones(3)
+        y = x * host + host.double() * x
+        y.register_hook(lambda gradient: gradient * host)
+        y.sum().backward()
+        print(x.grad.tolist())
+    """
+    write("train.py", source)
+    code, out, err = devicekit(*COMMAND)
+    assert (code, out) == (1, "[2.0, 2.0, 2.0]\n")
+    assert listed(err) == [(3, "wrong-device", 2), (3, "float64", 1), (4, "wrong-device", 1)]
 
 
 @pytest.mark.parametrize("ending", [0, 7])

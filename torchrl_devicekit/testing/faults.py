@@ -7,12 +7,12 @@ import os
 import threading
 import uuid
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torchrl_devicekit.errors import Code, DeviceKitError
-from torchrl_devicekit.testing.locations import running_line
+from torchrl_devicekit.testing.locations import called_by_autograd, running_line
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Faults:
 
     def __init__(self) -> None:
         self.log: FaultLog | None = None
+        self._has_moved_operands = False
 
     def refuse(
         self, code: Code, error: Exception, fix: str, *, found: str | None = None, mendable: bool = True
@@ -51,11 +52,16 @@ class Faults:
 
     def _handle(self, fault: Fault, error: Any, mendable: bool) -> None:
         __tracebackhide__ = True
-        if self.log is not None:
+        if self.log is not None and not self._is_repeated_by_autograd(fault):
             self.log.add(fault)
+            self._has_moved_operands |= fault.code == "wrong-device"
         if self.log is None or not mendable:
             error.code, error.key, error.fault = fault.code, None, fault
             raise error
+
+    def _is_repeated_by_autograd(self, fault: Fault) -> bool:
+        """Autograd saves a mended call's operands as they were, so its derivative meets the same host tensor again."""
+        return self._has_moved_operands and fault.code == "wrong-device" and called_by_autograd()
 
 
 class FaultLog:
@@ -82,13 +88,18 @@ class FaultLog:
             self._numbers.setdefault(fault, len(self._numbers))
 
     def read(self) -> Counter[Fault]:
-        """How often each fault has happened, in the order of their first showing in each process."""
+        """How often each fault has happened, in the order of their first showing in each process.
+
+        Those of one line that have the same fix are one fault, in its first words.
+        """
         counts: Counter[Fault] = Counter()
+        firsts: dict[Fault, Fault] = {}
         for path in sorted(Path(self.folder).iterdir(), key=os.path.getmtime):
             known: list[Fault] = []
             with path.open(encoding="utf-8") as file:
                 for entry in (json.loads(line) for line in file if line.endswith("\n")):
                     if isinstance(entry, list):
-                        known.append(Fault(*entry))
+                        fault = Fault(*entry)
+                        known.append(firsts.setdefault(replace(fault, found=""), fault))
                     counts[known[-1 if isinstance(entry, list) else entry]] += 1
         return counts

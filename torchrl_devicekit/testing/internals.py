@@ -34,6 +34,7 @@ REQUIRED = (
     "torch:UntypedStorage._new_with_weak_ptr",
     "torch:UntypedStorage._set_from_file",
     "torch:UntypedStorage._write_file",
+    "torch:_utils._rebuild_tensor",
     "torch:backends.cudnn.m",
     "torch:cuda._lazy_init",
     "torch:library.Library._destroy",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import composites, hazards, memory, operators, rules, state, transfers
+from torchrl_devicekit.testing import composites, hazards, locations, memory, operators, rules, state, transfers
 from torchrl_devicekit.testing.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
 Kernel = Callable[..., Any]
@@ -71,11 +71,16 @@ def _run_moved(op: Any, waits: bool, operands: list[rules.Operand], args: Any, k
     """Run `op` with all of its operands on the device, or on the host if it writes there."""
     __tracebackhide__ = True
     on_host = any(rules.is_written(argument) and not there for argument, _, there in operands)
+    # A derivative gets the operands as the forward pass had them, which has reported their float64 already.
+    repeats = state.current is not None and state.current.kind == "mps" and locations.called_by_autograd()
 
     def moved(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return type(value)(map(moved, value))
-        return value.to(_CPU if on_host else CARRIER) if isinstance(value, _Tensor) else value
+        if not isinstance(value, _Tensor):
+            return value
+        narrows = repeats and value.dtype is torch.float64 and not memory.on_device(value)
+        return (value.float() if narrows else value).to(_CPU if on_host else CARRIER)
 
     run = op if on_host else functools.partial(_run, op, waits)
     return run(*moved(args), **{name: moved(value) for name, value in kwargs.items()})

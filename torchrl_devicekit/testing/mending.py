@@ -19,7 +19,48 @@ def install(patches: Patches, sim: state.Simulation, log: FaultLog) -> None:
     patches.enter_context(_MoveAndRetry(sim))
     sim.retrying_thread = threading.current_thread()
     if sim.kind == "mps":
-        patches.set(torch.Tensor, cuda=lambda self, device=None, *args, **kwargs: self.to("cuda", *args, **kwargs))
+        _stand_in_for_cuda(patches, sim)
+        _narrow_what_is_loaded(patches)
+
+
+def _stand_in_for_cuda(patches: Patches, sim: state.Simulation) -> None:
+    """The ways to CUDA that pass no ``device=`` to a tensor. Naming it to ``to_carrier`` notes the fault."""
+    restore = torch.serialization.default_restore_location
+
+    def restore_location(storage: Any, location: str) -> Any:
+        if location.startswith("cuda"):
+            memory.to_carrier(location)
+            location = sim.kind
+        return restore(storage, location)
+
+    def current_device() -> int:
+        memory.to_carrier("cuda")
+        return 0
+
+    def set_device(device: Any) -> None:
+        memory.to_carrier("cuda")
+
+    def synchronize(device: Any = None) -> None:
+        memory.to_carrier("cuda")
+        torch.mps.synchronize()
+
+    patches.set(torch.Tensor, cuda=lambda self, device=None, *args, **kwargs: self.to("cuda", *args, **kwargs))
+    patches.set(torch.cuda, current_device=current_device, set_device=set_device, synchronize=synchronize)
+    patches.set(torch.serialization, default_restore_location=restore_location)
+
+
+def _narrow_what_is_loaded(patches: Patches) -> None:
+    """``torch.load`` lays a tensor over bytes that are on the device already, which a narrowed dtype would misread."""
+    rebuild: Any = torch._utils._rebuild_tensor
+
+    def rebuild_tensor(storage: Any, *layout: Any) -> torch.Tensor:
+        stored = storage._untyped_storage
+        if storage.dtype in rules.dtypes("mps") or memory.true_storage_device(stored) != memory.CARRIER:
+            return rebuild(storage, *layout)
+        host = torch.empty(0, dtype=storage.dtype, device="cpu")
+        return host.set_(memory.host_bytes(stored).untyped_storage(), *layout).to(memory.CARRIER)
+
+    patches.set(torch._utils, _rebuild_tensor=rebuild_tensor)
 
 
 class _MoveAndRetry(TorchFunctionMode):
