@@ -253,9 +253,8 @@ def test_a_nan_from_the_network_is_an_error(name):
 def test_on_the_device_a_step_waits_for_its_action_alone(mps, name):
     collected = iter(dk.make_collector(*build(name, "mps", None), frames_per_batch=50, act_on="device"))
     next(collected), mps.reset_counts()
-    batch = next(collected)
-    waits = mps.counts.waits
-    assert 50 <= waits <= 52 + (name == "lstm") * 2 * batch["next", "done"].sum().item()  # A primer's reset has two.
+    next(collected)
+    assert 50 <= mps.counts.waits <= 52
 
 
 def test_an_unknown_module_is_logged_and_slows_no_other(caplog):

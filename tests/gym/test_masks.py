@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from torchrl.envs import ActionMask
 
 import torchrl_devicekit as dk
 from tests import zoo
@@ -29,5 +30,8 @@ def test_a_mask_belongs_to_the_action_that_it_fits(seen, actions, expected):
     assert dk.GymnasiumEnv(zoo.ZooEnv(Dict(seen), actions)).action_masks == expected
 
 
-def test_a_mask_may_come_from_info():
-    assert dk.GymnasiumEnv(zoo.ZOO["info_action_mask"], num_envs=2, info_keys=[MASK]).action_masks == {"action": MASK}
+def test_a_mask_from_info_binds_through_the_stock_transform():
+    env = dk.make_env(zoo.ZOO["info_action_mask"], device="cpu", num_envs=2, info_keys=[MASK])
+    assert env.action_masks == {}
+    data = env.append_transform(ActionMask()).rollout(20, break_when_any_done=False)
+    assert data[MASK][data["action"].bool()].all()

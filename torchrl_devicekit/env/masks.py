@@ -14,6 +14,7 @@ from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.engine.site import as_tensor
 from torchrl_devicekit.env.members import peeled
 from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.gym import GymnasiumEnv
 from torchrl_devicekit.gym.masks import MASK
 from torchrl_devicekit.host_env import HostEnv
 from torchrl_devicekit.transforms.chain import leaf_specs, unnested
@@ -40,7 +41,9 @@ class Masks:
         for action, mask in (*declared, *named.items()):
             if action in self._specs and mask in seen and _sizes(self._specs[action], seen[mask].shape):
                 self._in_data.setdefault(action, [mask])
-        for action, parts in _by_convention(self._specs, seen):
+        # An entry of info binds only once an ActionMask says so, as under the stock collector.
+        info = base.info_keys if isinstance(base, GymnasiumEnv) else ()
+        for action, parts in _by_convention(self._specs, {key: seen[key] for key in seen if key not in info}):
             self._in_data.setdefault(action, parts)
         # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
         inner = {} if isinstance(base, HostEnv) else leaf_specs(base.full_action_spec)

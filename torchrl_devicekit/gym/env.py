@@ -72,7 +72,7 @@ class GymnasiumEnv(HostEnv):
             self.arrays = arrays
             #: The observation keys that come from ``info``.
             self.info_keys = [entry.leaf.key for entry in arrays.infos]
-            self.action_masks = action_masks(arrays.actions.leaves, arrays.outputs)
+            self.action_masks = action_masks(arrays.actions.leaves, arrays.observations.leaves)
             self.observation_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.outputs)
             self.full_action_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.actions.leaves)
             reward = Unbounded(torch.Size(source.reward_shape or (1,)), device=HOST, dtype=reward_dtype)

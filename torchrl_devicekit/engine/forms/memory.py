@@ -1,4 +1,4 @@
-"""Stock transforms that remember something from step to step. Resets are rare, and left to their own code."""
+"""Stock transforms that remember something from step to step. Resets are rare, and mostly left to their own code."""
 
 from __future__ import annotations
 
@@ -26,11 +26,19 @@ def primer(transform: TensorDictPrimer, site: Site) -> Stage | None:
             if key not in outputs:
                 outputs[key] = inputs[key]
 
+    def reset(inputs: Flat, outputs: Flat) -> None:
+        """The stock code would wait for the device, to look at the masks."""
+        outputs.update({key: site.full(spec.shape, values[key], spec.dtype) for key, spec in specs.items()})
+
     if any(isinstance(spec, NonTensor) for spec in specs.values()):
         return None
+    values, dims = transform.default_value, len(site.batch_size)
+    constant = type(values) is dict and all(type(values.get(key)) in (int, float, bool) for key in keys)
+    fits = all(spec.shape[:dims] == site.batch_size and spec.dtype != torch.bfloat16 for spec in specs.values())
+    plain = constant and fits and not transform.random and not transform.call_before_env_reset
     stock, reads = adapter(transform, site), [*keys, *(("next", *as_path(key)) for key in keys)]
     before_reset = stock.before_reset if transform.call_before_env_reset else None
-    return Stage(step=step, before_reset=before_reset, reset=stock.reset, reads=reads, needs=keys)
+    return Stage(step=step, before_reset=before_reset, reset=reset if plain else stock.reset, reads=reads, needs=keys)
 
 
 @stage_form(CatFrames)
