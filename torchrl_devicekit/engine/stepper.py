@@ -174,7 +174,7 @@ class Stepper:
         for side in reversed(self._sides):
             inputs = dict(inputs)
             if side.before_resets or side.resets or side is self._sides[0]:
-                side.site.fetch(inputs)
+                side.site.fetch(inputs, unchanged=masks or ())
             for hook in side.before_resets:
                 hook(inputs)
             views.append(inputs)
