@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit.dtypes import Array, to_array
+from torchrl_devicekit.transfer import download
 
 
 def ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:
     """Where any of an env's done ``flags`` is set, an agent's too: there the stock collector starts a trajectory."""
-    arrays = [flag if type(flag) is np.ndarray else to_array(flag) for flag in flags]
+    arrays = [flag for flag in flags if type(flag) is np.ndarray]
+    if tensors := {index: flag for index, flag in enumerate(flags) if type(flag) is not np.ndarray}:
+        arrays += map(to_array, download(tensors).values())
     marked: list[Any] = [array.reshape(*shape, -1).any(-1) for array in arrays if np.count_nonzero(array)]
     return functools.reduce(np.logical_or, marked) if marked else np.zeros(shape, bool)
 
