@@ -68,17 +68,17 @@ class Episodes:
                 following[key] = value.copy()
         return following
 
-    def ended(self, following: Flat) -> Flat | None:
+    def ended(self, outputs: Flat) -> Flat | None:
         """The reset masks, where the simulator is, if an episode has ended."""
         if self._ends_at_root:
-            done = following["done"]
-            done = done if type(done) is np.ndarray else self._fetched(following, ["done"])["done"]
+            done = outputs["done"]
+            done = done if type(done) is np.ndarray else self._fetched(outputs, ["done"])["done"]
             return (
                 {"_reset": done | False}
                 if (np.count_nonzero(done) if type(done) is np.ndarray else done.any())
                 else None
             )
-        flags = self._simulator.nest(self._fetched(following, self._flags))
+        flags = self._simulator.nest(self._fetched(outputs, self._flags))
         if not self._simulator.run(self._site.env.any_done, flags):
             return None
         return {key: value for key, value in self._simulator.flatten(flags).items() if key not in self._flags}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from tensordict import TensorDict
 from torchrl.data import StackedComposite
 from torchrl.envs import EnvBase, Transform
 
@@ -21,7 +22,7 @@ from torchrl_devicekit.engine.recorder import joined
 from torchrl_devicekit.engine.simulators import simulator_for
 from torchrl_devicekit.engine.site import WHOLE, Guard, Hook, Site, as_tensor, as_value
 from torchrl_devicekit.engine.stages import HOOKS, Stage, stage_for
-from torchrl_devicekit.flat import Flat, as_key
+from torchrl_devicekit.flat import Flat, as_key, flatten
 from torchrl_devicekit.host_env import require_input
 from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, narrowed, read_only_keys
 
@@ -94,7 +95,8 @@ class Stepper:
         self.outlet = self._sides[-1].site
         #: The inputs that a step looks at, if it all runs at one site; ``None`` for all.
         self.reads = self._sides[-1].reads
-        self._crosses = not (inner.on_host and outer.on_host)
+        #: Whether any of it is off the host.
+        self.crosses = not (inner.on_host and outer.on_host)
         self._needs = [key for side in self._sides for key in side.needs]
         self._episodes = Episodes(outer, inner, plain=not self.adapted)
         self._reward_shapes = {
@@ -116,10 +118,12 @@ class Stepper:
 
     def is_current(self) -> bool:
         """Whether no part has been given other keys, options or hooks since this was built."""
-        for part, (settings, read) in self._watched:
-            now = read(part)
-            if len(now) != len(settings) or not all(map(operator.is_, now, settings)):
-                return False
+        try:
+            for part, (settings, read) in self._watched:
+                if read(part) != settings:
+                    return False
+        except (RuntimeError, ValueError):  # Lists compare by identity first, so this is a new tensor or array.
+            return False
         return self._simulator.is_current()
 
     def admit(self, row: Flat) -> Flat:
@@ -128,13 +132,23 @@ class Stepper:
         self.outlet.fetch(row, None if self.site.on_host else self._episodes.carried(row))
         return row
 
+    def inputs(self, tensordict: TensorDict) -> Flat:
+        """The entries of a step's input. Only those that it reads are made arrays, which takes time."""
+        if self.adapted or self.reads is None or self.crosses:
+            return self.site.flatten(tensordict)
+        row = flatten(tensordict, self.site.groups)
+        for key in self.reads:
+            if key in row:
+                row[key] = as_value(row[key])
+        return row
+
     def restart(self, row: Flat) -> Flat:
         """``row`` with new episodes in all envs."""
         return {**self.admit(row), **self.reset()}
 
     def step(self, row: Flat) -> Flat:
         """The entries of ``"next"``. What the policy has written there is taken out of ``row``."""
-        inputs, views, crosses = row, [], self._crosses
+        inputs, views, crosses = row, [], self.crosses
         for side in self._inward:
             inputs = inputs.copy()
             if crosses:
@@ -180,7 +194,7 @@ class Stepper:
             views.append(inputs)
         outputs = self._simulator.reset(inputs)
         for side, view in zip(self._sides, reversed(views), strict=True):
-            if self._crosses:
+            if self.crosses:
                 side.site.fetch(outputs)
             for hook in side.resets:
                 hook(view, outputs)
@@ -191,16 +205,18 @@ class Stepper:
     def advance(self, row: Flat, record: Record, restart: bool, deliver: bool = False) -> tuple[Flat, bool]:
         """Take a step. Return the next one's inputs, and whether an episode has ended and was not restarted.
 
-        ``deliver`` brings both to the env's device.
+        ``deliver`` makes the outputs tensors on the env's device, and brings the next inputs there.
         """
-        outputs = self.step(row)
+        flags = outputs = self.step(row)
         if deliver:
-            self.site.fetch(outputs)
+            outputs = {key: torch.from_numpy(v) if type(v) is np.ndarray else v for key, v in outputs.items()}
+            if self.crosses:
+                self.site.fetch(outputs)
         following = self._episodes.following(row, outputs)
         if self._after_step_mdp:
-            row, outputs = self._run_late_hooks(row, outputs, following)
+            (row, outputs), flags = self._run_late_hooks(row, outputs, following), following
         record(row, outputs)
-        masks = self._episodes.ended(following)
+        masks = self._episodes.ended(flags)
         if masks is None or not restart:
             return following, masks is not None
         following = self._episodes.restarted(following, self.reset(masks), masks)

@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl_devicekit import upstream
 from torchrl_devicekit.engine import PolicySteps, Position, Stepper, run
 from torchrl_devicekit.engine.recorder import joined
-from torchrl_devicekit.flat import Flat
+from torchrl_devicekit.flat import Flat, nest
 from torchrl_devicekit.transfer import move_tensordict
 
 
@@ -31,19 +31,19 @@ def reset(stepper: Stepper) -> TensorDictBase:
 
 def outcome(stepper: Stepper, tensordict: TensorDictBase) -> TensorDictBase:
     """Take a step, and return the entries of ``"next"``."""
-    return _delivered(stepper, stepper.step(stepper.site.flatten(tensordict)))
+    return _delivered(stepper, stepper.step(stepper.inputs(tensordict)))
 
 
 def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     """As ``EnvBase.step_and_maybe_reset``."""
     site = stepper.site
     stored = tensordict if tensordict.device is not None else move_tensordict(tensordict, site.env.device)
-    given = site.flatten(stored)
+    given = stepper.inputs(stored)
 
     def record(row: Flat, outputs: Flat) -> None:
         nonlocal stored
         if row is given:
-            upstream.entries(stored)["next"] = site.nest(outputs)
+            upstream.entries(stored)["next"] = nest(outputs, site.batch_size, site.device, site.groups)
         else:
             stored = site.nest(joined(row, outputs))
 
@@ -60,5 +60,6 @@ def rollout(stepper: Stepper, policy: Any, start: TensorDictBase | None, steps: 
 
 
 def _delivered(stepper: Stepper, flat: Flat) -> TensorDictBase:
-    stepper.site.fetch(flat)
+    if stepper.crosses:
+        stepper.site.fetch(flat)
     return stepper.site.nest(flat)
