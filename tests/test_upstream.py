@@ -111,10 +111,10 @@ def test_advance_runs_the_hooks_that_a_stock_rollout_runs():
 def test_caches_go_by_the_names_that_we_exchange():
     env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), transform := Transform())
     parent, spec, locked = transform.parent, env.action_spec, TensorDict(a=torch.ones(())).lock_()
-    env.done_keys, spec.is_in(spec.rand()), locked.flatten_keys()
+    env.base_env.done_keys, spec.is_in(spec.rand()), locked.flatten_keys()
     assert upstream.exchange_caches(transform, upstream.ENV_CACHES, {}) == {"_parent": parent}
+    assert upstream.exchange_caches(env.base_env, upstream.ENV_CACHES, {})["_cache"]
     assert transform.parent is not parent
-    assert upstream.exchange_caches(env, upstream.ENV_CACHES, {})["_cache"]
     assert upstream.exchange_caches(locked, upstream.DATA_CACHES, {})["_cache"]
     assert "_encode_memo_dict" in upstream.exchange_caches(spec, upstream.DATA_CACHES, {})
     assert not any(isinstance(value, dict) and value for value in vars(spec).values())

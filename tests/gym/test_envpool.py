@@ -94,7 +94,9 @@ def test_a_running_collector_s_seed_takes_each_env_at_its_next_reset(wrap):
 
 
 def test_vector_wrappers_and_infos_see_a_row_for_every_env():
-    wrapped = wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(wrappers.FlattenObservation(pool())))
+    wrapped = wrappers.RecordEpisodeStatistics(wrappers.FlattenObservation(pool()))
+    if not gymnasium.__version__.startswith("1.1."):  # Its wrapper fails on a pool's infos, which have no masks.
+        wrapped = wrappers.DictInfoToList(wrapped)
     env = dk.make_env(wrapped, device="cpu", seed=3, info_keys={("episode", "l"): 0, "elapsed_step": -1, "env_id": -1})
     data = roll(env, steps=60)
     assert_replays(data, 3)

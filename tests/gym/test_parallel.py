@@ -76,7 +76,8 @@ class Everything(zoo.ZooEnv):
     """Every kind of leaf, on both sides. Its info holds something that cannot be pickled."""
 
     def __init__(self):
-        seen = spaces.Dict(said=spaces.Text(6), pos=zoo.box(np.float64), cell=spaces.Discrete(4, start=1))
+        said = spaces.Text(6, charset="abcxyz")  # Gymnasium 1.1 orders its default set anew in each process.
+        seen = spaces.Dict(said=said, pos=zoo.box(np.float64), cell=spaces.Discrete(4, start=1))
         parts = {"say": spaces.Text(4), "pick": spaces.Discrete(3, start=-1), "dials": spaces.MultiDiscrete([2, 3])}
         super().__init__(seen, spaces.Dict(push=zoo.box(np.int8), tilt=zoo.box(shape=()), **parts))
 

@@ -56,6 +56,10 @@ class Arithmetic:
         """A NaN stays."""
         return np.minimum(np.maximum(value, low), high) if self.on_host else torch.clamp(value, low, high)
 
+    def exact_tanh(self, value: Any) -> Any:
+        """Rounded once. NumPy's own may be a step off, which near 1 is a large step in a log-probability."""
+        return np.tanh(value, dtype=np.float64).astype(FLOAT32) if self.on_host else value.tanh()
+
     def sigmoid(self, value: Any) -> Any:
         """In a form that cannot overflow."""
         return 0.5 * np.tanh(0.5 * value) + 0.5 if self.on_host else value.sigmoid()

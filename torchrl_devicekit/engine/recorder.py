@@ -102,7 +102,7 @@ class Recorder:
                 part.grow()
         if columns is None or not (columns[0].add(row, time) and columns[1].add(outputs, time)):
             if columns is not None:
-                self._steps, self._columns = list(self.finish().on(None).rename(None).unbind(-1)), None
+                self._steps, self._columns = list(self.finish().on(None).unbind(-1)), None
             step = {
                 key: value.copy() if type(value) is np.ndarray else value for key, value in joined(row, outputs).items()
             }

@@ -104,7 +104,7 @@ def _tanh_normal(
         if tanh_loc:
             loc = xp.tanh(loc / upscale) * upscale + middle
         drawn = loc + arithmetic.draw("normal_", loc.shape) * scale if kind is InteractionType.RANDOM else loc
-        value = middle + half * arithmetic.clip(xp.tanh(drawn), -_TANH_LIMIT, _TANH_LIMIT)
+        value = middle + half * arithmetic.clip(arithmetic.exact_tanh(drawn), -_TANH_LIMIT, _TANH_LIMIT)
 
         def density(point: Any) -> Any:
             """But for the terms that are the same at every point."""
