@@ -109,7 +109,7 @@ def test_a_curriculum_reaches_every_env():
 
 
 def test_set_attr_reaches_the_env_and_its_task_under_a_wrapper_with_slots():
-    from dm_control.suite.wrappers import action_scale
+    action_scale = pytest.importorskip("dm_control.suite.wrappers.action_scale")
 
     raw = load()
     env = dk.make_env(action_scale.Wrapper(raw, 0, 1), device="cpu")
