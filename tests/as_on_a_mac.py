@@ -13,6 +13,13 @@ from torchrl_devicekit.testing import lifecycle, state
 
 _simulating, _start = lifecycle.simulating, subprocess.Popen.__init__
 _hardware = contextlib.ExitStack()
+#: They trace on the CPU alone, which a Mac can do and a running simulation cannot.
+_TRACING = (
+    "test_a_compiled_loss_learns_what_the_plain_one_does",
+    "test_a_compiled_network_runs_it_as_it_is",
+    "test_envs_that_step_their_own_way",
+    "test_tracing_the_normaliser_itself_is_an_error_that_names_the_remedy",
+)
 
 
 def _switch_on():
@@ -38,6 +45,15 @@ def _start_a_command(self, args, *others, **options):
     if not isinstance(args, str) and "--simulate mps" in " ".join(map(str, args)):
         pytest.fail("A Mac cannot simulate MPS, so this command would fail there.")
     _start(self, args, *others, **options)
+
+
+@pytest.fixture(autouse=True)
+def _aside_for_tracing(request):
+    with contextlib.ExitStack() as stack:
+        if getattr(request.node, "originalname", None) in _TRACING:
+            _hardware.close()
+            stack.callback(_switch_on)
+        yield
 
 
 def pytest_configure():
