@@ -17,6 +17,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.timing import judged
 from tutorials import ppo_mps
 
 TARGET = 0.8
@@ -28,12 +29,11 @@ def measure(repeats: int, options: ppo_mps.Options | None = None) -> tuple[str, 
     pairs = _turns(1 + repeats, options)[1:]  # The first warms up.
     times = [f"{1e6 * statistics.median(column) / options.frames_per_batch:.0f}" for column in zip(*pairs, strict=True)]
     ratios = [ours / theirs for ours, theirs in pairs]
-    ratio = statistics.median(ratios)
-    spread, verdict = f"{min(ratios):.2f} to {max(ratios):.2f}", "met" if ratio <= TARGET else "MISSED"
+    ratio, *verdict = judged(statistics.median(ratios), TARGET)
     return (
         f"A whole PPO run: µs of CPU time a frame, start-up aside, median of {repeats} paired turns",
         ["tutorial", "SB3", "ratio", "range", "target", "verdict"],
-        [[*times, f"{ratio:.2f}", spread, f"<= {TARGET}", verdict]],
+        [[*times, ratio, f"{min(ratios):.2f} to {max(ratios):.2f}", *verdict]],
     )
 
 

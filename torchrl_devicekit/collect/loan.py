@@ -130,12 +130,11 @@ class Loan:
         for key, original in originals.items():
             stand_in = known[key][1] if key in known else None
             if key in self._before:
-                value = self._before[key]
+                value = self._before[key].clone()
                 if stand_in is None or stand_in.dtype != value.dtype:
-                    stand_in = (
-                        nn.Parameter(value.clone(), False) if isinstance(original, nn.Parameter) else value.clone()
-                    )
-                stand_in.data = value.clone()
+                    stand_in = nn.Parameter(value, False) if isinstance(original, nn.Parameter) else value
+                else:
+                    stand_in.data = value
                 stand_in.requires_grad_(original.requires_grad)
             elif type(original) is weakref.ref:
                 stand_in = weakref.ref(self._stand_ins[id(original())][1])

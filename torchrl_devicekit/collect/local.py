@@ -86,7 +86,7 @@ class DeviceCollector(Collector):
         #: The caller's policy, if the stock constructor has copied it to another device.
         self._source = policy if isinstance(policy, nn.Module) and self.policy is not policy else None
         self._require_room()
-        self._acting.log(None if self._has_no_policy else self._wrapped_policy)
+        self._acting.log(self._given_policy)
         # A recurrent policy's next state is in no root key once an episode has ended.
         self._compacted = [key for key in self._compact_next_keys if key not in self._policy_output_keys]
         self._examples = dict(tensor_leaves(self._final_rollout)) if self._use_buffers else {}
@@ -189,6 +189,11 @@ class DeviceCollector(Collector):
         self.shutdown()
 
     @property
+    def _given_policy(self) -> Policy | None:
+        """``None`` where the stock class has put in a ``RandomPolicy`` of its own."""
+        return None if self._has_no_policy else self._wrapped_policy
+
+    @property
     def _batch_shape(self) -> tuple[int, ...]:
         return *self.env.batch_size, self.frames_per_batch
 
@@ -212,8 +217,7 @@ class DeviceCollector(Collector):
         self._opened, self._position = None, Position()
 
     def _choose(self, act_on: str) -> choice.Choice:
-        policy = None if self._has_no_policy else self._wrapped_policy
-        return choice.choose(act_on, self.env, policy, self.frames_per_batch)
+        return choice.choose(act_on, self.env, self._given_policy, self.frames_per_batch)
 
     def _gather(self, policy: Policy | None) -> Batch:
         """The next steps under ``policy``, or under random actions."""
@@ -321,7 +325,7 @@ class DeviceCollector(Collector):
     def _make_carrier(self) -> None:
         super()._make_carrier()
         self._last_row = {WHOLE: self._carrier.exclude("collector")}
-        policy = None if self._has_no_policy else self._wrapped_policy
+        policy = self._given_policy
         self._acting = Acting(self.env, self._choose(self._asked), self._asked == "cpu", policy, self.device_lock)
 
     def _maybe_fallback_update(self, policy_or_weights: Any = None, *, model_id: str | None = None) -> None:

@@ -113,7 +113,7 @@ class WorkerCollector(DeviceCollector):
         with self.device_lock:
             request = partial(
                 Request,
-                self._sender.pack(None if self._has_no_policy else self._wrapped_policy),
+                self._sender.pack(self._given_policy),
                 self.exploration_type,
                 statistics.read(self.env),
                 at_random=policy is None,

@@ -18,6 +18,7 @@ from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.site import WHOLE, Guard, Hook, Site
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.engine.stock_stepper import StockStepper
+from torchrl_devicekit.engine.tables import entering
 from torchrl_devicekit.flat import Flat
 from torchrl_devicekit.transforms.chain import leaf_specs
 
@@ -42,12 +43,7 @@ _FORMS: dict[type, Form] = {}
 
 def policy_form(*kinds: type) -> Callable[[F], F]:
     """Make a function the lean form of modules of exactly these types. It returns ``None`` for options it lacks."""
-
-    def register(form: F) -> F:
-        _FORMS.update(dict.fromkeys(kinds, form))
-        return form
-
-    return register
+    return entering(_FORMS, kinds)
 
 
 def formula_form(*kinds: type) -> Callable[[Any], Any]:

@@ -12,8 +12,8 @@ from torchrl.data import NonTensor
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import Key, to_array
-from torchrl_devicekit.engine.site import Site
+from torchrl_devicekit.dtypes import Key, marked_rows, to_array
+from torchrl_devicekit.engine.site import Site, as_tensor
 from torchrl_devicekit.flat import Flat
 from torchrl_devicekit.gym.env import GymnasiumEnv
 from torchrl_devicekit.host_env import require_input
@@ -88,7 +88,7 @@ def over_arrays(env: Any, site: Site, arrays: Any = None) -> Simulator | None:
 
     def reset(inputs: Flat) -> Flat:
         mask = inputs.get("_reset")
-        return site.run(arrays.reset, None if mask is None else mask.reshape(rows, -1).any(-1))
+        return site.run(arrays.reset, None if mask is None else marked_rows(as_tensor(mask), rows))
 
     return Simulator(step, reset, actions)
 

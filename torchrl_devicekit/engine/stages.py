@@ -13,6 +13,7 @@ from torchrl.envs import StepCounter, Transform
 from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import Key
 from torchrl_devicekit.engine.site import Hook, Site, as_tensor, as_value
+from torchrl_devicekit.engine.tables import entering
 from torchrl_devicekit.flat import Flat
 
 HOOKS = ("inverse", "step", "before_reset", "reset", "after_step_mdp")
@@ -49,12 +50,7 @@ _FORMS: dict[type, Form] = {}
 
 def stage_form(*kinds: type) -> Callable[[F], F]:
     """Make a function the lean form of transforms of exactly these types. It returns ``None`` for options it lacks."""
-
-    def register(form: F) -> F:
-        _FORMS.update(dict.fromkeys(kinds, form))
-        return form
-
-    return register
+    return entering(_FORMS, kinds)
 
 
 def stage_for(transform: Transform, site: Site) -> Stage:

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchrl
-from torch.torch_version import TorchVersion
 from torchrl.data import Bounded, BoundedContinuous, TensorSpec, Unbounded
 from torchrl.data.tensor_specs import BoundedDiscrete
 
 from torchrl_devicekit.devices import HOST
 from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, to_action, to_array
+from torchrl_devicekit.upstream import TORCHRL
 
-_STOCK_SAMPLES_INTEGERS = TorchVersion(torchrl.__version__) >= "0.15"
+_STOCK_SAMPLES_INTEGERS = TORCHRL >= (0, 15)
 
 
 class _KeepClass(type(Bounded)):  # type: ignore[misc]

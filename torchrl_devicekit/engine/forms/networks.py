@@ -16,6 +16,7 @@ from torchrl_devicekit import upstream
 from torchrl_devicekit.dtypes import FLOAT32, Array
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.site import as_tensor, as_value
+from torchrl_devicekit.engine.tables import entering
 
 #: Takes and gives arrays or tensors.
 Function = Callable[..., Any]
@@ -37,12 +38,7 @@ _ACTIVATIONS: dict[type, Callable[[Any, Array], Array]] = {
 
 def network_form(*kinds: type) -> Callable[[Form], Form]:
     """Make a function the lean form of networks of exactly these types. It returns ``None`` for options it lacks."""
-
-    def register(form: Form) -> Form:
-        _FORMS.update(dict.fromkeys(kinds, form))
-        return form
-
-    return register
+    return entering(_FORMS, kinds)
 
 
 def function_of(network: Any, arithmetic: Arithmetic | None) -> Function:
