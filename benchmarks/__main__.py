@@ -27,7 +27,7 @@ from benchmarks import (
     workers,
 )
 from benchmarks.tasks import IMAGE, Task
-from torchrl_devicekit.devices import resolve_device
+from torchrl_devicekit.core.devices import resolve_device
 
 PARTS = (
     *("policies", "short", "whole-run", "transforms", "porting", "speed", "families", "parallel", "workers"),

@@ -8,11 +8,11 @@ from torchrl_devicekit.errors import DeviceKitError
 if TYPE_CHECKING:
     from torchrl_devicekit.check import Report, check_env
     from torchrl_devicekit.collect import make_collector
-    from torchrl_devicekit.devices import detect_device, supported_dtypes
+    from torchrl_devicekit.core.devices import detect_device, supported_dtypes
+    from torchrl_devicekit.core.offline import to_device
     from torchrl_devicekit.env import DeviceEnv
     from torchrl_devicekit.factory import make_env
-    from torchrl_devicekit.gym import GymnasiumEnv
-    from torchrl_devicekit.offline import to_device
+    from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
     from torchrl_devicekit.specs import safe_spec, spec_from_space
     from torchrl_devicekit.transforms import (
         DeviceCast,
@@ -47,19 +47,19 @@ __all__ = [
 _HOMES = {
     "check": ("Report", "check_env"),
     "collect": ("make_collector",),
-    "devices": ("detect_device", "supported_dtypes"),
+    "core.devices": ("detect_device", "supported_dtypes"),
     "env": ("DeviceEnv",),
     "factory": ("make_env",),
-    "gym": ("GymnasiumEnv",),
-    "offline": ("to_device",),
+    "libs.gymnasium": ("GymnasiumEnv",),
+    "core.offline": ("to_device",),
     "specs": ("safe_spec", "spec_from_space"),
     "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module(f"{__name__}.testing")
+    if name in ("checkpoint", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)

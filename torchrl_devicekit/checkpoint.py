@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.devices import HOST
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.snapshot import copy_state
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.snapshot import snapshot
 
 _HEADER = ("kind", "format_version")
 _EXPECTED = "expected tensors, numbers, strings, lists and dicts. Save state dicts, and convert NumPy values."
@@ -46,7 +46,7 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, v
     if os.path.lexists(target) and not target.is_file():
         raise DeviceKitError(f"{path} is not a regular file, so a checkpoint cannot replace it. Name a file.")
     try:
-        _replace(target, {"kind": kind, "format_version": version, **snapshot(state, HOST, share=True)})
+        _replace(target, {"kind": kind, "format_version": version, **copy_state(state, HOST, share=True)})
     except DeviceKitError:
         raise
     except Exception as error:

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.collect.parts", "tests.collect.worker_checks")
+pytest.register_assert_rewrite("tests.collect.parts", "tests.collect.workers.worker_checks")

@@ -196,7 +196,7 @@ def batches(kind, name, device, num_envs, **options):
 def test_the_batches_are_stock_s(name, num_envs, exploration):
     env, policy = build(name, "cpu", num_envs)
     with torch.no_grad(), set_exploration_type(exploration):
-        assert PolicySteps(policy, env.stepper.site, env.stepper).adapted == []
+        assert PolicySteps(policy, env.stepper.placement, env.stepper).adapted == []
     found, expected = (
         batches(k, name, "cpu", num_envs, exploration_type=exploration) for k in (dk.make_collector, Collector)
     )

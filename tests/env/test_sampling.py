@@ -12,7 +12,7 @@ from torchrl.collectors import Collector
 from torchrl.data import Composite
 
 import torchrl_devicekit as dk
-from tests.families.test_members import Course
+from tests.libs.test_members import Course
 from tests.runs import MPS_ONLY, assert_same, roll
 
 STEPS, KEYS = 30, ["observation", "action_mask"]

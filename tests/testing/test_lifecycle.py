@@ -21,7 +21,7 @@ KINDS = [kind for kind in ("mps", "cuda") if not is_present(kind)]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def snapshot():
+def copy_state():
     owners = [torch, torch._C, torch.Tensor, torch.UntypedStorage, torch.autocast, torch.cuda, torch.mps]
     owners += [torch.accelerator, torch.backends.mps, torch.backends.cuda, torch.backends.cudnn.m]
     owners += [torch.utils._device.DeviceContext, torch.nn.parameter.UninitializedTensorMixin, multiprocessing.spawn]
@@ -42,13 +42,13 @@ def test_torch_is_restored_even_after_an_exception(kind):
     with simulate(kind):
         pass  # The first simulation imports modules, which adds their names to torch.
     failure = failure_of(kind)
-    before = snapshot()
+    before = copy_state()
     with pytest.raises(KeyError), simulate(kind) as sim:
         assert active() is sim
-        assert snapshot() != before
+        assert copy_state() != before
         torch.zeros(1, device=kind)
         raise KeyError
-    assert snapshot() == before
+    assert copy_state() == before
     assert active() is None
     assert not getattr(torch, kind).is_available()
     assert failure_of(kind) is failure
@@ -171,10 +171,10 @@ def test_a_torch_that_behaves_otherwise_is_refused_and_left_as_it_was(kind, monk
     with simulate(kind):
         kernels.try_out.cache_clear()
     monkeypatch.setattr(torch._C, "_construct_storage_from_data_pointer", lambda: None)
-    before = snapshot()
+    before = copy_state()
     with pytest.raises(DeviceKitError, match=r"does not recognise.*trial run"), simulate(kind):
         pass
-    assert snapshot() == before
+    assert copy_state() == before
 
 
 @pytest.mark.parametrize("name", internals.REQUIRED)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrl_devicekit.arguments import require_count
 from torchrl_devicekit.check.report import Report, ReportBuilder
 from torchrl_devicekit.check.runner.isolation import isolated
 from torchrl_devicekit.check.runner.policy import require_policy
 from torchrl_devicekit.check.runner.stages import Stages
 from torchrl_devicekit.check.runner.subject import BadCall, Subject
-from torchrl_devicekit.devices import DeviceLike
+from torchrl_devicekit.core.arguments import require_count
+from torchrl_devicekit.core.devices import DeviceLike
 
 
 def check_env(env: Any, *, device: DeviceLike = "mps", policy: Any = None, steps: int = 200) -> Report:

@@ -10,7 +10,13 @@ from importlib import metadata
 import torch
 
 from torchrl_devicekit import __version__
-from torchrl_devicekit.devices import DEVICE_VARIABLE, available_devices, detect_device, mps_failure, supported_dtypes
+from torchrl_devicekit.core.devices import (
+    DEVICE_VARIABLE,
+    available_devices,
+    detect_device,
+    mps_failure,
+    supported_dtypes,
+)
 
 # The releases of torch that each release of TorchRL has its C++ extension built for. Its wheels do not say.
 _BUILT_FOR = {"0.13": "2.12", "0.14": "2.14", "0.15": "2.14"}

@@ -13,7 +13,11 @@ import torch
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
-from torchrl_devicekit.arguments import (
+from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.workers.collector import WorkerCollector
+from torchrl_devicekit.collect.workers.pool import Backend, local_pool
+from torchrl_devicekit.collect.workers.ray_pool import RayPool, require_ray
+from torchrl_devicekit.core.arguments import (
     MAX_FRAMES_PER_BATCH,
     MAX_PROCESSES,
     MAX_RAY_WORKERS,
@@ -21,11 +25,7 @@ from torchrl_devicekit.arguments import (
     require_flag,
     require_one_of,
 )
-from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.pool import Backend, local_pool
-from torchrl_devicekit.collect.ray_pool import RayPool, require_ray
-from torchrl_devicekit.collect.worker_collector import WorkerCollector
-from torchrl_devicekit.devices import is_host, resolve_device
+from torchrl_devicekit.core.devices import is_host, resolve_device
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 

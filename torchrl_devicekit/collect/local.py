@@ -23,17 +23,18 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.utils import set_exploration_type
 
-from torchrl_devicekit.collect import chain, choice, trajectories
-from torchrl_devicekit.collect.acting import Acting
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import Array, Key, to_array
-from torchrl_devicekit.engine import Batch, Position
-from torchrl_devicekit.engine.site import WHOLE, Site
+from torchrl_devicekit.collect import env_parts, trajectories
+from torchrl_devicekit.collect.host import choice
+from torchrl_devicekit.collect.host.acting import Acting
+from torchrl_devicekit.compat.torchrl_compat import TORCHRL, Policy
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.dtypes import Array, Key, to_array
+from torchrl_devicekit.core.flat import Flat, as_path
+from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
+from torchrl_devicekit.engine import Batch, RolloutState
+from torchrl_devicekit.engine.placement import WHOLE, Placement
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import Flat, as_path
-from torchrl_devicekit.transfer import move_tensordict, tensor_leaves
-from torchrl_devicekit.upstream import TORCHRL, Policy
 
 _IDS = ("collector", "traj_ids")
 
@@ -65,7 +66,7 @@ class DeviceCollector(Collector):
     _acting: Acting
     #: The stock class's position while it has one, and the loop's; and the last of those that was whole.
     _opened: TensorDictBase | None
-    _position: Position
+    _position: RolloutState
     _last_row: Flat
     #: The id of each env's running trajectory.
     _ids: Array
@@ -76,7 +77,7 @@ class DeviceCollector(Collector):
         #: Held while the collector uses the device. A learner in another thread holds it while it does.
         self.device_lock = threading.RLock()
         self._given, self._asked, self._has_no_policy = env, act_on, policy is None
-        self._core, self._last_keys = chain.core_of(env), None
+        self._core, self._last_keys = env_parts.core_of(env), None
         self._iterating: set[threading.Thread] = set()
         self._same: TensorDictBase | None = None
         if isinstance(policy, nn.Module) and not any(hasattr(m, "make_tensordict_primer") for m in policy.modules()):
@@ -152,7 +153,7 @@ class DeviceCollector(Collector):
         # The stock method writes into the carrier, and expects it on the env's device.
         self._carrier = move_tensordict(self._carrier, self.env.device or HOST).clone()
         super().reset(index, **kwargs)
-        self._moves = chain.moves(self._given)
+        self._moves = env_parts.moves(self._given)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """Close the env, unless ``close_env`` is off. Doing so again does nothing."""
@@ -202,7 +203,7 @@ class DeviceCollector(Collector):
         """The stock class's position. The loop keeps its own flat, and takes this one back at its next batch."""
         if self._opened is None:
             row = self._position.row or self._last_row
-            self._opened = Site(self.env, None).nest(row).copy().clear_device_()
+            self._opened = Placement(self.env, None).nest(row).copy().clear_device_()
             if self.track_traj_ids:
                 self._opened.set(_IDS, torch.from_numpy(self._ids))
         return self._opened
@@ -210,11 +211,11 @@ class DeviceCollector(Collector):
     @_carrier.setter
     def _carrier(self, carrier: TensorDictBase) -> None:
         self._opened = carrier
-        self._position, self._interrupted, self._moves = Position({}), False, chain.moves(self._given)
+        self._position, self._interrupted, self._moves = RolloutState({}), False, env_parts.moves(self._given)
 
     @_carrier.deleter
     def _carrier(self) -> None:
-        self._opened, self._position = None, Position()
+        self._opened, self._position = None, RolloutState()
 
     def _choose(self, act_on: str) -> choice.Choice:
         return choice.choose(act_on, self.env, self._given_policy, self.frames_per_batch)
@@ -224,7 +225,7 @@ class DeviceCollector(Collector):
         lost, core = self._is_lost(), self._core
         if self._opened is not None:
             self._ids = to_array(self._opened.get(_IDS)) if self.track_traj_ids else self._new_ids()
-            self._position, self._opened = Position({WHOLE: self._opened.exclude("collector")}), None
+            self._position, self._opened = RolloutState({WHOLE: self._opened.exclude("collector")}), None
         self._last_row = self._position.row or self._last_row
         if lost:
             self._position.row = None
@@ -239,13 +240,17 @@ class DeviceCollector(Collector):
         finally:
             if core is not None:
                 core.note_move()
-            self._moves = chain.moves(self._given)
+            self._moves = env_parts.moves(self._given)
 
     def _is_lost(self) -> bool:
         """Whether a step was cut short, or another has moved an env that keeps its state to itself."""
         if self._position.row is None:
             return True
-        return self._core is not None and chain.moves(self._core) != self._moves and not chain.is_stateless(self._core)
+        return (
+            self._core is not None
+            and env_parts.moves(self._core) != self._moves
+            and not env_parts.is_stateless(self._core)
+        )
 
     def _next_batch(self) -> TensorDictBase:
         # Not inline: a generator's variable would keep the last batch alive while the next is made.
@@ -320,7 +325,7 @@ class DeviceCollector(Collector):
         super()._setup_max_frames_per_traj(max_frames_per_traj)
         if self.env is not env and isinstance(env, DeviceEnv):
             assert type(self.env) is TransformedEnv
-            self.env = chain.LimitedEnv(env, self.env.transform.clone())
+            self.env = env_parts.LimitedEnv(env, self.env.transform.clone())
 
     def _make_carrier(self) -> None:
         super()._make_carrier()

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.dtypes import Array, to_array
-from torchrl_devicekit.transfer import download
+from torchrl_devicekit.core.dtypes import Array, to_array
+from torchrl_devicekit.core.transfer import download
 
 
 def ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:

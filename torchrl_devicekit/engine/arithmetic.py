@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torchrl.data import BoundedContinuous, Categorical, OneHot, TensorSpec
 
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import FLOAT32, numpy_dtype
-from torchrl_devicekit.engine.site import Site, as_tensor, as_value
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.dtypes import FLOAT32, numpy_dtype
+from torchrl_devicekit.engine.placement import Placement, as_tensor, as_value
 
 Shape = tuple[int, ...]
 
@@ -24,19 +24,23 @@ _BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 class Arithmetic:
     """``xp`` is the module whose functions take the site's values."""
 
-    def __init__(self, site: Site) -> None:
-        self.site, self.on_host, self.device = site, site.on_host, HOST if site.on_host else site.device
-        self.xp: Any = np if site.on_host else torch
-        self.kind: Any = np.ndarray if site.on_host else torch.Tensor
-        self.float32: Any = FLOAT32 if site.on_host else torch.float32
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.on_host, self.device = (
+            placement,
+            placement.on_host,
+            HOST if placement.on_host else placement.device,
+        )
+        self.xp: Any = np if placement.on_host else torch
+        self.kind: Any = np.ndarray if placement.on_host else torch.Tensor
+        self.float32: Any = FLOAT32 if placement.on_host else torch.float32
         self._scratch: dict[tuple[Shape, torch.dtype], tuple[torch.Tensor, Any]] = {}
 
     @classmethod
-    def of(cls, site: Site) -> Arithmetic | None:
+    def of(cls, placement: Placement) -> Arithmetic | None:
         """``None`` where torch would do more than compute in float32: record a gradient, or change the precision."""
-        autocast = torch.is_autocast_enabled((site.device or HOST).type)
+        autocast = torch.is_autocast_enabled((placement.device or HOST).type)
         plain = not torch.is_grad_enabled() and not autocast and torch.get_default_dtype() is torch.float32
-        return cls(site) if plain else None
+        return cls(placement) if plain else None
 
     def constant(self, value: Any) -> Any:
         """A module's float32 tensor or number as a value, which follows changes in place; else ``None``."""

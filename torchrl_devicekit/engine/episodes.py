@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.engine.site import Site, as_tensor, as_value
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import Flat, as_path
+from torchrl_devicekit.engine.placement import Placement, as_tensor, as_value
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import Flat, as_path
 
 
 class _Within(dict[Key, bool]):
@@ -27,20 +27,20 @@ class _Within(dict[Key, bool]):
 
 
 class Episodes:
-    """Carries an env's data across steps and episode ends. Values may be at ``site`` or at ``simulator``.
+    """Carries an env's data across steps and episode ends. Values may be at ``placement`` or at ``simulator``.
 
     ``plain`` outputs are all arrays and tensors.
     """
 
-    def __init__(self, site: Site, simulator: Site, plain: bool) -> None:
-        env, self._plain = site.env, plain
+    def __init__(self, placement: Placement, simulator: Placement, plain: bool) -> None:
+        env, self._plain = placement.env, plain
         #: The keys of the latest step; those of them that do not go on, and the outputs that do not replace an input.
         self._keys: tuple[Key | None, ...] = ()
         self._gone: list[Key] = []
         self._kept: list[Key] = []
-        self._site, self._simulator = site, simulator
+        self._site, self._simulator = placement, simulator
         rewards = set(env.reward_keys) - set(env.state_keys)
-        carried = [*upstream.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
+        carried = [*torchrl_compat.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
         self._carried = _Within(carried, above=True)
         self._dropped = _Within([*rewards, *env.reset_keys, *env.done_keys], above=False)
         self._flags = list(env.done_keys)
@@ -86,10 +86,10 @@ class Episodes:
     def require_running(self, fresh: Flat, masks: Flat) -> None:
         """Raise if an env that was reset has ended already, as TorchRL does."""
         env = self._site.env
-        if not upstream.allows_done_after_reset(env):
+        if not torchrl_compat.allows_done_after_reset(env):
             flags = self._fetched(fresh, [key for key in self._flags if key in fresh])
             for key, flag in flags.items():
-                mask = masks.get(upstream.reset_key(key), None if masks else True)
+                mask = masks.get(torchrl_compat.reset_key(key), None if masks else True)
                 if mask is not None and (flag & mask).any():
                     raise _EndedAtReset(
                         f"{key!r} is True right after a reset, expected False. "
@@ -106,7 +106,7 @@ class Episodes:
             parts = [dict(fresh), {**following, **masks}]
             for part in parts:
                 self._site.fetch(part)
-            return self._site.flatten(upstream.merge_reset(self._site.env, *map(self._site.nest, parts)))
+            return self._site.flatten(torchrl_compat.merge_reset(self._site.env, *map(self._site.nest, parts)))
         mask = mask.reshape(*self._site.batch_size, -1).any(-1)
         # Each entry is merged where it was.
         there = [key for key in merged if not all(map(_on_host, (mask, following.get(key), fresh.get(key))))]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.batch import Batch
 from torchrl_devicekit.engine.policy import PolicySteps
 from torchrl_devicekit.engine.recorder import Recorder
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.engine.stock_stepper import StockStepper
-from torchrl_devicekit.flat import Flat
 
 _FIRST_CAPACITY = 256
 
 
-class Position:
+class RolloutState:
     """The inputs from which an env can go on; ``None`` while it steps, and once anything else has moved it."""
 
     def __init__(self, row: Flat | None = None) -> None:
@@ -22,7 +22,7 @@ class Position:
 def run(
     stepper: Stepper | StockStepper,
     policy: PolicySteps,
-    position: Position,
+    position: RolloutState,
     steps: int,
     *,
     stop_at_done: bool = False,
@@ -32,7 +32,7 @@ def run(
 
     Unless the run ``continues`` later, an episode that ends at the last step is not restarted.
     """
-    recorder = Recorder(stepper.site, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
+    recorder = Recorder(stepper.placement, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
     assert position.row is not None
     advance, record, following = stepper.advance, recorder.add, stepper.admit(position.row)
     acts = policy.runs

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 
-from torchrl_devicekit.dtypes import Array, Key
+from torchrl_devicekit.core.dtypes import Array, Key
+from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.engine.batch import Batch
-from torchrl_devicekit.engine.site import WHOLE, Site
-from torchrl_devicekit.flat import Flat
-from torchrl_devicekit.transfer import move_tensordict
+from torchrl_devicekit.engine.placement import WHOLE, Placement
 
 # A device joins few tensors at once far better than many.
 _CHUNK_STEPS = 128
@@ -84,8 +84,8 @@ class _Columns:
 class Recorder:
     """Keeps each entry on the device where the loop left it. It makes room for ``capacity`` steps, and then more."""
 
-    def __init__(self, site: Site, capacity: int) -> None:
-        self._site, self._capacity, self._length = site, capacity, 0
+    def __init__(self, placement: Placement, capacity: int) -> None:
+        self._site, self._capacity, self._length = placement, capacity, 0
         self._columns: tuple[_Columns, _Columns] | None = None
         #: One tensordict a step, once they have stopped being alike.
         self._steps: list[TensorDictBase] = []
@@ -111,14 +111,21 @@ class Recorder:
 
     def finish(self) -> Batch:
         """All steps."""
-        site, length = self._site, self._length
+        placement, length = self._site, self._length
         if self._columns is None:
             # As in TorchRL, steps that differ in their keys or shapes stack lazily.
-            steps = self._steps if site.device is None else [move_tensordict(step, site.device) for step in self._steps]
+            steps = (
+                self._steps
+                if placement.device is None
+                else [move_tensordict(step, placement.device) for step in self._steps]
+            )
             return Batch.whole(TensorDict.maybe_dense_stack(steps, steps[0].ndim))
-        axis, columns = len(site.batch_size), joined(self._columns[0].stacked(length), self._columns[1].stacked(length))
-        groups = {path: torch.Size((*size[:axis], length, *size[axis:])) for path, size in site.groups.items()}
-        return Batch(columns, torch.Size((*site.batch_size, length)), groups)
+        axis, columns = (
+            len(placement.batch_size),
+            joined(self._columns[0].stacked(length), self._columns[1].stacked(length)),
+        )
+        groups = {path: torch.Size((*size[:axis], length, *size[axis:])) for path, size in placement.groups.items()}
+        return Batch(columns, torch.Size((*placement.batch_size, length)), groups)
 
 
 def joined(row: Flat, outputs: Flat) -> Flat:

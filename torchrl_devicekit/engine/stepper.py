@@ -13,18 +13,18 @@ from tensordict import TensorDict
 from torchrl.data import StackedComposite
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import Flat, as_key, flatten
 from torchrl_devicekit.engine import stages
+from torchrl_devicekit.engine.base_envs import simulator_for
 from torchrl_devicekit.engine.episodes import Episodes
+from torchrl_devicekit.engine.placement import WHOLE, Guard, Hook, Placement, as_tensor, as_value
 from torchrl_devicekit.engine.recorder import joined
-from torchrl_devicekit.engine.simulators import simulator_for
-from torchrl_devicekit.engine.site import WHOLE, Guard, Hook, Site, as_tensor, as_value
 from torchrl_devicekit.engine.stages import HOOKS, Stage, stage_for
-from torchrl_devicekit.flat import Flat, as_key, flatten
-from torchrl_devicekit.host_env import require_input
-from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, narrowed, read_only_keys
+from torchrl_devicekit.libs.common.host_env import require_input
+from torchrl_devicekit.transforms.chain import downcast, is_env_cast, leaf_specs, read_only_keys
 
 #: Takes a step's inputs and outputs.
 Record = Callable[[Flat, Flat], None]
@@ -33,8 +33,8 @@ Record = Callable[[Flat, Flat], None]
 class _Side:
     """Neighbouring stages that run at one site. ``below`` is what is read nearer the simulator, at the same site."""
 
-    def __init__(self, site: Site, members: Sequence[Stage], below: Sequence[Key] | None) -> None:
-        self.site = site
+    def __init__(self, placement: Placement, members: Sequence[Stage], below: Sequence[Key] | None) -> None:
+        self.placement = placement
         self.inverses = [stage.inverse for stage in reversed(members) if stage.inverse]
         self.steps = [stage.step for stage in members if stage.step]
         self.before_resets = [stage.before_reset for stage in reversed(members) if stage.before_reset]
@@ -54,13 +54,13 @@ class Stepper:
 
     def __init__(
         self,
-        outer: Site,
+        outer: Placement,
         base: EnvBase,
         before: Sequence[Transform],
         after: Sequence[Transform],
         guard: Guard | None = None,
     ) -> None:
-        self.site, env = outer, outer.env
+        self.placement, env = outer, outer.env
         inner = outer.at(base.device or HOST)
         self._simulator = simulator_for(base, inner)
         own = [stage_for(transform, inner) for transform in before]
@@ -79,7 +79,7 @@ class Stepper:
         if guard is not None:
             far = [_guarded(stage, transform, outer, guard) for stage, transform in zip(far, after, strict=True)]
         self._after_step_mdp = [stage.after_step_mdp for stage in late + far if stage.after_step_mdp]
-        if base_hook := upstream.after_step_mdp_hook(base):
+        if base_hook := torchrl_compat.after_step_mdp_hook(base):
             self._after_step_mdp.append(partial(stages.after_step_mdp, outer, base_hook))
 
         self._sides = [_Side(inner, own, self._simulator.reads)]
@@ -92,7 +92,7 @@ class Stepper:
             self._sides.append(_Side(outer, far[len(near) :], ()))
         self._inward = self._sides[::-1]
         #: Where a step's outputs are left.
-        self.outlet = self._sides[-1].site
+        self.outlet = self._sides[-1].placement
         #: The inputs that a step looks at, if it all runs at one site; ``None`` for all.
         self.reads = self._sides[-1].reads
         #: Whether any of it is off the host.
@@ -112,8 +112,8 @@ class Stepper:
             env.batch_size == base.batch_size
             and (base.batch_locked or not base.batch_size)
             and not any(isinstance(spec, StackedComposite) for spec in specs)
-            and not any(map(is_crossing, transforms))
-            and not upstream.steps_its_own_way(env, base)
+            and not any(map(is_env_cast, transforms))
+            and not torchrl_compat.steps_its_own_way(env, base)
         )
 
     def is_current(self) -> bool:
@@ -128,15 +128,15 @@ class Stepper:
 
     def admit(self, row: Flat) -> Flat:
         """The inputs of a run's first step, where those of its later steps will be."""
-        row = self.site.flatten(row[WHOLE]) if WHOLE in row else dict(row)
-        self.outlet.fetch(row, None if self.site.on_host else self._episodes.carried(row))
+        row = self.placement.flatten(row[WHOLE]) if WHOLE in row else dict(row)
+        self.outlet.fetch(row, None if self.placement.on_host else self._episodes.carried(row))
         return row
 
     def inputs(self, tensordict: TensorDict) -> Flat:
         """The entries of a step's input. Only those that it reads are made arrays, which takes time."""
         if self.adapted or self.reads is None or self.crosses:
-            return self.site.flatten(tensordict)
-        row = flatten(tensordict, self.site.groups)
+            return self.placement.flatten(tensordict)
+        row = flatten(tensordict, self.placement.groups)
         for key in self.reads:
             if key in row:
                 row[key] = as_value(row[key])
@@ -170,9 +170,9 @@ class Stepper:
                         outputs.setdefault(as_key(key[1:]), view[key])
                 if view is not inputs:
                     if side.adapted and not inputs.keys() <= view.keys():
-                        view.update(_added(inputs, view, side.site))
+                        view.update(_added(inputs, view, side.placement))
                     if crosses:
-                        side.site.fetch(outputs)
+                        side.placement.fetch(outputs)
                 for hook in side.steps:
                     hook(view, outputs)
         for key in given:
@@ -188,14 +188,14 @@ class Stepper:
         for side in reversed(self._sides):
             inputs = dict(inputs)
             if side.before_resets or side.resets or side is self._sides[0]:
-                side.site.fetch(inputs, unchanged=masks or ())
+                side.placement.fetch(inputs, unchanged=masks or ())
             for hook in side.before_resets:
                 hook(inputs)
             views.append(inputs)
         outputs = self._simulator.reset(inputs)
         for side, view in zip(self._sides, reversed(views), strict=True):
             if self.crosses:
-                side.site.fetch(outputs)
+                side.placement.fetch(outputs)
             for hook in side.resets:
                 hook(view, outputs)
         if self.adapted:
@@ -211,7 +211,7 @@ class Stepper:
         if deliver:
             outputs = {key: torch.from_numpy(v) if type(v) is np.ndarray else v for key, v in outputs.items()}
             if self.crosses:
-                self.site.fetch(outputs)
+                self.placement.fetch(outputs)
         following = self._episodes.following(row, outputs)
         if self._after_step_mdp:
             (row, outputs), flags = self._run_late_hooks(row, outputs, following), following
@@ -222,7 +222,7 @@ class Stepper:
         following = self._episodes.restarted(following, self.reset(masks), masks)
         if not deliver:
             return self.admit(following), False
-        self.site.fetch(following)
+        self.placement.fetch(following)
         return following, False
 
     def _fetch(self, side: _Side, inputs: Flat) -> None:
@@ -231,28 +231,28 @@ class Stepper:
             inputs.update(
                 {key: inputs[key].detach() for key in side.reads if isinstance(inputs.get(key), torch.Tensor)}
             )
-        side.site.fetch(inputs, side.reads, self._read_only)
-        if side.site.on_host:
+        side.placement.fetch(inputs, side.reads, self._read_only)
+        if side.placement.on_host:
             inputs.update({key: as_value(inputs[key]) for key in side.reads or () if key in inputs})
 
     def _skipped(self, inputs: Flat) -> Flat | None:
         """The outputs, if an inverse has asked that no env step."""
-        inner = self._sides[0].site
+        inner = self._sides[0].placement
         inner.fetch(inputs)
         if inputs["_step"].any():
             if inputs["_step"].all():
                 del inputs["_step"]
             return None
         del inputs["_step"]
-        given = inner.nest(inputs).named_apply(narrowed, nested_keys=True, filter_empty=False)
-        outputs = self.site.flatten(upstream.skipped_step(self.site.env, given))
+        given = inner.nest(inputs).named_apply(downcast, nested_keys=True, filter_empty=False)
+        outputs = self.placement.flatten(torchrl_compat.skipped_step(self.placement.env, given))
         self.outlet.fetch(outputs)
         return outputs
 
     def _run_late_hooks(self, row: Flat, outputs: Flat, following: Flat) -> tuple[Flat, Flat]:
         stored = joined(row, outputs)
-        self.site.fetch(stored)
-        self.site.fetch(following)
+        self.placement.fetch(stored)
+        self.placement.fetch(following)
         for hook in self._after_step_mdp:
             hook(stored, following)
         nested = [key for key in stored if type(key) is tuple and key[0] == "next"]
@@ -264,25 +264,25 @@ def _under_next(flat: Flat) -> Sequence[Any]:
     return [key for key in flat if type(key) is tuple and key[0] == "next"] if tuple in map(type, flat) else ()
 
 
-def _added(inner: Flat, outer: Flat, site: Site) -> Flat:
+def _added(inner: Flat, outer: Flat, placement: Placement) -> Flat:
     """What host-side inverses have added to a step's inputs, which TorchRL shows to every transform."""
     added = {key: as_tensor(value) for key, value in inner.items() if key not in outer}
-    added = {key: as_value(narrowed(key, v)) if isinstance(v, torch.Tensor) else v for key, v in added.items()}
-    site.fetch(added)
+    added = {key: as_value(downcast(key, v)) if isinstance(v, torch.Tensor) else v for key, v in added.items()}
+    placement.fetch(added)
     return added
 
 
-def _guarded(stage: Stage, transform: Transform, site: Site, guard: Guard) -> Stage:
-    def elsewhere(name: str, there: Site) -> Hook:
+def _guarded(stage: Stage, transform: Transform, placement: Placement, guard: Guard) -> Stage:
+    def elsewhere(name: str, there: Placement) -> Hook:
         return getattr(stages.adapter(transform, there), name) or (lambda *flats: None)
 
     hooks = {} if stage.runs_anywhere else {name: hook for name in HOOKS if (hook := getattr(stage, name))}
     guarded: dict[str, Any] = {
-        name: guard(transform, hook, partial(elsewhere, name), site) for name, hook in hooks.items()
+        name: guard(transform, hook, partial(elsewhere, name), placement) for name, hook in hooks.items()
     }
     return replace(stage, **guarded)
 
 
 def _settings(part: Any, stage: Stage) -> tuple[Any, Callable[[Any], Any]]:
-    read = upstream.attribute_values if stage.lean else upstream.hook_choices
+    read = torch_compat.attribute_values if stage.lean else torchrl_compat.hook_choices
     return read(part), read

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.engine.site import WHOLE, Site
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.engine.placement import WHOLE, Placement
 from torchrl_devicekit.engine.stepper import Record
-from torchrl_devicekit.flat import Flat
 
 
 class StockStepper:
     """Keeps each tensordict whole, since it may be a lazy stack or change its shape."""
 
     def __init__(self, env: EnvBase) -> None:
-        self.site = self.outlet = Site(env, env.device)
+        self.placement = self.outlet = Placement(env, env.device)
         self.adapted = [env]
 
     def is_current(self) -> bool:
@@ -24,21 +24,21 @@ class StockStepper:
     def admit(self, row: Flat) -> Flat:
         """As ``Stepper.admit``."""
         row = dict(row)
-        self.site.fetch(row)
-        return {WHOLE: self.site.nest(row)}
+        self.placement.fetch(row)
+        return {WHOLE: self.placement.nest(row)}
 
     def restart(self, row: Flat) -> Flat:
         """As ``Stepper.restart``."""
-        fresh = self.site.env.reset()
+        fresh = self.placement.env.reset()
         return {WHOLE: self.admit(row)[WHOLE].copy().update(fresh) if row else fresh}
 
     def advance(self, row: Flat, record: Record, restart: bool) -> tuple[Flat, bool]:
         """As ``Stepper.advance``."""
-        env = self.site.env
-        self.site.fetch(row)
+        env = self.placement.env
+        self.placement.fetch(row)
         if restart:
             stored, following = env.step_and_maybe_reset(row[WHOLE])
         else:
-            stored, following = upstream.advance(env, env.step(row[WHOLE]))
+            stored, following = torchrl_compat.advance(env, env.step(row[WHOLE]))
         record({WHOLE: stored}, {})
         return {WHOLE: following}, not restart and bool(env.any_done(following.copy()))

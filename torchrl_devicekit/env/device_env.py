@@ -12,18 +12,18 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, Transform, TransformedEnv
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.arguments import listed
-from torchrl_devicekit.devices import HOST, host_default, is_host, resolve_device
-from torchrl_devicekit.engine import Site, Stepper
-from torchrl_devicekit.env import members, sampling, state, stepping
+from torchrl_devicekit.compat import tensordict_compat, torch_compat, torchrl_compat
+from torchrl_devicekit.core.arguments import listed
+from torchrl_devicekit.core.devices import HOST, host_default, is_host, resolve_device
+from torchrl_devicekit.engine import Placement, Stepper
+from torchrl_devicekit.env import sampling, state, stepping, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.host_env import HostEnv
+from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import place, unnested
+from torchrl_devicekit.transforms.chain import iter_transforms, place
 
 _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous", "tensordict", "trust_policy"}
-_UNPICKLED = ("_collector", "_sampler", "_stepper", members.STAND_IN)
+_UNPICKLED = ("_collector", "_sampler", "_stepper", sub_envs.STAND_IN)
 
 
 class DeviceEnv(TransformedEnv):
@@ -44,14 +44,14 @@ class DeviceEnv(TransformedEnv):
         known = self.__dict__.get("_stepper")
         if known is not None and known[0].epoch is known[1]:
             return known[0]
-        for transform in unnested(self.transform):
+        for transform in iter_transforms(self.transform):
             if isinstance(transform, DeviceCast) and transform.whole:
                 return transform
         raise DeviceKitError("The env has lost its DeviceCast. Use append_transform or insert_transform to change it.")
 
     def sides(self) -> tuple[list[Transform], list[Transform]]:
         """The transforms before the cast and after it."""
-        chain, cast = list(unnested(self.transform, by_hooks=True)), self.cast
+        chain, cast = list(iter_transforms(self.transform, by_hooks=True)), self.cast
         index = next(index for index, transform in enumerate(chain) if transform is cast)
         return chain[:index], chain[index + 1 :]
 
@@ -63,7 +63,7 @@ class DeviceEnv(TransformedEnv):
             _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported first.
             cast, (before, after), stepper = self.cast, self.sides(), None
             if Stepper.takes(self, self.base_env, before + after):
-                stepper = Stepper(Site(self, cast.device, cast.mirror), self.base_env, before, after)
+                stepper = Stepper(Placement(self, cast.device, cast.upload_cache), self.base_env, before, after)
             known = self.__dict__["_stepper"] = cast, cast.epoch, stepper
         return known[2]
 
@@ -75,7 +75,7 @@ class DeviceEnv(TransformedEnv):
 
     def to(self, *args: Any, **kwargs: Any) -> DeviceEnv:
         """Move the device side, in place. The simulator and the host side stay where they are."""
-        device, dtype = upstream.parse_to(*args, **kwargs)
+        device, dtype = torch_compat.parse_to(*args, **kwargs)
         if dtype not in (None, torch.float32):
             raise DeviceKitError(f"Asked to convert the env to {dtype}; it gives float32. Append a DTypeCastTransform.")
         if device is not None and resolve_device(device) != self.cast.device:
@@ -104,7 +104,7 @@ class DeviceEnv(TransformedEnv):
         if not -size <= index <= size:
             raise DeviceKitError(f"Asked to insert a transform at index {index}, expected {-size} to {size}.")
         index = index + size if index < 0 else index
-        for offset, part in enumerate(adopted([transform])):
+        for offset, part in enumerate(flatten_transforms([transform])):
             on_host = index <= cast_index
             place(part, (self.base_env.device or HOST) if on_host else self.cast.device, narrow=not on_host)
             self.transform.insert(index + offset, part)
@@ -126,13 +126,13 @@ class DeviceEnv(TransformedEnv):
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take a step; see ``EnvBase.step``."""
         if stepper := self._moving(tensordict):
-            upstream.entries(tensordict)["next"] = stepping.outcome(stepper, tensordict)
+            tensordict_compat.entries(tensordict)["next"] = stepping.outcome(stepper, tensordict)
             return tensordict
         return super().step(tensordict)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """Take a step and reset what has ended; see ``EnvBase.step_and_maybe_reset``."""
-        if not upstream.is_compiled(self) and (stepper := self._moving(tensordict)):
+        if not torchrl_compat.is_compiled(self) and (stepper := self._moving(tensordict)):
             return stepping.step_and_maybe_reset(stepper, tensordict)
         return super().step_and_maybe_reset(tensordict)
 
@@ -143,7 +143,7 @@ class DeviceEnv(TransformedEnv):
         if not usual or (start is None and not auto_reset) or not (stepper := self._moving(start)):
             return super().rollout(max_steps, policy, callback, **kwargs)
         trusted = kwargs.get("trust_policy", False)
-        act = sampling.RandomActions(self) if policy is None else upstream.as_policy(policy, self, trusted)
+        act = sampling.RandomActions(self) if policy is None else torchrl_compat.as_policy(policy, self, trusted)
         if start is not None:
             start = self.reset(start) if auto_reset else self.maybe_reset(start)
         return stepping.rollout(stepper, act, start, max_steps, kwargs.get("break_when_any_done") in (None, True))
@@ -156,7 +156,7 @@ class DeviceEnv(TransformedEnv):
         if not done.any():
             return False
         tensordict.set("_reset", mask := tensordict.get("done").clone())
-        self.cast.mirror.remember(mask, done)
+        self.cast.upload_cache.remember(mask, done)
         return True
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -165,15 +165,15 @@ class DeviceEnv(TransformedEnv):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each simulator's result of calling its method ``name``, as in ``gymnasium.vector``."""
-        return members.reachable(self).call(name, *args, **kwargs)
+        return sub_envs.reachable(self).call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Each simulator's value of ``name``, in a tuple also for one."""
-        return members.reachable(self).get_attr(name)
+        return sub_envs.reachable(self).get_attr(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set ``name`` in every simulator. A list or tuple has a value for each; anything else goes to all."""
-        members.reachable(self).set_attr(name, values)
+        sub_envs.reachable(self).set_attr(name, values)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
         """A copy of the transforms' state on the host, which loads on any device and with ``weights_only=True``."""
@@ -250,16 +250,16 @@ class DeviceEnv(TransformedEnv):
 
     def _on_host(self, tensordict: TensorDictBase | None, key: str) -> torch.Tensor | None:
         value = None if tensordict is None or self.reset_keys != ["_reset"] else tensordict.get(key, None)
-        return None if value is None or value.is_cpu else self.cast.mirror.source(value)
+        return None if value is None or value.is_cpu else self.cast.upload_cache.source(value)
 
     def _default_device(self) -> AbstractContextManager[object]:
         """Keep a default device from the host side, where that does not also keep it from a device side."""
-        if upstream.default_device_may_be_set() and is_host(self.base_env.device) and not self.sides()[1]:
+        if torch_compat.default_device_may_be_set() and is_host(self.base_env.device) and not self.sides()[1]:
             return host_default()
         return contextlib.nullcontext()
 
 
-def adopted(transforms: Any) -> list[Transform]:
+def flatten_transforms(transforms: Any) -> list[Transform]:
     """Transforms, callables and Composes of them, as a flat list of transforms that belong to nothing."""
     single = isinstance(transforms, Transform) or callable(transforms)
     result: list[Transform] = []
@@ -268,7 +268,7 @@ def adopted(transforms: Any) -> list[Transform]:
             raise DeviceKitError(f"Got {item!r:.60} as a transform, expected a Transform instance or a function.")
         if isinstance(item, Transform) and item.container is not None:
             raise DeviceKitError(f"{item!r:.60} belongs to another env. Pass a new transform, or its clone().")
-        result.extend(unnested(item if isinstance(item, Transform) else Compose(item), by_hooks=True))
+        result.extend(iter_transforms(item if isinstance(item, Transform) else Compose(item), by_hooks=True))
     for transform in result:
         transform.reset_parent()
     return result

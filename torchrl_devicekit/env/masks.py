@@ -10,14 +10,14 @@ import torch
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import ActionMask, EnvBase, TransformedEnv
 
-from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.engine.site import as_tensor
-from torchrl_devicekit.env.members import peeled
-from torchrl_devicekit.flat import as_path
-from torchrl_devicekit.gym import GymnasiumEnv
-from torchrl_devicekit.gym.masks import MASK
-from torchrl_devicekit.host_env import HostEnv
-from torchrl_devicekit.transforms.chain import leaf_specs, unnested
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.engine.placement import as_tensor
+from torchrl_devicekit.env.sub_envs import unwrap
+from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.masks import MASK
+from torchrl_devicekit.transforms.chain import iter_transforms, leaf_specs
 
 Path = tuple[str, ...]
 
@@ -33,7 +33,7 @@ class Masks:
         #: A mask is one entry, or one for each part of the action.
         self._in_data: dict[Key, list[Key]] = {}
         self._sizes: dict[tuple[Key, torch.Size], list[int] | None] = {}
-        self._base = base = peeled(env)
+        self._base = base = unwrap(env)
         declared = list(_declared(env))
         #: The actions that an ``ActionMask`` names.
         self.declared = {action for action, _ in declared}
@@ -129,7 +129,7 @@ def _sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
 def _declared(env: EnvBase) -> Iterator[tuple[Key, Key]]:
     """The action and mask of each ``ActionMask``, outermost first."""
     while isinstance(env, TransformedEnv):
-        masking = [transform for transform in unnested(env.transform) if isinstance(transform, ActionMask)]
+        masking = [transform for transform in iter_transforms(env.transform) if isinstance(transform, ActionMask)]
         yield from (tuple(transform.in_keys) for transform in reversed(masking))
         env = env.base_env
 

@@ -9,14 +9,14 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Bounded, Categorical, OneHot, TensorSpec
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import PORTABLE, convert_tensor
-from torchrl_devicekit.env import members
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor
+from torchrl_devicekit.core.transfer import move_tensordict
+from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transfer import move_tensordict
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction
-from torchrl_devicekit.transforms.chain import leaf_specs, unnested
+from torchrl_devicekit.transforms.chain import iter_transforms, leaf_specs
 
 _CASTS = (DeviceCast, DoubleToFloat, FloatAction)
 
@@ -25,13 +25,15 @@ class OwnSampler:
     """Asks the base env of ``env`` for an action, and shows it as ``env`` takes it."""
 
     def __init__(self, env: TransformedEnv) -> None:
-        base, transforms = env.base_env, list(unnested(env.transform))
+        base, transforms = env.base_env, list(iter_transforms(env.transform))
         self._specs, inner = leaf_specs(env.full_action_spec), leaf_specs(base.full_action_spec)
-        self._inverts = inverts = any(upstream.transform_hooks(t).inverse for t in transforms if type(t) not in _CASTS)
+        self._inverts = inverts = any(
+            torchrl_compat.transform_hooks(t).inverse for t in transforms if type(t) not in _CASTS
+        )
         self._crosses = (env.device or HOST) != (base.device or HOST)
-        narrowed = any(spec.dtype in PORTABLE for spec in leaf_specs(base.full_state_spec).values())
+        downcast = any(spec.dtype in PORTABLE for spec in leaf_specs(base.full_state_spec).values())
         #: Whether the base env can read the data as it is.
-        self._alike = not (inverts or self._crosses or narrowed)
+        self._alike = not (inverts or self._crosses or downcast)
         self._in_doubt = {key for key, spec in self._specs.items() if not _same(spec, inner.get(key), inverts)}
 
     def __call__(self, env: TransformedEnv, tensordict: TensorDictBase | None) -> TensorDictBase:
@@ -45,7 +47,7 @@ class OwnSampler:
             action = _sampled(given, base)
         else:
             rows = [None] * base.num_workers if given is None else [row.clone() for row in given.unbind(0)]
-            action = TensorDict.maybe_dense_stack(members.on_members(base, [partial(_sampled, row) for row in rows]))
+            action = TensorDict.maybe_dense_stack(sub_envs.on_members(base, [partial(_sampled, row) for row in rows]))
         for key, spec in self._specs.items():
             value = action.get(key, None)
             if isinstance(value, torch.Tensor) and value.dtype != spec.dtype:
@@ -72,10 +74,10 @@ def _overrides(env: EnvBase) -> bool:
 
 
 def _members_sample(env: EnvBase) -> bool:
-    if not members.is_open_batch(env):
+    if not sub_envs.is_open_batch(env):
         return False
     if "members_sample" not in vars(env):  # Asked once, since the members may be in other processes.
-        vars(env)["members_sample"] = any(members.on_members(env, [has_own_sampler] * env.num_workers))
+        vars(env)["members_sample"] = any(sub_envs.on_members(env, [has_own_sampler] * env.num_workers))
     return vars(env)["members_sample"]
 
 

@@ -7,14 +7,14 @@ import operator
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.policy import Step, policy_form
-from torchrl_devicekit.engine.site import Site, as_value
+from torchrl_devicekit.engine.placement import Placement, as_value
+from torchrl_devicekit.engine.policy import Step, policy_fast_path
 from torchrl_devicekit.env.masks import Mask, Masks
 from torchrl_devicekit.env.own_sampler import OwnSampler, has_own_sampler
-from torchrl_devicekit.flat import Flat
-from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, unnested
+from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms, leaf_specs
 
 
 class RandomActions:
@@ -28,24 +28,24 @@ class RandomActions:
         return self.env.rand_action(tensordict)
 
 
-@policy_form(RandomActions)
-def _random_actions(policy: RandomActions, site: Site) -> list[Step] | None:
+@policy_fast_path(RandomActions)
+def _random_actions(policy: RandomActions, placement: Placement) -> list[Step] | None:
     env = policy.env
     while type(env).rand_action is TransformedEnv.rand_action and isinstance(env.base_env, TransformedEnv):
         env = env.base_env  # As TorchRL does. That one's spec has the masks.
     sampler = _sampler(env)
-    if env.device != site.device or sampler.is_foreign or "rand_action" in vars(env):
+    if env.device != placement.device or sampler.is_foreign or "rand_action" in vars(env):
         return None
-    masks, draws = sampler.masks, {key: Arithmetic(site).sampler(spec) for key, spec in sampler.specs.items()}
+    masks, draws = sampler.masks, {key: Arithmetic(placement).sampler(spec) for key, spec in sampler.specs.items()}
 
     def from_specs(row: Flat) -> None:
         for key, draw in draws.items():
-            mask = masks.find(key, row, site.device) if key in masks.actions else None
+            mask = masks.find(key, row, placement.device) if key in masks.actions else None
             row[key] = draw() if mask is None else as_value(mask.draw())
 
     def from_env(row: Flat) -> None:
-        site.fetch(row)
-        row.update(site.flatten(site.run(sampler.ask, env, site.nest(row))))
+        placement.fetch(row)
+        row.update(placement.flatten(placement.run(sampler.ask, env, placement.nest(row))))
 
     return [Step(policy, from_specs, masks.keys) if sampler.own is None else Step(policy, from_env)]
 
@@ -69,7 +69,7 @@ class _Sampler:
     def __init__(self, env: EnvBase) -> None:
         self.made_from = env.input_spec, env.output_spec
         self.specs, self.masks, self.device = leaf_specs(env.full_action_spec), Masks(env), env.input_spec.device
-        ours = isinstance(env, TransformedEnv) and any(map(is_crossing, unnested(env.transform)))
+        ours = isinstance(env, TransformedEnv) and any(map(is_env_cast, iter_transforms(env.transform)))
         # ChessEnv's own sampler leaves all to its ActionMask.
         asks = has_own_sampler(env.base_env if ours else env) and not self.masks.declared.issuperset(self.specs)
         self.own = OwnSampler(env) if asks and ours else None

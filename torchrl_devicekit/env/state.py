@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import TrajCounter, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from torchrl_devicekit.devices import HOST
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.snapshot import copy_state
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.snapshot import snapshot
 from torchrl_devicekit.transforms.normaliser import require_version
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ def save(env: TransformedEnv) -> OrderedDict[str, Any]:
     state = _renamed(state, _labels(env))
     if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := env.base_env.state_dict()):
         state["base_env"] = inner
-    return snapshot(OrderedDict(state), HOST, plain=True)
+    return copy_state(OrderedDict(state), HOST, plain=True)
 
 
 def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
@@ -37,7 +37,7 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
     require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "the env")
     before = save(env)
     try:
-        _load(env, snapshot(state, HOST, plain=True), strict)
+        _load(env, copy_state(state, HOST, plain=True), strict)
     except (RuntimeError, DeviceKitError) as error:
         _load(env, before, strict=False)
         raise DeviceKitError(
@@ -64,7 +64,7 @@ def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
     for name, module in env.transform.named_modules():
         key, buffer = f"{name}._extra_state", next(module.buffers(), None)
         if key in state and buffer is not None:
-            state[key] = snapshot(state[key], buffer.device)
+            state[key] = copy_state(state[key], buffer.device)
     result = env.transform.load_state_dict(state, strict=False)
     missing = [name for name in result.missing_keys if name not in still_lazy]
     if strict and (missing or result.unexpected_keys):

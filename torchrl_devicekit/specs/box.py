@@ -10,9 +10,9 @@ import torch
 from torchrl.data import Bounded, BoundedContinuous, TensorSpec, Unbounded
 from torchrl.data.tensor_specs import BoundedDiscrete
 
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, to_action, to_array
-from torchrl_devicekit.upstream import TORCHRL
+from torchrl_devicekit.compat.torchrl_compat import TORCHRL
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.dtypes import FLOAT32_MAX, Array, to_action, to_array
 
 _STOCK_SAMPLES_INTEGERS = TORCHRL >= (0, 15)
 

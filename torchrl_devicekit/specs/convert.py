@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torchrl.data import Bounded, Choice, Composite, NonTensor, Stacked, StackedComposite, TensorSpec, Unbounded
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.devices import HOST, DeviceLike, resolve_device
-from torchrl_devicekit.dtypes import FLOAT32_MAX, NARROW, Key, float32_bounds, locate, numpy_dtype
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device
+from torchrl_devicekit.core.dtypes import DOWNCAST, FLOAT32_MAX, Key, float32_bounds, locate, numpy_dtype
+from torchrl_devicekit.core.flat import as_key, as_path
+from torchrl_devicekit.core.transfer import require_dtype
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_key, as_path
 from torchrl_devicekit.specs.box import bounds, box_spec, is_box
-from torchrl_devicekit.transfer import require_dtype
 
 _OUTPUTS = {"full_observation_spec", "full_reward_spec", "full_state_spec"}
 # Not a Python float, which NumPy would cast to the float16 that it is compared with, and overflow.
@@ -32,7 +32,7 @@ def safe_spec(spec: TensorSpec, device: DeviceLike) -> TensorSpec:
     """
     if not isinstance(spec, TensorSpec):
         raise DeviceKitError(f"safe_spec got a {type(spec).__name__}, expected a TorchRL spec. See spec_from_space.")
-    return narrow_spec(spec, NARROW, resolve_device(device))
+    return narrow_spec(spec, DOWNCAST, resolve_device(device))
 
 
 def narrow_spec(spec: TensorSpec, dtypes: Mapping[torch.dtype, torch.dtype], device: torch.device) -> TensorSpec:
@@ -69,8 +69,8 @@ def map_spec(
             step_mdp_static=spec.step_mdp_static,
             names=spec.names if any(spec.names) else None,
         )
-    if isinstance(spec, Choice) and isinstance(upstream.choices(spec)[0], TensorSpec):
-        return Choice([map_spec(choice, change, device, path) for choice in upstream.choices(spec)])
+    if isinstance(spec, Choice) and isinstance(torchrl_compat.choices(spec)[0], TensorSpec):
+        return Choice([map_spec(choice, change, device, path) for choice in torchrl_compat.choices(spec)])
     changed = change(as_key(path) if path else "the spec", spec)
     # A Composite writes its batch size into the leaves that it is given.
     return spec.clone() if changed is spec else changed

@@ -11,10 +11,10 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, NonTensor, OneHot, TensorSpec
 
-from torchrl_devicekit.devices import HOST, DeviceLike, host_default, resolve_device
-from torchrl_devicekit.dtypes import PORTABLE, SIGNED, Key, numpy_dtype, torch_dtype
+from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, resolve_device
+from torchrl_devicekit.core.dtypes import PORTABLE, SIGNED, Key, numpy_dtype, torch_dtype
+from torchrl_devicekit.core.flat import as_key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_key
 from torchrl_devicekit.specs.box import box_spec
 from torchrl_devicekit.specs.convert import narrow_spec
 

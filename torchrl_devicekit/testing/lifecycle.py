@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from torchrl_devicekit import devices
+from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import internals, state
 from torchrl_devicekit.testing.faults import FaultLog

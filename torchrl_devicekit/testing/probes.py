@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchrl_devicekit import devices
+from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import generators, memory, rules, streams
 from torchrl_devicekit.testing.patches import Patches

@@ -11,45 +11,45 @@ from torch import nn
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import Compose, DeviceCastTransform, EnvBase, Transform, VecNormV2
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import NARROW, Key, convert_tensor
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.dtypes import DOWNCAST, Key, convert_tensor
+from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transfer import move_tensordict
 
 T = TypeVar("T")
 
 
-def unnested(transform: Transform, by_hooks: bool = False) -> Iterator[Transform]:
+def iter_transforms(transform: Transform, by_hooks: bool = False) -> Iterator[Transform]:
     """The transforms in ``transform`` in the order that data meets them, however the Composes nest.
 
     ``by_hooks`` leaves whole a Compose with hooks of its own, unless there is a crossing in it.
     """
-    whole = by_hooks and isinstance(transform, Compose) and upstream.composes_its_own_way(transform)
-    if not isinstance(transform, Compose) or (whole and not any(map(is_crossing, unnested(transform)))):
+    whole = by_hooks and isinstance(transform, Compose) and torchrl_compat.composes_its_own_way(transform)
+    if not isinstance(transform, Compose) or (whole and not any(map(is_env_cast, iter_transforms(transform)))):
         yield transform
     else:
         for part in transform:
-            yield from unnested(part, by_hooks)
+            yield from iter_transforms(part, by_hooks)
 
 
-def is_crossing(transform: object) -> bool:
+def is_env_cast(transform: object) -> bool:
     """Whether a transform moves the whole env to another device."""
     return isinstance(transform, DeviceCastTransform) and not (transform.in_keys or transform.in_keys_inv)
 
 
 def outermost(transform: Transform) -> Transform:
     """The outermost Compose around ``transform``, or else itself."""
-    while isinstance(holder := upstream.holder(transform), Transform):
+    while isinstance(holder := torchrl_compat.holder(transform), Transform):
         transform = holder
     return transform
 
 
-def neighbours(transform: Transform) -> tuple[EnvBase | None, list[Transform], list[Transform]]:
+def find_neighbors(transform: Transform) -> tuple[EnvBase | None, list[Transform], list[Transform]]:
     """The env that holds ``transform``, if any, and the transforms before and after it."""
     root = outermost(transform)
-    chain = list(unnested(root))
+    chain = list(iter_transforms(root))
     index = next((index for index, other in enumerate(chain) if other is transform), len(chain))
-    return upstream.holder(root), chain[:index], chain[index + 1 :]
+    return torchrl_compat.holder(root), chain[:index], chain[index + 1 :]
 
 
 def from_parent(transform: Transform, derive: Callable[[EnvBase], T]) -> T | None:
@@ -102,13 +102,13 @@ def _place_statistics(transform: VecNormV2, device: torch.device, narrow: bool) 
     """Its own ``to`` leaves them behind. Those in shared memory stay: other processes write to them."""
     for name, value in list(vars(transform).items()):
         if isinstance(value, TensorDictBase) and not any(t.is_cpu and t.is_shared() for t in value.values(True, True)):
-            kept = value.named_apply(narrowed, nested_keys=True) if narrow else value
+            kept = value.named_apply(downcast, nested_keys=True) if narrow else value
             setattr(transform, name, move_tensordict(kept, device))
 
 
-def narrowed(key: Key, value: torch.Tensor) -> torch.Tensor:
+def downcast(key: Key, value: torch.Tensor) -> torch.Tensor:
     """``value`` in a dtype that every device holds."""
-    return convert_tensor(value, NARROW.get(value.dtype, value.dtype), key)
+    return convert_tensor(value, DOWNCAST.get(value.dtype, value.dtype), key)
 
 
 def _narrow(module: nn.Module) -> None:

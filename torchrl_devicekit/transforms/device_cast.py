@@ -15,22 +15,22 @@ from torch import nn
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.devices import HOST, DeviceLike, resolve_device, supported_dtypes
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.compat import tensordict_compat
+from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device, supported_dtypes
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.transfer import UploadCache, move, move_tensordict, require_dtype
 from torchrl_devicekit.specs import move_spec
-from torchrl_devicekit.transfer import Mirror, move, move_tensordict, require_dtype
 from torchrl_devicekit.transforms.chain import (
+    downcast,
+    find_neighbors,
     from_parent,
-    is_crossing,
+    is_env_cast,
+    iter_transforms,
     leaf_specs,
-    narrowed,
-    neighbours,
     outermost,
     place,
     read_only_keys,
     require_keys,
-    unnested,
 )
 
 
@@ -75,7 +75,7 @@ class DeviceCast(stock.DeviceCastTransform):
             out_keys_inv=out_keys_inv,
         )
         #: Whether it moves the whole env, as opposed to some keys.
-        self.whole = is_crossing(self)
+        self.whole = is_env_cast(self)
         #: Whether float64 state after it becomes float32 even on a device that could hold it.
         self.narrows_state = False
         self.empty_cache()
@@ -85,7 +85,7 @@ class DeviceCast(stock.DeviceCastTransform):
         super().empty_cache()
         #: A new object after each such change.
         self.epoch = object()
-        self.mirror = Mirror()
+        self.upload_cache = UploadCache()
         self._input: TensorDictBase | None = None
 
     def clone(self) -> DeviceCast:
@@ -105,7 +105,7 @@ class DeviceCast(stock.DeviceCastTransform):
 
     def place_state(self) -> None:
         """Put the state of the transforms before this one on the env's device, and of those after it on its own."""
-        env, before, after = neighbours(self)
+        env, before, after = find_neighbors(self)
         if env is None or not self.whole:
             return
         narrow = self.narrows_state or torch.float64 not in supported_dtypes(self.device)
@@ -124,7 +124,7 @@ class DeviceCast(stock.DeviceCastTransform):
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         if self.whole and self.parent is not None:
-            return self.mirror.send_tensordict(next_tensordict, self.device)
+            return self.upload_cache.send_tensordict(next_tensordict, self.device)
         return self.forward(next_tensordict)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -137,7 +137,7 @@ class DeviceCast(stock.DeviceCastTransform):
         if sides is None:
             return move_tensordict(tensordict, host)
         self._input = tensordict if sides.followed else None
-        return self.mirror.fetch_tensordict(tensordict, host, sides.read_only)
+        return self.upload_cache.fetch_tensordict(tensordict, host, sides.read_only)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         self._hand_across(tensordict, with_additions=True)
@@ -203,7 +203,7 @@ class DeviceCast(stock.DeviceCastTransform):
 
     def _find_sides(self, parent: EnvBase) -> _Sides:
         self.place_state()
-        _, before, after = neighbours(self)
+        _, before, after = find_neighbors(self)
         outputs = leaf_specs(parent.full_observation_spec)
         counters = [t for t in before if isinstance(t, stock.StepCounter)]
         zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
@@ -219,12 +219,12 @@ class DeviceCast(stock.DeviceCastTransform):
         outer, self._input = self._input, None
         entries = {} if outer is None else dict(outer.items())
         if with_additions and (added := [name for name in tensordict.keys() if name not in entries]):  # noqa: SIM118
-            additions = tensordict.select(*added).named_apply(narrowed, nested_keys=True, filter_empty=False)
+            additions = tensordict.select(*added).named_apply(downcast, nested_keys=True, filter_empty=False)
             entries.update(move_tensordict(additions, self.device).items())
         tensordict.clear()
         tensordict.clear_device_()
         tensordict.update(entries)
-        upstream.declare_device(tensordict, self.device)
+        tensordict_compat.declare_device(tensordict, self.device)
 
 
 class _Chain(nn.ModuleList):
@@ -236,7 +236,7 @@ class _Chain(nn.ModuleList):
     def insert(self, index: int, module: nn.Module) -> None:
         super().insert(index, module)
         for part in self:
-            for transform in unnested(part):
+            for transform in iter_transforms(part):
                 if isinstance(transform, DeviceCast):
                     transform.place_state()
 

@@ -14,7 +14,7 @@ from tensordict.nn import dispatch
 from torchrl.data import Bounded, Composite, TensorSpec
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.dtypes import (
+from torchrl_devicekit.core.dtypes import (
     PORTABLE,
     Array,
     Key,
@@ -24,8 +24,8 @@ from torchrl_devicekit.dtypes import (
     numpy_dtype,
     to_array,
 )
+from torchrl_devicekit.core.flat import as_key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_key
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds
 from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys

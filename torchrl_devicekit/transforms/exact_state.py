@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.flat import as_key, as_path
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import as_key, as_path
 
 #: By key, arrays or tensors.
 Values = dict[Key, Any]

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.dtypes import Array, Key, refuse_nan, to_action, to_array
+from torchrl_devicekit.core.dtypes import Array, Key, refuse_nan, to_action, to_array
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds, is_box

@@ -14,11 +14,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import FLOAT32_MAX, Array, Key, marked_rows, to_array
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.dtypes import FLOAT32_MAX, Array, Key, marked_rows, to_array
+from torchrl_devicekit.core.flat import as_key, as_path
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_key, as_path
-from torchrl_devicekit.transforms.chain import from_parent, neighbours, require_keys
+from torchrl_devicekit.transforms.chain import find_neighbors, from_parent, require_keys
 from torchrl_devicekit.transforms.moments import FIELDS, Moments
 
 FORMAT_VERSION = 1
@@ -71,10 +71,10 @@ class Normaliser(Transform):
 
     def train(self: N, mode: bool = True) -> N:
         """Gather statistics, or freeze them. TorchRL's own ``eval()`` of each transform it attaches is passed over."""
-        if (mode or not upstream.is_being_attached()) and mode != self.training:
+        if (mode or not torchrl_compat.is_being_attached()) and mode != self.training:
             super().train(mode)
             # Not self.container, which raises in a Compose that no env holds, as a replay buffer's.
-            if (env := neighbours(self)[0]) is not None:
+            if (env := find_neighbors(self)[0]) is not None:
                 env.transform.empty_cache()  # Later transforms step through clones of this one.
         return self
 

@@ -15,11 +15,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
-from torchrl_devicekit import upstream
-from torchrl_devicekit.dtypes import FLOAT32, Array, Key, to_array
+from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.core.dtypes import FLOAT32, Array, Key, to_array
+from torchrl_devicekit.core.flat import as_path
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_path
-from torchrl_devicekit.transforms.chain import leaf_specs, neighbours, require_keys
+from torchrl_devicekit.transforms.chain import find_neighbors, leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clipped
 from torchrl_devicekit.transforms.normaliser import Normaliser, both, rows_marked, saved_name, spread
 from torchrl_devicekit.transforms.observation_keys import first_release_s_observations, observations, presence_key
@@ -127,7 +127,7 @@ class NormalizeObservation(Normaliser):
             self._note(tensordict, out_key, _WRITTEN_AT_ROOT)
         if "next" not in tensordict.keys() or self._is_called_by_its_network():  # noqa: SIM118
             return tensordict
-        _, before, after = neighbours(self)
+        _, before, after = find_neighbors(self)
         peers = [peer.targets for peer in (*before, self, *after) if isinstance(peer, NormalizeObservation)]
         named = {key for pairs in peers for key in (*pairs, *pairs.values())}
         for key, out_key in targets.items():
@@ -143,13 +143,13 @@ class NormalizeObservation(Normaliser):
 
     def _note(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> None:
         for tensor in _stored(tensordict, key):
-            written[tensor] = self.moments, upstream.version(tensor)
+            written[tensor] = self.moments, torch_compat.version(tensor)
 
     def _wrote(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> bool:
         """Whether ``key`` still holds what it wrote there: a collector may have filled the same tensor anew."""
         notes = [(tensor, *written.get(tensor, (None, None))) for tensor in _stored(tensordict, key)]
         return all(
-            moments is self.moments and version == upstream.version(tensor) for tensor, moments, version in notes
+            moments is self.moments and version == torch_compat.version(tensor) for tensor, moments, version in notes
         )
 
     def _is_called_by_its_network(self) -> bool:
@@ -196,7 +196,7 @@ class NormalizeObservation(Normaliser):
                     self.moments.clear()
                     self.moments.update({key: Moments(tuple(specs[key].shape[batch_dims:])) for key in choice})
                     for clone in list(_CHOOSERS):
-                        if clone.moments is self.moments and (env := neighbours(clone)[0]) is not None:
+                        if clone.moments is self.moments and (env := find_neighbors(clone)[0]) is not None:
                             env.empty_cache()
                     return choice
         return keys
@@ -218,7 +218,7 @@ def _observation_norm(moments: Moments, in_key: Key, out_key: Key) -> Observatio
     if (np.abs(narrow_loc - loc) + np.abs(narrow_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
         loc, scale = narrow_loc, narrow_scale
     norm = ObservationNorm(torch.from_numpy(loc), torch.from_numpy(scale), [in_key], [out_key], standard_normal=True)
-    if upstream.TORCHRL < (0, 15):
+    if torchrl_compat.TORCHRL < (0, 15):
         # These releases branch on the flag's tensor, which torch.export cannot follow.
         del norm.standard_normal
         norm.standard_normal = True

@@ -13,9 +13,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.dtypes import FLOAT32, FLOAT64, Array, Arrays, Key, convert, to_array
+from torchrl_devicekit.core.dtypes import FLOAT32, FLOAT64, Array, Arrays, Key, convert, to_array
+from torchrl_devicekit.core.flat import as_path
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_path
 from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clipped
 from torchrl_devicekit.transforms.normaliser import Normaliser, both, is_number, rows_marked, spread

@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
-from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import as_path
 from torchrl_devicekit.specs.box import is_box
 from torchrl_devicekit.transforms.chain import leaf_specs
 

@@ -12,7 +12,7 @@ import torch
 from torchrl.envs import Compose, EnvBase, Transform
 
 from torchrl_devicekit.check.observe.structure import wrapped_gym_env
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.faults import fault_of
 from torchrl_devicekit.testing.locations import is_users, line_of, stack_of, users_frames

@@ -12,7 +12,7 @@ from torchrl_devicekit.check.observe.gym_values import Misfit
 from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import Branch
 from torchrl_devicekit.check.observe.writes import WriteLog
-from torchrl_devicekit.dtypes import Array, Arrays, Key
+from torchrl_devicekit.core.dtypes import Array, Arrays, Key
 from torchrl_devicekit.specs.spaces import Space
 
 #: Hands an event to its rules.

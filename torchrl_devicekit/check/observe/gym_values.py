@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from torchrl_devicekit.dtypes import Array, Key
+from torchrl_devicekit.core.dtypes import Array, Key
+from torchrl_devicekit.core.flat import as_key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.flat import as_key
-from torchrl_devicekit.gym.leaves import as_array
+from torchrl_devicekit.libs.common.codecs import as_array
 from torchrl_devicekit.specs.spaces import Space, parts
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

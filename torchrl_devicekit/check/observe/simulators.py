@@ -18,8 +18,8 @@ from torchrl_devicekit.check.observe.gym_values import Misfit
 from torchrl_devicekit.check.observe.intercept import intercepted
 from torchrl_devicekit.check.observe.structure import Branch, snapshot, wrapped_gym_env
 from torchrl_devicekit.check.observe.writes import WriteLog
-from torchrl_devicekit.dtypes import Arrays, Key
-from torchrl_devicekit.gym import GymnasiumEnv
+from torchrl_devicekit.core.dtypes import Arrays, Key
+from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.specs.spaces import Space
 
 # How many observations back a buffer may be reused and still be noticed.

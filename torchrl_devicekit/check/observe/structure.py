@@ -12,12 +12,12 @@ from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, SerialEnv, Transform, TransformedEnv
 
-from torchrl_devicekit.devices import HOST
-from torchrl_devicekit.dtypes import Arrays, Key, to_array
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.dtypes import Arrays, Key, to_array
 from torchrl_devicekit.env import DeviceEnv
-from torchrl_devicekit.gym import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
-from torchrl_devicekit.transforms.chain import is_crossing, unnested
+from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 
 #: Transforms that promise to change a value's dtype or device and nothing else.
 CASTS = (DeviceCastTransform, DTypeCastTransform, DoubleToFloat, FloatAction)
@@ -50,7 +50,7 @@ def peel(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
     """The env under all ``TransformedEnv`` layers, and their transforms."""
     chain: list[Transform] = []
     while isinstance(env, TransformedEnv):
-        chain[:0] = unnested(env.transform)
+        chain[:0] = iter_transforms(env.transform)
         env = env.base_env
     return env, chain
 
@@ -61,7 +61,7 @@ def sides(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
     device = base.device or HOST
     for transform in chain:
         yield transform, device
-        if is_crossing(transform):
+        if is_env_cast(transform):
             device = torch.device(transform.device)
 
 

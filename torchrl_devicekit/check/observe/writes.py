@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torchrl.envs import StepCounter, Transform, VecNormV2
 
-from torchrl_devicekit import upstream
 from torchrl_devicekit.check.observe.intercept import intercepted
 from torchrl_devicekit.check.observe.structure import tensors
-from torchrl_devicekit.dtypes import Array, Key, to_array
+from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.core.dtypes import Array, Key, to_array
 from torchrl_devicekit.transforms import NormalizeObservation
 
 #: The hooks through which an env calls a transform. The last argument of each is the tensordict that it changes.
@@ -74,12 +74,12 @@ class WriteLog:
 
     def _listen(self, transform: Transform, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = tensors(args[-1] if args else None)
-        versions = {key: upstream.version(value) for key, value in before.items()}
+        versions = {key: torch_compat.version(value) for key, value in before.items()}
         result = original(*args, **kwargs)
         after = tensors(result)
         for key in {**before, **after}:
             old, new = before.get(key), after.get(key)
-            if old is not new or (new is not None and upstream.version(new) != versions[key]):
+            if old is not new or (new is not None and torch_compat.version(new) != versions[key]):
                 self.latest[hook, key].append(Write(transform, old, new))
                 self._ever.add((id(transform), key))
         return result

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torchrl_devicekit.check.observe.definitions import definition
 from torchrl_devicekit.check.report.result import Finding, Severity
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.core.dtypes import Key
 
 
 class ReportBuilder:

@@ -8,7 +8,7 @@ from torchrl_devicekit.check.observe.events import ActionsChosen
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.bounds import has_shape, is_finite, outside_spec
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import Key, locate
+from torchrl_devicekit.core.dtypes import Key, locate
 
 
 @rule(ActionsChosen)

@@ -14,12 +14,12 @@ from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.device_crashes import explain_mixed, float64_fix, float64_keys, gym_keys, misplaced
 from torchrl_devicekit.check.rules.specs import CORRECT_THE_KEY
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import Key
+from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX
 from torchrl_devicekit.testing import operators
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import is_crossing
+from torchrl_devicekit.transforms.chain import is_env_cast
 
 # Findings about a value, which also say why the package then refused it.
 _VALUE_CODES = ("dtype-mismatch", "shape-mismatch", "key-mismatch", "out-of-bounds", "overflow", "illegal-action")
@@ -86,7 +86,7 @@ def _was_moved(report: ReportBuilder, crash: Crash) -> bool:
     return (
         crash.code not in ("missing-operator", *_HAZARDS)
         and any(isinstance(transform, CASTS) for transform in chain)
-        and (_moved_float64(report, crash) or any(map(is_crossing, chain)) or crash.refusal is not None)
+        and (_moved_float64(report, crash) or any(map(is_env_cast, chain)) or crash.refusal is not None)
     )
 
 

@@ -16,7 +16,7 @@ from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, has_shape, is_finite, outside_spec
 from torchrl_devicekit.check.rules.specs import report_dtype
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import Array, Arrays, Key, locate, to_array
+from torchrl_devicekit.core.dtypes import Array, Arrays, Key, locate, to_array
 
 Test = Callable[[torch.Tensor], bool]
 _REDECLARE = "Make the spec and the data agree. A transform that changes a key must also transform its spec."

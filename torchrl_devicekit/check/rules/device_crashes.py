@@ -16,11 +16,11 @@ from torchrl_devicekit.check.observe.gym_values import env_leaves
 from torchrl_devicekit.check.observe.structure import peel, state_of, tensors
 from torchrl_devicekit.check.rules.placement import misplaced_state_fix
 from torchrl_devicekit.check.rules.specs import NARROW_FIRST
-from torchrl_devicekit.dtypes import Key
-from torchrl_devicekit.flat import as_key, as_path
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import as_key, as_path
 from torchrl_devicekit.testing.locations import users_frames
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import is_crossing, leaf_specs, neighbours
+from torchrl_devicekit.transforms.chain import find_neighbors, is_env_cast, leaf_specs
 
 _USE_OURS = "Use make_env, or torchrl_devicekit.DeviceCast in place of the stock cast."
 _NAME_THE_DEVICE = (
@@ -93,7 +93,7 @@ def _flat(value: Any, depth: int = 3) -> Iterator[Any]:
 def explain_mixed(crash: Crash) -> tuple[Key | None, str, str]:
     """The key, what was expected and the fix, for tensors that met on two devices."""
     transform = crash.transform
-    _, before, after = (None, [], []) if transform is None else neighbours(transform)
+    _, before, after = (None, [], []) if transform is None else find_neighbors(transform)
     stock_before, stock_after = ([t for t in side if _is_stock_crossing(t)] for side in (before, after))
     name, registered = misplaced(crash)
     outer = [o for o in crash.owners if isinstance(o, TransformedEnv)]
@@ -129,4 +129,4 @@ def _skips_inverse_cast(crash: Crash) -> bool:
 
 
 def _is_stock_crossing(transform: Transform) -> bool:
-    return is_crossing(transform) and not isinstance(transform, DeviceCast)
+    return is_env_cast(transform) and not isinstance(transform, DeviceCast)

@@ -10,16 +10,16 @@ from torchrl_devicekit.check.observe.structure import peel, sides, state_of
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.specs import DOUBLES
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.devices import is_host, supported_dtypes
+from torchrl_devicekit.core.devices import is_host, supported_dtypes
 from torchrl_devicekit.env import DeviceEnv
-from torchrl_devicekit.transforms.chain import is_crossing
+from torchrl_devicekit.transforms.chain import is_env_cast
 
 
 @rule(EnvBuilt, EnvRan)
 def check_state(report: ReportBuilder, event: EnvBuilt | EnvRan) -> None:
     """Report what transforms hold in float64 or on the other side of a cast, whether or not it has been used yet."""
     env, device = event.env, event.device
-    crosses = isinstance(env, DeviceEnv) or any(map(is_crossing, peel(env)[1]))
+    crosses = isinstance(env, DeviceEnv) or any(map(is_env_cast, peel(env)[1]))
     for transform, side in sides(env):
         for name, tensor, registered in state_of(transform):
             # Without a cast, every transform goes to the device along with the env.

@@ -7,7 +7,7 @@ from typing import Any
 from torchrl_devicekit.check.observe.events import ActionsUsed, ArraysReread, OutputKept
 from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import locate, to_array
+from torchrl_devicekit.core.dtypes import locate, to_array
 
 # By code: what was found, what was expected, and the fix.
 _OF_ARRAYS = {

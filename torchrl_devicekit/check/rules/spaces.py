@@ -10,7 +10,7 @@ from torchrl_devicekit.check.observe.gym_values import leaf_spaces
 from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, is_finite, outside_space
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.dtypes import REDECLARE, Array, Key, locate
+from torchrl_devicekit.core.dtypes import REDECLARE, Array, Key, locate
 from torchrl_devicekit.errors import SPACE_FIX
 from torchrl_devicekit.specs.spaces import Space
 

@@ -11,8 +11,8 @@ from torchrl_devicekit.check.observe.events import EnvBuilt
 from torchrl_devicekit.check.observe.structure import peel
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.devices import supported_dtypes
-from torchrl_devicekit.dtypes import SIGNED, Key
+from torchrl_devicekit.core.devices import supported_dtypes
+from torchrl_devicekit.core.dtypes import SIGNED, Key
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 NARROW_FIRST = (

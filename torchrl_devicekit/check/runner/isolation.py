@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchrl_devicekit import testing
-from torchrl_devicekit.devices import HOST, DeviceLike, detect_device, resolve_device
+from torchrl_devicekit.core.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.patches import Patches
 

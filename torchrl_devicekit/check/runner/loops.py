@@ -22,8 +22,8 @@ from torchrl_devicekit.check.observe.structure import branches, snapshot, tensor
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.policy import PolicyCaller
-from torchrl_devicekit.dtypes import Arrays, to_array
-from torchrl_devicekit.flat import as_path
+from torchrl_devicekit.core.dtypes import Arrays, to_array
+from torchrl_devicekit.core.flat import as_path
 
 #: While no episode has ended, stepping goes on to this many times ``steps``.
 PATIENCE = 5

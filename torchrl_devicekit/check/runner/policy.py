@@ -11,7 +11,6 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit import upstream
 from torchrl_devicekit.check.observe.crash import runs_the_policy
 from torchrl_devicekit.check.observe.definitions import definition
 from torchrl_devicekit.check.observe.events import Emit, PolicyBuilt
@@ -19,7 +18,8 @@ from torchrl_devicekit.check.observe.structure import state_of
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.isolation import Target
 from torchrl_devicekit.check.runner.subject import BadCall
-from torchrl_devicekit.devices import is_host
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.devices import is_host
 from torchrl_devicekit.errors import DeviceKitError
 
 
@@ -28,7 +28,7 @@ class PolicyCaller:
 
     def __init__(self, env: EnvBase, device: torch.device, policy: Any = None) -> None:
         self.env, self.device, self.sampled = env, device, policy is None
-        self.policy = None if policy is None else upstream.as_policy(policy, env, False)
+        self.policy = None if policy is None else torchrl_compat.as_policy(policy, env, False)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.policy is None:

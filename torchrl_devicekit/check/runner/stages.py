@@ -22,8 +22,8 @@ from torchrl_devicekit.check.runner.isolation import Target
 from torchrl_devicekit.check.runner.loops import Loops, plain_loop
 from torchrl_devicekit.check.runner.policy import PolicyCaller, prepare
 from torchrl_devicekit.check.runner.subject import GYM, Subject
-from torchrl_devicekit.devices import is_host
-from torchrl_devicekit.gym import GymnasiumEnv
+from torchrl_devicekit.core.devices import is_host
+from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 
 
 class Stages:

@@ -16,8 +16,8 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.check.observe.definitions import definition
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.factory import make_env
-from torchrl_devicekit.gym.open import open_source
+from torchrl_devicekit.factory.make import make_env
+from torchrl_devicekit.libs.gymnasium.open import open_source
 
 GYM = (gymnasium.Env, VectorEnv)
 

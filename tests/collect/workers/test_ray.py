@@ -1,0 +1,79 @@
+"""Against real Ray. Run with ``scripts/isolated .venv/bin/pytest tests/collect/workers/test_ray.py``."""
+
+import os
+import socket
+
+import psutil
+import pytest
+import torch
+
+import torchrl_devicekit as dk
+from tests.collect.workers import worker_checks
+from tests.collect.workers.worker_checks import assert_gone, pids
+from tests.runs import MPS_ONLY
+from tests.tutorials.running import load, run
+
+if not os.environ.get("DEVICEKIT_TEST_RAY"):
+    pytest.skip("Ray reaches for the network as it starts: run through scripts/isolated", allow_module_level=True)
+
+import ray
+from ray.cluster_utils import Cluster
+
+
+@pytest.fixture(autouse=True)
+def alone_on_loopback():
+    assert {name for name, link in psutil.net_if_stats().items() if link.isup} == {"lo"}
+    before = children()
+    yield
+    left_running = ray.is_initialized()
+    ray.shutdown()
+    assert not left_running
+    assert_gone(children() - before)
+
+
+def children():
+    """Without Python's own resource tracker, which the progress bar's lock starts."""
+    found = {child.pid for child in psutil.Process().children(recursive=True)}
+    return found - {p.pid for p in psutil.process_iter(["cmdline"]) if "resource_tracker" in str(p.info["cmdline"])}
+
+
+def test_collection(accelerator):
+    worker_checks.check_collection(accelerator, backend="ray")
+
+
+def test_a_killed_worker_is_an_error():
+    worker_checks.check_a_killed_worker(torch.device("cpu"), backend="ray")
+
+
+def test_it_joins_a_cluster_and_leaves_it_running():
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+    try:
+        collector, _ = worker_checks.start(torch.device("cpu"), backend="ray", address=cluster.address)
+        workers = pids(next(iter(collector)))
+        assert ray.get_runtime_context().gcs_address == cluster.address
+        collector.shutdown()
+        collector.shutdown()
+        assert len(workers) == 2
+        assert_gone(workers)
+        host, port = cluster.address.split(":")
+        socket.create_connection((host, int(port)), timeout=5).close()
+    finally:
+        cluster.shutdown()
+
+
+def test_it_leaves_the_users_own_ray_running():
+    ray.init(address="local", num_cpus=2, include_dashboard=False)
+    try:
+        with pytest.raises(dk.DeviceKitError, match="running already"):
+            worker_checks.start(torch.device("cpu"), backend="ray", address=ray.get_runtime_context().gcs_address)
+        worker_checks.start(torch.device("cpu"), backend="ray")[0].shutdown()
+        assert ray.is_initialized()
+    finally:
+        ray.shutdown()
+
+
+@MPS_ONLY
+def test_the_ppo_tutorial_runs_on_it(accelerator, tmp_path, capsys):
+    output = run("ppo_mps", capsys, "--total-frames", 1000, "--workers", 2, "--backend", "ray", "--out", tmp_path)
+    assert output[-1].startswith("eval return: ")
+    assert load(tmp_path)["env"]["NormalizeObservation.0.observation.count"].min() > 1000

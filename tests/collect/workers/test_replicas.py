@@ -1,0 +1,171 @@
+"""A worker's lasting replica: what follows the learner, and what goes on by itself."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl import envs
+from torchrl.modules import AdditiveGaussianModule
+
+import torchrl_devicekit as dk
+from tests.collect import parts
+from tests.collect.stateful import NETWORKS, STATES, Extra, column, linear, pendulum
+from torchrl_devicekit.collect.workers.collector import WorkerCollector
+from torchrl_devicekit.collect.workers.worker import Worker
+from torchrl_devicekit.processes import pickling
+
+
+class InProcess:
+    """Workers that get all through the pickler, without the seconds that a process takes to start."""
+
+    def __init__(self, size, recipe, options):
+        self.workers = [Worker(self.sent(recipe), **options) for _ in range(size)]
+
+    def sent(self, value):
+        return pickling.cloudpickle.loads(pickling.dumps(value))
+
+    def call(self, method, arguments):
+        return {i: self.sent(getattr(self.workers[i], method)(*self.sent(given))) for i, given in arguments.items()}
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def pooled(monkeypatch):
+    monkeypatch.setattr("torchrl_devicekit.collect.workers.worker.stay_on_host", lambda: None)
+
+    def build(make, policy, workers=1, **options):
+        return WorkerCollector(make(), make, policy, workers, InProcess, frames_per_batch=10 * workers, **options)
+
+    return build
+
+
+def on_cpu(**options):
+    return lambda: pendulum("cpu", **options)
+
+
+@pytest.mark.parametrize("state", sorted(STATES.keys() - {"optimiser"}))
+def test_state_goes_on_as_without_workers(pooled, state):
+    alone = dk.make_collector(pendulum("cpu"), STATES[state]().on("cpu"), frames_per_batch=10)
+    found = torch.cat(
+        [batch[0] for batch, _ in zip(pooled(on_cpu(), STATES[state]().on("cpu")), range(3), strict=False)]
+    )
+    torch.testing.assert_close(found["extra"], column(iter(alone), "extra"))
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_these_networks_follow_a_learner_on_the_device(mps, pooled, network):
+    policy = TensorDictModule(NETWORKS[network](), ["observation"], ["action"]).to("mps")
+    for batch, _ in zip(pooled(on_cpu(), policy), range(3), strict=False):
+        with torch.no_grad():
+            torch.testing.assert_close(batch["action"], policy.module(batch["observation"].to("mps")).cpu())
+            for parameter in policy.parameters():
+                parameter.mul_(0.5)
+
+
+def test_an_annealed_buffer_a_setting_and_a_hook_arrive(pooled):
+    noise, extra = AdditiveGaussianModule(pendulum("cpu").action_spec, 1.0, 0.0, 1), STATES["frozen parameter"]()
+    policy = TensorDictSequential(extra.on("cpu"), noise)
+    batches = iter(pooled(on_cpu(), policy))
+    first = next(batches)
+    noise.step()
+    extra.net.register_forward_hook(lambda module, inputs, output: output * 0)
+    second = next(batches)
+    assert first["action"].all() and not second["action"].any()
+    assert second["extra"].min() == first["extra"].max() + 1
+    extra.state.fill_(-50)
+    assert next(batches)["extra"].min() == -49
+    extra.draw = lambda net, x: 7
+    assert (next(batches)["extra"] == 7).all()
+
+
+@pytest.mark.parametrize("learner_draws", [False, True])
+@pytest.mark.parametrize("state", ["numpy generator", "torch generator"])
+def test_noise_differs_between_workers_and_between_batches(pooled, state, learner_draws):
+    extra, seen = STATES[state](), []
+    for batch, _ in zip(pooled(on_cpu(), extra.on("cpu"), workers=3), range(3), strict=False):
+        seen.append(batch["extra"])
+        if learner_draws:
+            extra(torch.zeros(3))
+    assert len(torch.cat(seen).unique()) == 90
+
+
+def test_a_generator_that_a_class_of_the_script_reads_goes_on(pooled):
+    script = {"__name__": "__main__", "rng": np.random.default_rng(0), "Extra": Extra}
+    exec("class Noisy(Extra):\n def forward(self, x): return self.net(x), x[:1] * 0 + rng.normal()", script)
+    assert len(column(iter(pooled(on_cpu(), script["Noisy"](None, None).on("cpu"))), "extra").unique()) == 30
+
+
+class Locked(envs.Transform):
+    def __init__(self):
+        super().__init__(in_keys=["reward"], out_keys=["reward"])
+        self.lock, self.gain = threading.Lock(), 1.0
+
+    def _apply_transform(self, reward):
+        return reward * self.gain
+
+
+def test_a_change_to_the_learner_s_env_arrives_or_is_an_error_that_names_it(pooled):
+    def start():
+        collector = pooled(
+            lambda: pendulum("cpu", max_steps=10, transforms=[Locked()]), None, track_policy_version=True
+        )
+        collector.next()
+        return collector, collector.env.transform[0], collector.env.transform[1]
+
+    collector, locked, counter = start()
+    counter.max_steps, locked.gain = 4, 0.0
+    collector.update_policy_weights_()
+    batch = collector.next()
+    assert batch["next", "step_count"].max() == 4 and not batch["next", "reward"].any()
+    assert (batch["next", "policy_version"] == 1).all()
+    locked.lock = threading.Lock()
+    with pytest.raises(dk.DeviceKitError, match="Locked has a new 'lock'"):
+        collector.next()
+    collector = start()[0]
+    collector.env.append_transform(envs.RewardSum())
+    with pytest.raises(dk.DeviceKitError, match="RewardSum has been added"):
+        collector.next()
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+def test_evaluating_on_the_learner_s_env_falsifies_nothing(pooled, stacks):
+    frames = [envs.CatFrames(2, -1, ["observation"], ["frames"])] * stacks
+    collector = pooled(lambda: pendulum("cpu", transforms=[t.clone() for t in frames]), linear())
+    first = collector.next()
+    collector.env.rollout(3)
+    batch = collector.next()
+    assert (batch[parts.IDS] == first[parts.IDS]).all() != stacks
+    if stacks:
+        torch.testing.assert_close(batch["next", "frames"][..., :3], batch["observation"])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_frames_per_traj": 5}])
+def test_attributes_reach_every_worker_s_envs_in_the_order_of_the_rows(pooled, options):
+    collector = pooled(on_cpu(num_envs=2), None, workers=2, **options)
+    collector.env.set_attr("max_speed", speeds := [0.01, 0.02, 0.03, 0.04])
+    assert collector.env.get_attr("max_speed") == tuple(speeds)
+    fastest = collector.next()["next", "observation"][..., 2].abs().amax(-1)
+    torch.testing.assert_close(fastest.flatten(), torch.tensor(speeds))
+    with pytest.raises(dk.DeviceKitError, match="has no attribute 'max_sped'"):
+        collector.env.call("max_sped")
+    assert collector.next().shape == (2, 2, 5)
+
+
+def test_all_this_holds_in_real_processes(mps):
+    extra = STATES["numpy generator"]()
+    extra.net = torch.nn.Sequential(NETWORKS["weight_norm"](), torch.jit.script(torch.nn.Linear(1, 1)))
+    make = lambda: pendulum(max_steps=10, normalize_obs=True)  # noqa: E731
+    with contextlib.closing(dk.make_collector(make, extra.on("mps"), frames_per_batch=20, workers=2)) as collector:
+        first = collector.next()
+        collector.env.transform[1].max_steps = 4
+        collector.env.set_attr("g", [1.0, 2.0])
+        assert collector.env.get_attr("g") == (1.0, 2.0)
+        second = collector.next()
+    assert len(torch.cat([first["extra"], second["extra"]]).cpu().unique()) == 40
+    assert second["next", "step_count"].max() == 4
+    torch.testing.assert_close(second["action"], extra.net(second["observation"]).tanh())

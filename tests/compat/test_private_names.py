@@ -1,0 +1,195 @@
+"""The private names of torch, TensorDict and TorchRL that the package reads. Those not here fail any step."""
+
+import inspect
+import re
+import threading
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential, TensorDictModule
+from torchrl.data import Choice, Unbounded
+from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.modules import SafeModule
+
+from torchrl_devicekit import GymnasiumEnv
+from torchrl_devicekit.compat import tensordict_compat, torch_compat, torchrl_compat
+
+
+def test_a_default_device_shows_on_the_function_mode_stack():
+    assert not torch_compat.default_device_may_be_set()
+    with torch.device("meta"):
+        assert torch_compat.default_device_may_be_set()
+    torch.set_default_device("meta")
+    try:
+        assert torch_compat.default_device_may_be_set()
+    finally:
+        torch.set_default_device(None)
+
+
+def test_the_version_grows_with_a_change_through_a_view():
+    tensor = torch.zeros(2)
+    before = torch_compat.version(tensor)
+    tensor[1:].add_(1)
+    assert torch_compat.version(tensor) > before
+    with torch.inference_mode():
+        assert torch_compat.version(torch.zeros(2)) is None
+
+
+@pytest.mark.parametrize("arguments", [("meta",), (torch.float16,), ("meta", torch.float16)])
+def test_to_s_arguments_are_parsed_as_a_tensor_parses_them(arguments):
+    device, dtype = torch_compat.parse_to(*arguments)
+    moved = torch.zeros(1).to(*arguments)
+    assert (device or torch.device("cpu"), dtype or torch.float32) == (moved.device, moved.dtype)
+
+
+def test_an_unchecked_tensordict_is_like_a_checked_one():
+    value, device = torch.zeros(2), torch.device("cpu")
+    made = tensordict_compat.new_tensordict({"a": value}, torch.Size([2]), device, ["time"])
+    assert (made["a"] is value, made.batch_size, made.device, made.names) == (True, (2,), device, ["time"])
+    assert made.set("b", torch.ones(2)).clone()[1]["b"] == 1
+
+
+def test_entries_are_live():
+    tensordict = TensorDict()
+    tensordict_compat.entries(tensordict)["a"] = torch.ones(())
+    assert tensordict["a"] == 1
+
+
+def test_a_declared_device_is_reported():
+    tensordict = TensorDict(a=torch.ones(()))
+    tensordict_compat.declare_device(tensordict, torch.device("cpu"))
+    assert tensordict.device == torch.device("cpu")
+
+
+def test_the_choices_of_a_choice():
+    assert torchrl_compat.choices(Choice([Unbounded(2), Unbounded(2)])) == [Unbounded(2)] * 2
+
+
+def test_the_holder_is_the_compose_and_then_the_env():
+    inner = Transform()
+    assert torchrl_compat.holder(inner) is None
+    env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Compose(inner))
+    assert torchrl_compat.holder(inner) is env.transform
+    assert torchrl_compat.holder(env.transform) is env
+
+
+def test_torchrl_s_eval_on_attaching_is_told_from_the_user_s():
+    calls = []
+
+    class Probe(Transform):
+        def train(self, mode=True):
+            calls.append(torchrl_compat.is_being_attached())
+            return self
+
+    env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Compose(Probe()))
+    env.append_transform(Probe()).insert_transform(0, Probe())
+    assert len(calls) >= 3 and all(calls)
+    calls.clear()
+    env.eval()
+    env.train(False)
+    env.transform.eval()
+    assert calls == [False] * 9
+
+
+def test_a_plain_module_becomes_a_policy():
+    env, network = GymnasiumEnv("Pendulum-v1"), torch.nn.Linear(3, 1)
+    acted = torchrl_compat.as_policy(network, env, trusted=False)(env.reset())
+    assert torch.equal(acted["action"], network(acted["observation"]))
+
+
+def test_advance_runs_the_hooks_that_a_stock_rollout_runs():
+    class Marker(Transform):
+        def _post_step_mdp_hooks(self, stored, following):
+            return stored.set("marked", torch.ones(())), following
+
+    env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Marker())
+    stored, following = torchrl_compat.advance(env, env.rand_step(env.reset()))
+    assert "marked" in stored and "marked" in env.rollout(2)
+    assert torch.equal(following["observation"], stored["next", "observation"])
+
+
+def test_caches_go_by_the_names_that_we_exchange():
+    env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), transform := Transform())
+    parent, spec, locked = transform.parent, env.action_spec, TensorDict(a=torch.ones(())).lock_()
+    env.base_env.done_keys, spec.is_in(spec.rand()), locked.flatten_keys()
+    assert torchrl_compat.exchange_caches(transform, torchrl_compat.ENV_CACHES, {}) == {"_parent": parent}
+    assert torchrl_compat.exchange_caches(env.base_env, torchrl_compat.ENV_CACHES, {})["_cache"]
+    assert transform.parent is not parent
+    assert torchrl_compat.exchange_caches(locked, torchrl_compat.DATA_CACHES, {})["_cache"]
+    assert "_encode_memo_dict" in torchrl_compat.exchange_caches(spec, torchrl_compat.DATA_CACHES, {})
+    assert not any(isinstance(value, dict) and value for value in vars(spec).values())
+
+
+def test_what_vmap_leaves_behind_is_known():
+    kept = []
+    torch.vmap(lambda x: kept.append(x) or x)(whole := torch.ones(2))
+    assert torch_compat.is_vmapped(kept[0]) and not torch_compat.is_vmapped(whole)
+
+
+def test_a_thread_s_target():
+    assert torch_compat.thread_target(threading.Thread(target=print)) is print
+    assert torch_compat.thread_target(threading.Timer(1, print)) is threading.Timer.run
+
+
+@pytest.mark.parametrize("register", [name for name in dir(torch.nn.Module) if re.match("register_f.*_hook", name)])
+def test_every_kind_of_hook_is_seen(register):
+    module = torch.nn.Identity()
+    assert torch_compat.only_calls_forward(module)
+    getattr(module, register)(lambda *arguments: None)
+    assert not torch_compat.only_calls_forward(module)
+    assert sum(len(vars(module)[name]) for name in torch_compat.MODULE_HOOKS) == 1
+
+
+def test_the_hook_of_safe_is_told_from_others():
+    module = SafeModule(torch.nn.Identity(), ["a"], ["a"], spec=Unbounded(1), safe=True)
+    assert torchrl_compat.only_projects(module)
+    module.register_forward_hook(lambda *arguments: None)
+    assert not torchrl_compat.only_projects(module)
+
+
+def test_a_transform_has_no_hook_that_we_do_not_know():
+    composed = {name for name in vars(Compose) if re.match("_(step|call|inv|reset|post|pre)", name)}
+    hooks = {"_step", "_call", "_inv_call", "_reset", "_reset_env_preprocess", "_post_step_mdp_hooks"}
+    assert composed - {"_reset_on_native_autoreset", "_inv_drops_key"} == hooks
+    assert not any(torchrl_compat.transform_hooks(Transform()))
+    for name in hooks:
+        transform = Transform()
+        before = torchrl_compat.hook_choices(transform)
+        setattr(transform, name, print)
+        assert print in torchrl_compat.transform_hooks(transform)
+        assert torchrl_compat.has_own_hooks(transform) and torchrl_compat.hook_choices(transform) != before
+
+
+def test_new_keys_show_among_a_transform_s_attributes():
+    transform = Transform()
+    before = torchrl_compat.hook_choices(transform), torch_compat.attribute_values(transform)
+    transform.in_keys = ["a"]
+    assert torchrl_compat.hook_choices(transform) != before[0] and torch_compat.attribute_values(transform) != before[1]
+    assert torchrl_compat.only_maps_values(transform)
+
+
+def test_envs_that_step_their_own_way():
+    env = TransformedEnv(base := GymnasiumEnv("Pendulum-v1"))
+    assert not torchrl_compat.steps_its_own_way(env, base) and not torchrl_compat.is_compiled(env)
+    assert torchrl_compat.is_compiled(env.compile(backend="eager"))
+    assert "_torchrl_native_autoreset" in inspect.getsource(TransformedEnv)
+    base.run_type_checks = True
+    assert torchrl_compat.steps_its_own_way(env, base)
+
+
+def test_a_head_s_options_are_seen():
+    def head(**options):
+        return ProbabilisticTensorDictModule(["param"], ["action"], **options)
+
+    assert tensordict_compat.draws_plainly(head())
+    assert not any(
+        tensordict_compat.draws_plainly(head(**given))
+        for given in ({"generator": 0}, {"generator": "k"}, {"num_samples": 2})
+    )
+    assert tensordict_compat.samples_anew(
+        ProbabilisticTensorDictSequential(TensorDictModule(abs, ["a"], ["param"]), head())
+    )
+    assert not tensordict_compat.samples_anew(
+        ProbabilisticTensorDictSequential(TensorDictModule(abs, ["a"], ["action"]), head())
+    )

@@ -1,0 +1,1 @@
+"""Acting on the CPU: the CPU copy, and the rule for who may use it."""

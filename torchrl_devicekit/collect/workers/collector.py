@@ -1,0 +1,153 @@
+"""``WorkerCollector``: batches from worker processes, put together and sent to the device in the learner's."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.collect.host.choice import Choice, device_of
+from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.workers import settings, statistics
+from torchrl_devicekit.collect.workers.host_pickle import HostPickle
+from torchrl_devicekit.collect.workers.pool import Backend, SharedPool
+from torchrl_devicekit.collect.workers.worker import Request
+from torchrl_devicekit.compat.torchrl_compat import Policy
+from torchrl_devicekit.core.devices import HOST, is_host
+from torchrl_devicekit.engine import Batch
+from torchrl_devicekit.env import DeviceEnv, sub_envs
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.transforms.chain import iter_transforms
+
+_FOR_WORKERS = ("max_frames_per_traj", "reset_at_each_iter")
+
+
+class WorkerCollector(DeviceCollector):
+    """Gives batches of shape ``[workers, *env.batch_size, time]``.
+
+    Its own ``env`` never steps. It has the specs, and the state and settings that the workers are given: the
+    statistics of all that they have seen are merged into it after each batch.
+    """
+
+    def __init__(
+        self, env: DeviceEnv, make: Callable[[], EnvBase], policy: Any, workers: int, backend: Backend, **kwargs: Any
+    ) -> None:
+        self.closed, self._pool, self.num_workers = True, None, workers
+        statistics.refuse_private(env)
+        self._seed: int | None = env.last_seed
+        if self._seed is None:
+            self._seed = int(torch.randint(2**31, (), device=HOST))
+        _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
+        known, before = len(list(iter_transforms(env.transform, by_hooks=True))), copy.deepcopy(statistics.read(env))
+        super().__init__(env, policy, **kwargs)
+        statistics.write(env, before)  # The stock constructor's reset is in no batch.
+        self._share_out(kwargs["frames_per_batch"])
+        self._restart = self._send_state = True
+        options = {name: value for name, value in kwargs.items() if name in _FOR_WORKERS}
+        options["frames_per_batch"] = self.requested_frames_per_batch // workers
+        appended = [transform.clone() for transform in list(iter_transforms(env.transform, by_hooks=True))[known:]]
+        try:
+            self._sender, self._moves, self._epoch = settings.Sender(self.env), env.moves, env.cast.epoch
+            self._pool = SharedPool(
+                backend(workers, _recipe(make, appended), options), workers, sub_envs.reachable(env)
+            )
+            setattr(env, sub_envs.STAND_IN, self._pool)
+            learner = self._sender.pack(None)
+            self._pool.ask("ready", {index: (index, learner) for index in range(workers)})
+        except BaseException:
+            self.shutdown()
+            raise
+
+    @property
+    def act_on(self) -> str:
+        """Workers stay on the host."""
+        return "cpu"
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Start new episodes at the next batch, env ``i`` of all the workers' envs with ``seed + i``."""
+        if static_seed:
+            raise DeviceKitError("static_seed=True would make all workers collect the same data. Leave it out.")
+        self._seed, self._restart = seed, True
+        return seed + self.num_workers * self.n_env
+
+    def reset(self, index: Any = None, **kwargs: Any) -> None:
+        """Start new episodes in all workers at the next batch."""
+        if index is not None or kwargs:
+            raise DeviceKitError("A collector with workers resets all its envs at once. Call reset() alone.")
+        self._restart = True
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
+        """Load what ``state_dict`` gave, with or without workers. They get it with the next batch."""
+        super().load_state_dict(state_dict, **kwargs)
+        self._send_state = self._restart = True
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
+        """End the workers. Doing so again does nothing."""
+        try:
+            super().shutdown(timeout, close_env, raise_on_error)
+        finally:
+            if self._pool is not None:
+                self._pool.close()
+
+    def _spares_shutdown(self) -> bool:
+        return False  # A failure ends all workers.
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.num_workers, *super()._batch_shape
+
+    def _choose(self, act_on: str) -> Choice:
+        """For the one call that the stock constructor makes here, which stays where the policy is."""
+        home = device_of(self.policy)
+        return Choice("cpu" if is_host(home or self.env.device) else "device", f"in {self.num_workers} workers")
+
+    def _gather(self, policy: Policy | None) -> Batch:
+        assert self._pool is not None
+        env = self._given
+        if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
+            self._acting.call(policy, self._carrier.exclude("collector"))  # Or each would make weights of its own.
+        with self.device_lock:
+            request = partial(
+                Request,
+                self._sender.pack(self._given_policy),
+                self.exploration_type,
+                statistics.read(self.env),
+                at_random=policy is None,
+                state=env.state_dict() if self._send_state else None,
+                reset=self._restart,
+                moved=env.moves != self._moves,
+                new_specs=env.cast.epoch is not self._epoch,
+            )
+        seeds = [None if self._seed is None else self._seed + index * self.n_env for index in range(self.num_workers)]
+        given = self._pool.ask("collect", {index: (request(seed=seed),) for index, seed in enumerate(seeds)})
+        answers = [given[index] for index in range(self.num_workers)]
+        statistics.merge(self.env, [answer.statistics for answer in answers])
+        if answers[0].restarted or self.reset_at_each_iter:
+            self._ids = self._new_ids()
+        self._seed, self._moves, self._epoch = None, env.moves, env.cast.epoch
+        self._send_state = self._restart = False
+        return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
+
+    def _share_out(self, frames: int) -> None:
+        envs = self.num_workers * self.n_env
+        self.frames_per_batch = -(-frames // envs)  # In the stock class this counts steps.
+        self.requested_frames_per_batch = self.frames_per_batch * envs
+        if frames % envs:
+            warnings.warn(
+                f"frames_per_batch={frames} is no multiple of the workers' {envs} envs, so a batch has "
+                f"{self.requested_frames_per_batch} frames.",
+                stacklevel=5,
+            )
+
+
+def _recipe(make: Callable[[], EnvBase], appended: list[Any]) -> HostPickle:
+    try:
+        return HostPickle((make, appended))
+    except Exception as error:
+        raise settings.unsendable("env function", error) from error

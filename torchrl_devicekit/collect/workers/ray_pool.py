@@ -1,0 +1,130 @@
+"""Workers as the actors of TorchRL's ``RayCollector``."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torchrl_devicekit.collect.workers.host_pickle import HostPickle
+from torchrl_devicekit.collect.workers.worker import Worker
+from torchrl_devicekit.errors import DeviceKitError, WorkerError
+
+_START_SECONDS = 300.0
+
+
+def require_ray() -> None:
+    """Raise unless Ray is installed."""
+    try:
+        found = importlib.util.find_spec("ray") is not None
+    except (ImportError, ValueError):
+        found = False
+    if not found:
+        raise DeviceKitError("backend='ray' needs Ray, which is missing. Install the extra: torchrl-devicekit[ray].")
+
+
+class RayPool:
+    """``RayCollector`` starts, places and ends the actors. Its own loop would send them device tensors."""
+
+    _started_ray = False
+    _open = 0
+
+    def __init__(
+        self,
+        size: int,
+        recipe: HostPickle,
+        options: dict[str, Any],
+        *,
+        address: str | None = None,
+        ray_init_config: Mapping[str, Any] | None = None,
+        remote_configs: Any = None,
+    ) -> None:
+        import ray
+        from torchrl.collectors.distributed import RayCollector
+
+        config = _init_config(size, address, ray_init_config or {})
+        if ray.is_initialized() and (address or ray_init_config):
+            raise DeviceKitError("Ray is running already, so address and ray_init_config cannot apply. Leave them out.")
+        if not ray.is_initialized():
+            # Here, since TorchRL 0.13 never stops a Ray that it has started.
+            try:
+                ray.init(**config)
+            except ConnectionError as error:
+                raise DeviceKitError(f"No Ray cluster answers at {config['address']!r}: {error}") from error
+            RayPool._started_ray = True
+        RayPool._open += 1
+        self._collector: Any = None
+        self._closed = False
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # It comes with each request.
+                self._collector = RayCollector(
+                    recipe,
+                    collector_class=Worker,
+                    num_collectors=size,
+                    sync=True,
+                    remote_configs=remote_configs or {"num_cpus": 1},
+                    ray_init_config={"ignore_reinit_error": True},
+                    weight_sync_schemes={},
+                    **{**options, "frames_per_batch": options["frames_per_batch"] * size},
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call ``method`` in the listed workers at once. Any failure stops them all."""
+        if self._closed:
+            raise DeviceKitError("The Ray workers have been closed. Make a new collector.")
+        actors = self._collector.remote_collectors
+        try:
+            pending = {getattr(actors[index], method).remote(*given): index for index, given in arguments.items()}
+            return _answers(pending, _START_SECONDS if method == "ready" else None)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the actors, and with the last of them a Ray that was started for them."""
+        import ray
+
+        if self._closed:
+            return
+        self._closed = True
+        RayPool._open -= 1
+        if self._collector is not None and ray.is_initialized():
+            self._collector.shutdown()
+        if RayPool._started_ray and not RayPool._open:
+            RayPool._started_ray = False
+            ray.shutdown()
+
+
+def _init_config(size: int, address: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    address = address or given.get("address") or os.environ.get("RAY_ADDRESS") or "local"
+    if address != "local":
+        return {**given, "address": address}
+    # With fewer CPUs than actors, Ray would keep some of them waiting for ever.
+    return {"include_dashboard": False, "num_cpus": max(size, os.cpu_count() or 1), **given, "address": address}
+
+
+def _answers(pending: dict[Any, int], timeout: float | None) -> dict[int, Any]:
+    import ray
+
+    answers = {}
+    while pending:
+        ready, _ = ray.wait(list(pending), timeout=timeout)  # One at a time, to notice a death at once.
+        if not ready:
+            raise WorkerError(
+                f"Workers {sorted(pending.values())} did not start in {timeout:.0f} s. The cluster has "
+                f"{ray.available_resources()} free: ask for fewer workers, or less in remote_configs."
+            )
+        index = pending.pop(ready[0])
+        try:
+            answers[index] = ray.get(ready[0])
+        except ray.exceptions.RayTaskError as error:
+            raise WorkerError(f"Worker {index} failed: {error.cause!r}\n\n{error}") from None
+        except ray.exceptions.RayError as error:
+            raise WorkerError(f"Worker {index} died without an answer: {error}") from None
+    return answers

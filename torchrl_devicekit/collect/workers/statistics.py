@@ -1,0 +1,53 @@
+"""One set of normalisation statistics over all workers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+from torchrl.envs import EnvBase, VecNorm, VecNormV2
+
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.transforms.moments import Moments
+from torchrl_devicekit.transforms.normaliser import Normaliser
+
+#: The statistics of each normaliser of an env.
+Statistics = list[dict[Key, Moments]]
+
+
+def is_statistic(transform: object, attribute: str) -> bool:
+    """Whether an attribute stays out of a transform's settings: it travels by the functions here, or not at all."""
+    return isinstance(transform, Normaliser) and attribute in transform.running
+
+
+def read(env: EnvBase) -> Statistics:
+    """The live statistics."""
+    return [normaliser.moments for normaliser in _normalisers(env)]
+
+
+def write(env: EnvBase, statistics: Statistics) -> None:
+    """Take a copy: Ray gives read-only arrays."""
+    for normaliser, moments in zip(_normalisers(env), statistics, strict=True):
+        normaliser.moments.update(copy.deepcopy(moments))
+
+
+def merge(env: EnvBase, branches: Sequence[Statistics]) -> None:
+    """Add what each worker has seen since it was given the statistics of ``env``."""
+    for normaliser, *parts in zip(_normalisers(env), *branches, strict=True):
+        for key, moments in normaliser.moments.items() if normaliser.training else ():
+            normaliser.moments[key] = moments.merged([part[key] for part in parts])
+
+
+def refuse_private(env: EnvBase) -> None:
+    """Raise if a transform has statistics that cannot be merged."""
+    for module in env.modules():
+        if isinstance(module, (VecNorm, VecNormV2)):
+            raise DeviceKitError(
+                f"{type(module).__name__} would keep statistics of its own in each worker, and none would reach the "
+                "learner. Use normalize_obs=True, NormalizeObservation or NormalizeReward, whose statistics are merged."
+            )
+
+
+def _normalisers(env: EnvBase) -> list[Normaliser]:
+    return [module for module in env.modules() if isinstance(module, Normaliser)]

@@ -1,0 +1,65 @@
+"""The private names of torch that the package uses. A test fails when one moves."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+
+#: The attributes in which a module keeps its hooks.
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def default_device_may_be_set() -> bool:
+    """A cheap test before a dear one: a default device is a torch function mode of the current thread."""
+    return torch._C._len_torch_function_stack() > 0
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """A number that grows when ``tensor`` is changed in place, or ``None`` if it keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    """Whether ``tensor`` is one of those that ``vmap`` leaves behind, which no operator takes."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def thread_target(thread: threading.Thread) -> Any:
+    """What a thread runs."""
+    return vars(thread).get("_target") or type(thread).run
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """The device and dtype in the arguments of a ``.to()``."""
+    device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype
+
+
+def only_calls_forward(module: nn.Module) -> bool:
+    """Whether calling ``module`` runs its class's ``forward`` and nothing else: no hook, and no compiled form."""
+    return not vars(module)["_forward_hooks"] and is_plain_but_for_forward_hooks(module)
+
+
+def is_plain_but_for_forward_hooks(module: nn.Module) -> bool:
+    own, shared = vars(module), nn.modules.module
+    return (
+        type(module).__call__ is nn.Module.__call__
+        and "forward" not in own
+        and module._compiled_call_impl is None
+        and not (own["_forward_pre_hooks"] or own["_backward_pre_hooks"] or own["_backward_hooks"])
+        and not (shared._global_forward_pre_hooks or shared._global_forward_hooks)
+        and not (shared._global_backward_pre_hooks or shared._global_backward_hooks)
+    )
+
+
+def attribute_values(part: nn.Module) -> list[Any]:
+    """All of a module's attributes but its tensors."""
+    return [*vars(part).values(), *part._modules.values()]
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    """A module's own buffers, live."""
+    return module._buffers

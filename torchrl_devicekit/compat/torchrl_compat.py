@@ -1,0 +1,206 @@
+"""The private names of TorchRL that the package uses. A test fails when one moves."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torchrl
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.data import Choice
+from torchrl.envs import CatFrames, Compose, EnvBase, Transform
+from torchrl.envs.transforms._base import _CallableTransform
+from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
+from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
+
+from torchrl_devicekit.compat.torch_compat import is_plain_but_for_forward_hooks
+
+Policy = Callable[[TensorDictBase], Any]
+#: The release of TorchRL, for the names that only some of the supported ones have.
+TORCHRL = tuple(map(int, re.findall(r"\d+", torchrl.__version__)[:3]))
+#: The attributes in which envs and transforms, and tensordicts and specs, keep what they have worked out.
+ENV_CACHES = ("_parent", "_cache")
+DATA_CACHES = ("_cache", "_bounds_cache", "_encode_memo_dict")
+#: The attribute by which a transform knows its Compose or its env.
+HOLDER = "_container"
+_TRANSFORM_MODULE = Transform.__module__
+_ENV_HOOKS = (
+    *("_step", "_call", "_reset", "_inv_call", "_reset_env_preprocess", "_post_step_mdp_hooks"),
+    *("_apply_transform", "_inv_apply_transform"),
+)
+
+
+def exchange_caches(owner: Any, names: Sequence[str], others: dict[str, Any]) -> dict[str, Any]:
+    """Take the caches out of ``owner``, and give it ``others``, or empty ones."""
+    state = vars(owner)
+    taken = {name: state[name] for name in names if name in state}
+    state.update({name: {} if isinstance(cache, dict) else None for name, cache in taken.items()}, **others)
+    return taken
+
+
+def choices(spec: Choice) -> list[Any]:
+    """What a ``Choice`` spec chooses from."""
+    return spec._choices
+
+
+def holder(transform: Transform) -> Transform | EnvBase | None:
+    """The Compose or env that directly holds ``transform``."""
+    reference = vars(transform).get(HOLDER)
+    return None if reference is None else reference()
+
+
+def is_being_attached() -> bool:
+    """Whether the running ``train(False)`` is the one that TorchRL issues whenever it attaches a transform."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_name in ("train", "eval"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == _TRANSFORM_MODULE
+
+
+def as_policy(policy: Any, env: EnvBase, trusted: bool) -> Policy:
+    """Wrap a plain module or function as ``EnvBase.rollout`` does."""
+    return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
+def only_projects(module: nn.Module) -> bool:
+    """Whether calling ``module`` runs its class's ``forward``, and then only the hook that ``safe=True`` adds."""
+    hooks = list(vars(module)["_forward_hooks"].values())
+    return hooks == [_forward_hook_safe_action] and is_plain_but_for_forward_hooks(module)
+
+
+def template(network: Any) -> nn.Sequential:
+    """The layers of a multi-agent network, without their weights."""
+    return network._empty_net
+
+
+def advance(env: EnvBase, stepped: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+    """What a rollout stores for a step, and the input of the next one, with no reset between."""
+    hook, following = after_step_mdp_hook(env), env.step_mdp(stepped)
+    return (stepped, following) if hook is None else hook(stepped, following)
+
+
+class TransformHooks(NamedTuple):
+    """What ``TransformedEnv`` calls on a transform; ``None`` for what would do nothing."""
+
+    inverse: Any
+    step: Any
+    #: What ``step`` comes to, where a transform does not look at a step's inputs.
+    call: Any
+    before_reset: Any
+    reset: Any
+    after_step_mdp: Any
+
+
+def transform_hooks(transform: Transform) -> TransformHooks:
+    """The hooks of ``transform``, as it now is."""
+
+    def own(name: str, has_work: object = False) -> Any:
+        inherited = name not in vars(transform) and getattr(type(transform), name) is getattr(Transform, name)
+        return None if inherited and not has_work else getattr(transform, name)
+
+    inverse = own("_inv_call") or own("_inv_call", transform.in_keys_inv)
+    if type(transform) is _CallableTransform:
+        inverse = None
+    return TransformHooks(
+        inverse,
+        own("_step"),
+        own("_call") or own("_call", not own("_step") and transform.in_keys),
+        own("_reset_env_preprocess", inverse and transform.enable_inv_on_reset),
+        own("_reset"),
+        own("_post_step_mdp_hooks"),
+    )
+
+
+def only_maps_values(transform: Transform) -> bool:
+    """Whether all that a transform does to a step's outputs is to put each of its keys through one function."""
+    return type(transform)._call is Transform._call and "_call" not in vars(transform) and bool(transform.in_keys)
+
+
+def has_own_hooks(part: Transform | EnvBase) -> bool:
+    """Whether a hook has been replaced on this one object."""
+    return not vars(part).keys().isdisjoint(_ENV_HOOKS)
+
+
+def composes_its_own_way(transform: Compose) -> bool:
+    """Whether a Compose does more in a step or a reset than run its transforms."""
+    overrides = any(getattr(type(transform), name) is not getattr(Compose, name) for name in _ENV_HOOKS)
+    return overrides or has_own_hooks(transform)
+
+
+def hook_choices(part: Transform | EnvBase) -> list[Any]:
+    """The attributes that decide which of a part's hooks have work."""
+    return list(map(vars(part).get, (*_ENV_HOOKS, "_in_keys", "_in_keys_inv", "enable_inv_on_reset")))
+
+
+def value_functions(transform: Transform) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """What a transform does to one value, and its inverse."""
+    return transform._apply_transform, transform._inv_apply_transform
+
+
+def looks_ahead(transform: CatFrames) -> bool:
+    """Whether it has one of the options that work on stored data alone."""
+    return TORCHRL >= (0, 14) and (transform.future or transform.mask_key is not None)
+
+
+def frame_buffer(transform: CatFrames, key: Any) -> torch.Tensor:
+    """The frames that it has kept of ``key``."""
+    return transform._buffers[f"_cat_buffers_{key}"]
+
+
+def step_base_env(env: EnvBase, inputs: TensorDictBase) -> TensorDictBase:
+    """A step, as ``TransformedEnv`` takes it, before :func:`complete_done`."""
+    return env._step(inputs)
+
+
+def reset_base_env(env: EnvBase, inputs: TensorDictBase | None) -> TensorDictBase:
+    """A reset, as ``TransformedEnv`` makes it, before :func:`complete_done`."""
+    return env._reset(inputs)
+
+
+def complete_done(env: EnvBase, outputs: TensorDictBase) -> None:
+    """Give ``outputs`` each flag of the env's spec, in its shape."""
+    env._complete_done(env.full_done_spec, outputs)
+
+
+def steps_its_own_way(env: EnvBase, base: EnvBase) -> bool:
+    """Whether it resets by itself, checks types at each step, or has shapes that vary."""
+    return vars(env).get("_torchrl_native_autoreset") or env._has_dynamic_specs or base.run_type_checks
+
+
+def is_compiled(env: EnvBase) -> bool:
+    """Whether ``env.compile()`` has replaced its ``step_and_maybe_reset``."""
+    return vars(env).get("_compiled_step_and_maybe_reset") is not None
+
+
+def skipped_step(env: EnvBase, inputs: TensorDictBase) -> TensorDictBase:
+    """The outputs of a step that no env takes."""
+    return env._skip_tensordict(inputs)
+
+
+def after_step_mdp_hook(env: EnvBase) -> Any:
+    """What an env runs on a stored step and the inputs of the next, if anything."""
+    return env._post_step_mdp_hooks
+
+
+def carried_observations(env: EnvBase) -> list[Any]:
+    """The observation keys that ``step_mdp`` carries on."""
+    return env._observation_keys_step_mdp
+
+
+def allows_done_after_reset(env: EnvBase) -> bool:
+    """Whether an episode may end with its reset."""
+    return env._allow_done_after_reset
+
+
+def reset_key(done_key: Any) -> Any:
+    """The key of the mask that resets what ``done_key`` ends."""
+    return "_reset" if isinstance(done_key, str) else (*done_key[:-1], "_reset")
+
+
+def merge_reset(env: EnvBase, fresh: TensorDictBase, running: TensorDictBase) -> TensorDictBase:
+    """``running`` with ``fresh`` where its reset masks say so."""
+    return _update_during_reset(fresh, running, env.reset_keys)

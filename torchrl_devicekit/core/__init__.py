@@ -1,0 +1,1 @@
+"""Devices, dtypes, transfers, flat dicts and argument checks."""

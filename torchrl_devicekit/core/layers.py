@@ -1,0 +1,23 @@
+"""The layers of a wrapped TorchRL env, and the count of its base env's steps."""
+
+from __future__ import annotations
+
+from torchrl.envs import EnvBase, TransformedEnv
+
+
+def list_layers(env: EnvBase) -> list[EnvBase]:
+    """Return ``env`` and each env that it wraps, outermost first. The last one is the base env."""
+    layers = [env]
+    while isinstance(layers[-1], TransformedEnv):
+        layers.append(layers[-1].base_env)
+    return layers
+
+
+def get_step_version(base_env: EnvBase) -> int:
+    """Return a number that grows with each step or reset, by which a collector tells that others used its env."""
+    return vars(base_env).get("_step_version", 0)
+
+
+def advance_step_version(base_env: EnvBase) -> None:
+    """Note that ``base_env`` is stepped or reset."""
+    vars(base_env)["_step_version"] = get_step_version(base_env) + 1

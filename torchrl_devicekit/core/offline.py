@@ -1,0 +1,42 @@
+"""``to_device``: data that no env made, taken across the boundary."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+
+from torchrl_devicekit.core.devices import DeviceLike, resolve_device
+from torchrl_devicekit.core.dtypes import PORTABLE, Key, convert_tensor
+from torchrl_devicekit.core.transfer import move, move_tensordict
+from torchrl_devicekit.errors import DeviceKitError
+
+Data = TypeVar("Data", torch.Tensor, TensorDictBase)
+
+
+def to_device(data: Data, device: DeviceLike) -> Data:
+    """``data`` on ``device``, in the dtypes that ``make_env`` gives: float32, and no unsigned integer but bytes.
+
+    A finite value that overflows is an error. ``data`` stays as it is; a tensor that needs no change is not copied.
+
+    >>> to_device(torch.ones(2, dtype=torch.float64), "cpu").dtype
+    torch.float32
+    """
+    target = resolve_device(device)
+    if isinstance(data, torch.Tensor):
+        return move({"data": _portable("data", data)}, target)["data"]
+    if not is_tensor_collection(data):
+        raise DeviceKitError(
+            f"data is a {type(data).__name__}, expected a TensorDict or a tensor. "
+            "Wrap arrays in TensorDict(arrays, batch_size) or torch.as_tensor."
+        )
+    return move_tensordict(data.named_apply(_portable, nested_keys=True, filter_empty=False), target)
+
+
+def _portable(key: Key, value: torch.Tensor) -> torch.Tensor:
+    dtype = PORTABLE.get(value.dtype, value.dtype)
+    if value.layout is torch.strided and not value.is_nested:
+        return convert_tensor(value, dtype, key)
+    convert_tensor((value.coalesce() if value.is_sparse else value).values(), dtype, key)  # Raises on an overflow.
+    return value.to(dtype)

@@ -1,0 +1,42 @@
+"""Copies of nested state, with their tensors on one device."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch.nn.parameter import is_lazy
+
+from torchrl_devicekit.compat import tensordict_compat
+from torchrl_devicekit.core.dtypes import downloadable
+
+
+def copy_state(value: Any, device: torch.device, *, plain: bool = False, share: bool = False) -> Any:
+    """A copy of ``value`` in containers of the same types, with its tensors on ``device`` and TensorDicts as dicts.
+
+    ``plain`` gives way to ``weights_only=True``: a dict of a type that it refuses becomes an ``OrderedDict``, and
+    tensors that have no shape yet are left out. ``share`` does not copy a tensor that is in place already.
+    """
+
+    def copied(item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and not is_lazy(item) and not item.is_meta:
+            dense = item.layout == torch.strided and not item.is_nested
+            return (downloadable(item.detach()) if dense else item.detach()).to(device, copy=not share)
+        if isinstance(item, TensorDictBase):
+            item = item.to_dict()
+        if isinstance(item, Mapping):
+            keeps_type = type(item) in (dict, OrderedDict, Counter) if plain else isinstance(item, dict)
+            result: Any = copy.copy(item) if keeps_type else OrderedDict()  # A state dict has attributes too.
+            result.clear()
+            tensordict_compat.forget_devices(result)
+            for key, entry in item.items():
+                if not (plain and is_lazy(entry)):
+                    result[key] = copied(entry)  # Not update(), which adds in a Counter.
+            return result
+        return type(item)(map(copied, item)) if type(item) in (list, tuple, set) else copy.deepcopy(item)
+
+    return copied(value)

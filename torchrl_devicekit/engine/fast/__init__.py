@@ -1,0 +1,5 @@
+"""Fast paths. Importing this package registers them all."""
+
+from torchrl_devicekit.engine.fast import envs, policies, transforms
+
+__all__ = ["envs", "policies", "transforms"]

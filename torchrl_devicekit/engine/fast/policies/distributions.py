@@ -1,0 +1,180 @@
+"""Distribution heads, in closed form. A log-probability is that of the stored action, as a loss will work it out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict.nn import InteractionType, ProbabilisticTensorDictModule
+from torchrl import modules
+from torchrl.envs.utils import exploration_type
+
+from torchrl_devicekit.compat import tensordict_compat, torchrl_compat
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.policy import Formula, formula_fast_path
+
+#: From a distribution's parameters to a sample and a function for its log-probability; ``None`` for odd parameters.
+Sampler = Callable[..., tuple[Any, Callable[[], Any]] | None]
+
+_ROOT_TWO_PI = math.sqrt(2 * math.pi)
+# TorchRL keeps tanh this far from 1.
+_TANH_LIMIT = 1.0 - torch.finfo(torch.float32).resolution
+# Log-probabilities as close as this differ by rounding alone.
+_ROUNDING = 4e-5
+
+
+@formula_fast_path(ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
+def head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
+    """For one sample of one of ``_DISTRIBUTIONS``, from torch's own generator."""
+    form, names, options = _DISTRIBUTIONS.get(module.distribution_class, (None, (), ()))
+    keys = {
+        name if type(name) is str else name[-1]: key for name, key in zip(module.dist_keys, module.in_keys, strict=True)
+    }
+    given, (out_key, *others) = module.distribution_kwargs, module.dist_sample_keys
+    if (
+        form is None
+        or others
+        or keys.keys() != set(names)
+        or type(given) is not dict
+        or not given.keys() <= set(options)
+    ):
+        return None
+    sampler = form(arithmetic, exploration_type() or module.default_interaction_type, **given)
+    if sampler is None or not tensordict_compat.draws_plainly(module):
+        return None
+    log_prob_key, wrap = module.log_prob_key if module.return_log_prob else None, arithmetic.xp.asarray
+
+    def formula(*parameters: Any) -> Flat | None:
+        drawn = sampler(*parameters)
+        if drawn is None:
+            return None
+        return {out_key: wrap(drawn[0]), log_prob_key: wrap(drawn[1]())} if log_prob_key else {out_key: wrap(drawn[0])}
+
+    return [keys[name] for name in names], formula
+
+
+def _normal(
+    arithmetic: Arithmetic, kind: InteractionType, event_dim: int = 1, tanh_loc: bool = False, upscale: Any = None
+) -> Sampler | None:
+    xp, axes = arithmetic.xp, tuple(range(-event_dim, 0))
+
+    def sample(loc: Any, scale: Any) -> tuple[Any, Callable[[], Any]] | None:
+        if not _are_normal(arithmetic, loc, scale, event_dim):
+            return None
+        value = loc + arithmetic.draw("normal_", loc.shape) * scale if kind is InteractionType.RANDOM else loc + 0
+
+        def log_prob() -> Any:
+            standard = (value - loc) / scale
+            return -(0.5 * standard * standard + xp.log(scale * _ROOT_TWO_PI)).sum(axes)
+
+        return value, log_prob
+
+    return None if tanh_loc or not event_dim or kind is InteractionType.MEDIAN else sample
+
+
+def _tanh_normal(
+    arithmetic: Arithmetic,
+    kind: InteractionType,
+    low: Any = -1.0,
+    high: Any = 1.0,
+    event_dims: int | None = None,
+    tanh_loc: bool = False,
+    upscale: Any = 5.0,
+    safe_tanh: bool = True,
+) -> Sampler | None:
+    xp, dims = arithmetic.xp, 1 if event_dims is None else event_dims
+    low, high, upscale = map(arithmetic.constant, (low, high, upscale))
+    if low is None or high is None or upscale is None or not safe_tanh or not dims:
+        return None
+    middle, half, axes = (high + low) / 2, (high - low) / 2, tuple(range(-dims, 0))
+    if kind not in (InteractionType.RANDOM, InteractionType.DETERMINISTIC) or (
+        arithmetic.on_host and not half.min() > 0
+    ):
+        return None
+    width, shape = half * (4 * _ROOT_TWO_PI), tuple(half.shape)
+    scores_draw = kind is InteractionType.RANDOM and torchrl_compat.TORCHRL >= (0, 15)
+
+    def sample(loc: Any, scale: Any) -> tuple[Any, Callable[[], Any]] | None:
+        if not _are_normal(arithmetic, loc, scale, dims) or (len(shape) > 1 and loc.shape[-len(shape) :] != shape):
+            return None
+        if tanh_loc:
+            loc = xp.tanh(loc / upscale) * upscale + middle
+        drawn = loc + arithmetic.draw("normal_", loc.shape) * scale if kind is InteractionType.RANDOM else loc
+        value = middle + half * arithmetic.clip(arithmetic.exact_tanh(drawn), -_TANH_LIMIT, _TANH_LIMIT)
+
+        def density(point: Any) -> Any:
+            """But for the terms that are the same at every point."""
+            standard = (point - loc) / scale
+            return 2 * xp.logaddexp(point, -point) - 0.5 * standard * standard
+
+        def log_prob() -> Any:
+            found = density(xp.arctanh(arithmetic.clip((value - middle) / half, -_TANH_LIMIT, _TANH_LIMIT)))
+            if scores_draw:  # TorchRL's own value, unless a saturated tanh has lost the draw.
+                own = density(drawn)
+                found = xp.where(abs(own - found) < _ROUNDING, own, found)
+            return (found - xp.log(width * scale)).sum(axes)
+
+        return value, log_prob
+
+    return sample
+
+
+def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
+    def form(arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
+        xp, at_random = arithmetic.xp, kind is InteractionType.RANDOM
+
+        def sample(logits: Any, *mask: Any) -> tuple[Any, Callable[[], Any]] | None:
+            if not arithmetic.is_float32(logits) or logits.shape[-1] < 2:
+                return None
+            if mask:
+                if type(mask[0]) is not arithmetic.kind or mask[0].dtype != xp.bool or mask[0].shape != logits.shape:
+                    return None
+                logits = xp.where(mask[0], logits, -math.inf)
+            top = logits.max(-1, keepdims=True) if arithmetic.on_host else logits.amax(-1, keepdim=True)
+            if arithmetic.on_host and not math.isfinite(top.item() if top.size == 1 else top.sum()):
+                return None
+            weights = xp.exp(logits - top)
+            if not at_random:
+                index = logits.argmax(-1)
+            elif arithmetic.on_host:  # As torch.multinomial draws.
+                index = (weights / arithmetic.draw("exponential_", logits.shape)).argmax(-1)
+            else:
+                index = torch.multinomial(weights.reshape(-1, logits.shape[-1]), 1, True).reshape(logits.shape[:-1])
+
+            def log_prob() -> Any:
+                return (arithmetic.pick(logits, index) - top)[..., 0] - xp.log(weights.sum(-1))
+
+            if not one_hot:
+                return index, log_prob
+            size = logits.shape[-1]
+            return arithmetic.one_hot(index, size) if at_random else arithmetic.cast(
+                logits == top, torch.int64
+            ), log_prob
+
+        return sample if at_random or kind in (InteractionType.DETERMINISTIC, InteractionType.MODE) else None
+
+    return form
+
+
+def _are_normal(arithmetic: Arithmetic, loc: Any, scale: Any, dims: int) -> bool:
+    plain = arithmetic.is_float32(loc) and arithmetic.is_float32(scale)
+    return plain and loc.shape == scale.shape and loc.ndim >= dims
+
+
+#: For each distribution its form, the parameters that come from the data, and the options that the form takes.
+_DISTRIBUTIONS: dict[type, tuple[Any, tuple[str, ...], tuple[str, ...]]] = {
+    modules.IndependentNormal: (_normal, ("loc", "scale"), ("event_dim", "tanh_loc", "upscale")),
+    modules.TanhNormal: (
+        _tanh_normal,
+        ("loc", "scale"),
+        ("low", "high", "event_dims", "tanh_loc", "upscale", "safe_tanh"),
+    ),
+    torch.distributions.Categorical: (_categorical(one_hot=False), ("logits",), ()),
+    modules.OneHotCategorical: (_categorical(one_hot=True), ("logits",), ()),
+    modules.MaskedCategorical: (_categorical(one_hot=False), ("logits", "mask"), ()),
+    modules.MaskedOneHotCategorical: (_categorical(one_hot=True), ("logits", "mask"), ()),
+}

@@ -1,0 +1,212 @@
+"""Networks as plain functions. A small layer on the host runs in NumPy, on a view of its own weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor
+from tensordict.nn.utils import biased_softplus
+from torch import nn
+from torchrl.modules import MLP, ConvNet, MultiAgentMLP
+
+from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.core.dtypes import FLOAT32, Array
+from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.placement import as_tensor, as_value
+from torchrl_devicekit.engine.registry import register
+
+#: Takes and gives arrays or tensors.
+Function = Callable[..., Any]
+Form = Callable[[Any, Arithmetic | None], Function | None]
+
+# Beyond this many multiplications NumPy's BLAS starts threads, which fight with torch's.
+_SMALL = 1 << 18
+_FORMS: dict[type, Form] = {}
+_ACTIVATIONS: dict[type, Callable[[Any, Array], Array]] = {
+    nn.Identity: lambda layer, x: x,
+    nn.Tanh: lambda layer, x: np.tanh(x),
+    nn.ReLU: lambda layer, x: np.maximum(x, 0),
+    nn.LeakyReLU: lambda layer, x: np.where(x > 0, x, x * layer.negative_slope),
+    nn.ELU: lambda layer, x: np.where(x > 0, x, layer.alpha * np.expm1(np.minimum(x, 0))),
+    nn.Sigmoid: lambda layer, x: np.exp(-np.logaddexp(0, -x)),
+    nn.SiLU: lambda layer, x: x * np.exp(-np.logaddexp(0, -x)),
+}
+
+
+def network_fast_path(*kinds: type) -> Callable[[Form], Form]:
+    """Make a function the lean form of networks of exactly these types. It returns ``None`` for options it lacks."""
+    return register(_FORMS, kinds)
+
+
+def function_of(network: Any, arithmetic: Arithmetic | None) -> Function:
+    """The lean form of any network or function, or else a call of it. Without ``arithmetic``, torch does all."""
+    if not isinstance(network, nn.Module) or not torch_compat.only_calls_forward(network):
+        return _in_torch(network)
+    form = _FORMS.get(type(network))
+    return (form and form(network, arithmetic)) or _in_torch(network.forward)
+
+
+def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
+    """``nn.functional.linear``."""
+
+    def large(x: Any) -> Any:
+        return nn.functional.linear(as_tensor(x), weight, bias)
+
+    if arithmetic is None or not arithmetic.on_host or weight.ndim != 2:
+        return large
+    matrix, offset = arithmetic.constant(weight), 0 if bias is None else arithmetic.constant(bias)
+    if matrix is None or offset is None:
+        return large
+    matrix, width, most = matrix.T, matrix.shape[1:], _SMALL // max(len(matrix), 1)
+
+    def small(x: Any) -> Any:
+        if type(x) is not np.ndarray or x.dtype != FLOAT32 or x.shape[-1:] != width or x.size > most:
+            return large(x)
+        result = x.dot(matrix) if x.ndim < 3 else x @ matrix
+        result += offset
+        return result
+
+    return small
+
+
+@network_fast_path(nn.Linear)
+def _linear(layer: nn.Linear, arithmetic: Arithmetic | None) -> Function:
+    return linear(layer.weight, layer.bias, arithmetic)
+
+
+@network_fast_path(*_ACTIVATIONS)
+def _activation(layer: nn.Module, arithmetic: Arithmetic | None) -> Function | None:
+    formula, in_place = _ACTIVATIONS[type(layer)], vars(layer).get("inplace")
+
+    def activate(x: Any) -> Any:
+        if type(x) is not np.ndarray or x.dtype != FLOAT32 or not x.ndim:
+            return layer.forward(as_tensor(x))
+        if in_place:
+            x[...] = formula(layer, x)
+        return x if in_place else formula(layer, x)
+
+    return None if arithmetic is None else activate
+
+
+@network_fast_path(nn.Sequential)
+def _sequential(network: nn.Sequential, arithmetic: Arithmetic | None) -> Function:
+    return _chained([function_of(layer, arithmetic) for layer in network])
+
+
+@network_fast_path(MLP)
+def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
+    layers = _chained([function_of(layer, arithmetic) for layer in network])
+    shape = tuple(network.out_features) if isinstance(network.out_features, Sequence) else None
+
+    def forward(x: Any, *others: Any) -> Any:
+        y = layers(_joined(x, *others) if others else x)
+        return y if shape is None else y.reshape(*y.shape[:-1], *shape)
+
+    return forward
+
+
+@network_fast_path(ConvNet)
+def _convolutions(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
+    layers = _chained([function_of(layer, arithmetic) for layer in network])
+
+    def forward(x: Any) -> Any:
+        if x.ndim < 5:
+            return layers(x)
+        y = layers(x.reshape(-1, *x.shape[-3:]))
+        return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+    return forward
+
+
+@network_fast_path(MultiAgentMLP)
+def _agents(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function | None:
+    """Its template has the layers, and its ``params`` the weights, stacked by agent unless they are shared."""
+    template, stacked = torchrl_compat.template(network), not network.share_params
+    kinds = (nn.Linear, *_ACTIVATIONS)
+    plain = all(torch_compat.only_calls_forward(layer) and type(layer) in kinds for layer in template)
+    if not plain or not torch_compat.only_calls_forward(template) or network.agent_dim != -2:
+        return None
+
+    def layer(name: str, module: nn.Module) -> Function:
+        if type(module) is not nn.Linear:
+            return function_of(module, arithmetic)
+        weight, bias = network.params.get((name, "weight")), network.params.get((name, "bias"), None)
+        return _stacked_linear(weight, bias, arithmetic) if stacked else linear(weight, bias, arithmetic)
+
+    layers = _chained([layer(str(index), module) for index, module in enumerate(template)])
+
+    def forward(*inputs: Any) -> Any:
+        x = _joined(*inputs)
+        if x.ndim < 2 or x.shape[-2] != network.n_agents:
+            return network(*map(as_tensor, inputs))
+        y = layers(x.reshape(*x.shape[:-2], 1, -1) if network.centralized else x)
+        return y if y.shape[-2] == network.n_agents else as_tensor(y).expand(*x.shape[:-1], -1).contiguous()
+
+    return forward
+
+
+@network_fast_path(NormalParamExtractor)
+def _normal_parameters(layer: NormalParamExtractor, arithmetic: Arithmetic | None) -> Function | None:
+    mapping = layer.scale_mapping
+    if arithmetic is None or type(mapping) is not biased_softplus or not torch_compat.only_calls_forward(mapping):
+        return None
+    bias, floor, least = float(mapping.bias), mapping.min_val, layer.scale_lb
+
+    def split(x: Any, *others: Any) -> Any:
+        if others or type(x) is not np.ndarray or x.dtype != FLOAT32 or not x.ndim or x.shape[-1] % 2:
+            return layer.forward(as_tensor(x), *map(as_tensor, others))
+        half = x.shape[-1] // 2
+        scale = np.logaddexp(x[..., half:] + bias, 0) + floor
+        return x[..., :half], scale if floor >= least else np.maximum(scale, least)
+
+    return split
+
+
+@network_fast_path(AddStateIndependentNormalScale)
+def _fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic | None) -> Function | None:
+    scales: dict[Any, Any] = {}
+
+    def add_scale(loc: Any, *others: Any) -> Any:
+        if others or type(loc) is not np.ndarray:
+            return layer.forward(as_tensor(loc), *map(as_tensor, others))
+        if loc.shape not in scales:
+            scales[loc.shape] = as_value(layer.forward(as_tensor(loc))[1])
+        scale = scales[loc.shape]
+        return loc, scale.copy() if type(scale) is np.ndarray else scale
+
+    return None if arithmetic is None else add_scale
+
+
+def _stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
+    tensors: Any = weight.mT, 0 if bias is None else bias
+    arrays = [arithmetic.constant(part) for part in tensors] if arithmetic and arithmetic.on_host else [None]
+
+    def apply(x: Any) -> Any:
+        small = type(x) is np.ndarray and x.dtype == FLOAT32 and all(part is not None for part in arrays)
+        x, (matrix, offset) = (x, arrays) if small and x.size * weight.shape[1] <= _SMALL else (as_tensor(x), tensors)
+        return (x[..., None, :] @ matrix)[..., 0, :] + offset
+
+    return apply
+
+
+def _chained(layers: Sequence[Function]) -> Function:
+    def forward(value: Any) -> Any:
+        for layer in layers:
+            value = layer(value)
+        return value
+
+    return forward
+
+
+def _joined(*inputs: Any) -> Any:
+    return inputs[0] if len(inputs) == 1 else as_value(torch.cat([as_tensor(value) for value in inputs], -1))
+
+
+def _in_torch(function: Function) -> Function:
+    def tensors(value: Any) -> Any:
+        return tuple(map(as_tensor, value)) if type(value) is tuple else as_tensor(value)
+
+    return lambda *inputs: function(*map(tensors, inputs))

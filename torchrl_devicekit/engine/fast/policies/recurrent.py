@@ -1,0 +1,71 @@
+"""One step of ``LSTMModule`` and ``GRUModule``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import unravel_key
+from torch import nn
+from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
+
+from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.fast.policies.networks import linear
+from torchrl_devicekit.engine.placement import as_value
+from torchrl_devicekit.engine.policy import Formula, formula_fast_path
+
+
+@formula_fast_path(LSTMModule, GRUModule)
+def recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
+    """For one direction, without a projection or dropout."""
+    network, cell, count = (module.lstm, _lstm, 2) if type(module) is LSTMModule else (module.gru, _gru, 1)
+    if type(network) not in (nn.LSTM, nn.GRU, LSTM, GRU) or not torch_compat.only_calls_forward(network):
+        return None
+    if module.recurrent_mode or network.bidirectional or network.proj_size or (network.dropout and network.training):
+        return None
+    xp, placement, size = arithmetic.xp, arithmetic.placement, network.hidden_size
+    layers = [
+        [linear(weights[index], weights[index + 2] if network.bias else None, arithmetic) for index in (0, 1)]
+        for weights in network.all_weights
+    ]
+    rows, out_keys = tuple(placement.batch_size), [unravel_key(key) for key in module.out_keys]
+    shape = (*rows, len(layers), size)
+
+    def formula(x: Any, is_init: Any, *states: Any) -> Flat | None:
+        if not arithmetic.is_float32(x) or x.shape[:-1] != rows or type(is_init) is not arithmetic.kind:
+            return None
+        if all(state is None for state in states):
+            states = (placement.full(shape, 0, torch.float32),) * count
+        if is_init.shape != (*rows, 1) or not all(arithmetic.is_float32(s) and s.shape == shape for s in states):
+            return None
+        if not arithmetic.on_host or is_init.any():
+            states = tuple(xp.where(is_init[..., None], 0, state) for state in states)
+        following = []
+        for index, (from_input, from_hidden) in enumerate(layers):
+            own = [state[..., index, :] for state in states]
+            following.append(cell(arithmetic, size, as_value(from_input(x)), as_value(from_hidden(own[0])), own[-1]))
+            x = following[-1][0]
+        stacked = [
+            part[0][..., None, :] if len(part) == 1 else xp.stack(part, -2) for part in zip(*following, strict=True)
+        ]
+        return dict(zip(out_keys, (x + 0, *stacked), strict=True))
+
+    value_key, *state_keys = map(unravel_key, module.in_keys[: 1 + count])
+    return [value_key, "is_init", *state_keys], formula
+
+
+def _lstm(arithmetic: Arithmetic, size: int, from_input: Any, from_hidden: Any, memory: Any) -> tuple[Any, ...]:
+    sums, tanh = from_input + from_hidden, arithmetic.xp.tanh
+    gates = arithmetic.sigmoid(sums)
+    memory = gates[..., size : 2 * size] * memory + gates[..., :size] * tanh(sums[..., 2 * size : 3 * size])
+    return gates[..., 3 * size :] * tanh(memory), memory
+
+
+def _gru(arithmetic: Arithmetic, size: int, from_input: Any, from_hidden: Any, hidden: Any) -> tuple[Any, ...]:
+    gates = arithmetic.sigmoid(from_input[..., : 2 * size] + from_hidden[..., : 2 * size])
+    candidate = arithmetic.xp.tanh(from_input[..., 2 * size :] + gates[..., :size] * from_hidden[..., 2 * size :])
+    return (candidate + gates[..., size:] * (hidden - candidate),)

@@ -1,0 +1,75 @@
+"""Stock transforms that remember something from step to step. Resets are rare, and mostly left to their own code."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torchrl.data import NonTensor
+from torchrl.envs import ActionMask, CatFrames, TensorDictPrimer
+
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.flat import Flat, as_path
+from torchrl_devicekit.engine.placement import Placement, as_tensor, as_value
+from torchrl_devicekit.engine.stages import Stage, adapter, transform_fast_path
+from torchrl_devicekit.transforms.chain import leaf_specs
+
+
+@transform_fast_path(TensorDictPrimer)
+def primer(transform: TensorDictPrimer, placement: Placement) -> Stage | None:
+    """Carries each entry on, unless the policy or the env has written its next value."""
+    specs = leaf_specs(transform.primers)
+    keys = list(specs)
+
+    def step(inputs: Flat, outputs: Flat) -> None:
+        for key in keys:
+            if key not in outputs:
+                outputs[key] = inputs[key]
+
+    def reset(inputs: Flat, outputs: Flat) -> None:
+        """The stock code would wait for the device, to look at the masks."""
+        outputs.update({key: placement.full(spec.shape, values[key], spec.dtype) for key, spec in specs.items()})
+
+    if any(isinstance(spec, NonTensor) for spec in specs.values()):
+        return None
+    values, dims = transform.default_value, len(placement.batch_size)
+    constant = type(values) is dict and all(type(values.get(key)) in (int, float, bool) for key in keys)
+    fits = all(spec.shape[:dims] == placement.batch_size and spec.dtype != torch.bfloat16 for spec in specs.values())
+    plain = constant and fits and not transform.random and not transform.call_before_env_reset
+    stock, reads = adapter(transform, placement), [*keys, *(("next", *as_path(key)) for key in keys)]
+    before_reset = stock.before_reset if transform.call_before_env_reset else None
+    return Stage(step=step, before_reset=before_reset, reset=reset if plain else stock.reset, reads=reads, needs=keys)
+
+
+@transform_fast_path(CatFrames)
+def cat_frames(transform: CatFrames, placement: Placement) -> Stage | None:
+    """Not with the options that are for replay buffers."""
+    stock, dim = adapter(transform, placement), transform.dim
+    if transform.as_inverse or torchrl_compat.looks_ahead(transform) or stock.step is None:
+        return None
+
+    def step(inputs: Flat, outputs: Flat) -> None:
+        for in_key, out_key in zip(transform.in_keys, transform.out_keys, strict=True):
+            frame, frames = as_tensor(outputs[in_key]), torchrl_compat.frame_buffer(transform, in_key)
+            size = frame.shape[dim]
+            stacked = torch.cat([frames.narrow(dim, size, frames.shape[dim] - size), frame.to(frames.dtype)], dim)
+            frames.copy_(stacked)
+            outputs[out_key] = as_value(stacked)
+
+    return replace(stock, inverse=None, step=step, reads=(), lean=True)
+
+
+@transform_fast_path(ActionMask)
+def action_mask(transform: ActionMask, placement: Placement) -> Stage:
+    """Masks the spec of the env that is stepped, which under a collector may wrap the one that holds the transform."""
+    (action_key, mask_key), own = transform.in_keys, transform.action_spec
+    spec = placement.env.full_action_spec.get(action_key, None)
+    specs = [spec] if type(spec) is type(own) and spec.shape == own.shape else []
+    if not specs or (spec is not own and own.device == spec.device):
+        specs.append(own)
+
+    def mask(inputs: Flat, outputs: Flat) -> None:
+        for spec in specs:
+            spec.update_mask(as_tensor(outputs[mask_key]).to(spec.device))
+
+    return Stage(step=mask, reset=mask)

@@ -1,0 +1,145 @@
+"""Where a part runs, and the form that values have there.
+
+On the host a value is a NumPy array if it can be: not if it has a gradient, or is not a tensor. Elsewhere it is a
+tensor. No part writes into a value that it is given.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.core.devices import HOST, is_host
+from torchrl_devicekit.core.dtypes import Key, numpy_dtype
+from torchrl_devicekit.core.flat import Flat, Groups, as_path, flatten, nest
+from torchrl_devicekit.core.transfer import UploadCache, move_tensordict
+
+#: The one key of a flat dict that stands for a tensordict which cannot be taken apart, such as a lazy stack.
+WHOLE: Key = ()
+
+#: Reads flat dicts, and leaves its results in them.
+Hook = Callable[..., None]
+#: Wraps a hook of a part that has been brought to the host, given the same hook for the part's own device.
+Guard = Callable[[Any, Hook, Callable[["Placement"], Hook], "Placement"], Hook]
+
+_ARRAY, _from_numpy = np.ndarray, torch.from_numpy
+
+
+def as_tensor(value: Any) -> Any:
+    """A tensor over an array's memory. Anything else is returned as it is."""
+    return torch.from_numpy(value) if type(value) is _ARRAY else value
+
+
+def as_value(value: Any) -> Any:
+    """An array over a tensor's memory, where an array can stand for it."""
+    if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
+        try:
+            return value.numpy()
+        except (TypeError, RuntimeError):  # bfloat16, sparse and the like.
+            pass
+    return value
+
+
+class Placement:
+    """A device, with what parts need to make and move the values of ``env`` there."""
+
+    def __init__(self, env: EnvBase, device: torch.device | None, upload_cache: UploadCache | None = None) -> None:
+        self.env, self.device, self.on_host = env, device, is_host(device)
+        self.batch_size: torch.Size = env.batch_size
+        self.groups, self.upload_cache = _groups(env), upload_cache or UploadCache()
+
+    def at(self, device: torch.device | None) -> Placement:
+        """The same env's site on another device."""
+        placement = copy.copy(self)
+        placement.device, placement.on_host = device, is_host(device)
+        return placement
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call code of the user's: on the host, a default device must not capture its tensors."""
+        if self.on_host and torch_compat.default_device_may_be_set():
+            with HOST:
+                return function(*arguments)
+        return function(*arguments)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Any:
+        """A new value."""
+        if self.on_host:
+            return np.full(shape, value, numpy_dtype(dtype)) if value else np.zeros(shape, numpy_dtype(dtype))
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    def fetch(self, flat: Flat, keys: Iterable[Key] | None = None, unchanged: Container[Key] = ()) -> None:
+        """Bring the entries under ``keys``, or all, here, in as few copies as can be.
+
+        Those in ``unchanged`` are not downloaded if they show no change since their upload.
+        """
+        if self.device is None:
+            return
+        away = {}
+        for key in flat if keys is None else keys:
+            value = flat.get(key)
+            if type(value) is _ARRAY:
+                if not self.on_host:
+                    away[key] = torch.from_numpy(value)
+            elif isinstance(value, torch.Tensor):
+                if not (value.is_cpu if self.on_host else value.device == self.device):
+                    away[key] = value
+            elif value is not None and value.device != self.device:
+                flat[key] = move_tensordict(value, self.device)
+        if away and self.on_host:
+            moved = self.upload_cache.fetch(away, self.device, only=unchanged)
+            flat.update({key: as_value(tensor) for key, tensor in moved.items()})
+        elif away:
+            flat.update(self.upload_cache.send(away, self.device))
+
+    def nest(self, flat: Flat) -> TensorDictBase:
+        """A tensordict over values that are here."""
+        if WHOLE in flat:
+            return flat[WHOLE]
+        tensors = {key: torch.from_numpy(value) if type(value) is _ARRAY else value for key, value in flat.items()}
+        return nest(tensors, self.batch_size, self.device, self.groups)
+
+    def flatten(self, tensordict: TensorDictBase) -> Flat:
+        """The values of a tensordict, on whichever devices they are."""
+        plain = tensordict if type(tensordict) is TensorDict else tensordict.to_tensordict()
+        return {key: as_value(value) for key, value in flatten(plain, self.groups).items()}
+
+    def call(self, function: Callable[..., Any], *flats: Flat) -> None:
+        """The adapter: hand ``function`` a tensordict for each flat dict, and keep all that it changes in them.
+
+        A tensordict that it returns takes the place of the last.
+        """
+        given, tensors = [], []
+        for flat in flats:
+            entries = flat.copy()
+            for key, value in flat.items():
+                if type(value) is _ARRAY:
+                    entries[key] = _from_numpy(value)
+            tensors.append(entries)
+            given.append(nest(entries, self.batch_size, self.device, self.groups))
+        result = self.run(function, *given)
+        if result is not None:
+            given[-1] = result if type(result) is TensorDict else result.to_tensordict()
+        for flat in reversed(flats):
+            before, after = tensors.pop(), flatten(given.pop(), self.groups)
+            for key, value in after.items():
+                if value is not before.pop(key, None):
+                    flat[key] = as_value(value)
+            for key in before:
+                del flat[key]
+
+
+def _groups(env: EnvBase) -> Groups:
+    return {
+        as_path(key): node.shape
+        for spec in (env.full_action_spec, env.full_done_spec, env.full_reward_spec, env.full_observation_spec)
+        for key, node in spec.items(True)
+        if isinstance(node, Composite)
+    }

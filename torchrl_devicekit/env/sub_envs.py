@@ -1,0 +1,140 @@
+"""The envs inside a TorchRL env: the members of a batch, and the simulators under them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+
+from torchrl_devicekit.compat import gymnasium_compat
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.attributes import Reachable, Task
+from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.pettingzoo import PettingZooEnv
+from torchrl_devicekit.processes import pickling
+
+# A name that ParallelEnv lacks, and so looks up in each worker's env.
+_SERVICE = "run_pickled_task"
+_SERVED = "members_take_tasks"
+#: The attribute of an env that never steps, for what reaches the simulators that step in its place.
+STAND_IN = "_simulators_elsewhere"
+
+
+def unwrap(env: EnvBase) -> EnvBase:
+    """The env under all ``TransformedEnv`` layers."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    return env
+
+
+def reachable(env: EnvBase) -> Any:
+    """What has ``call``, ``get_attr`` and ``set_attr`` for the simulators under ``env``."""
+    base = unwrap(env)
+    if STAND_IN in vars(env):
+        return vars(env)[STAND_IN]
+    if isinstance(base, GymnasiumEnv):
+        return base.arrays.source.members
+    if isinstance(base, HostEnv):
+        return base
+    return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _Simulators(base)
+
+
+def is_open_batch(env: EnvBase) -> bool:
+    """Whether ``env`` is a batch that :func:`on_members` takes."""
+    return isinstance(env, SerialEnv) or _SERVED in vars(env)
+
+
+def on_members(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
+    """The result of each member's task, which runs where that member is."""
+    if isinstance(batch, SerialEnv):
+        return [task(member) for task, member in zip(tasks, gymnasium_compat.members(batch), strict=True)]
+    if batch.is_closed:
+        batch.start()
+    # ParallelEnv sends all its workers the same arguments, so each finds its task by its process id.
+    serve = getattr(batch, _SERVICE)
+    shares = {pid: pickling.dumps(task) for pid, task in zip(serve(None), tasks, strict=True)}
+    return [pickle.loads(answer) for answer in serve(shares)]
+
+
+def take_tasks(member: EnvBase) -> None:
+    """Let a worker's env be reached from the ``ParallelEnv`` that :func:`send_tasks` has marked."""
+    vars(member)[_SERVICE] = functools.partial(_serve, member)
+
+
+def send_tasks(batch: ParallelEnv) -> ParallelEnv:
+    """Mark a batch whose members all :func:`take_tasks`."""
+    vars(batch)[_SERVED] = True
+    return batch
+
+
+class _Simulators(Reachable):
+    def __init__(self, env: EnvBase) -> None:
+        self.env = env
+
+    def count_envs(self) -> int:
+        return _count(self.env)
+
+    def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        return _run(tasks, self.env)
+
+
+class _StockWorkers:
+    """A ``ParallelEnv`` that the user built. TorchRL passes calls on to its workers, but no assignment."""
+
+    def __init__(self, batch: ParallelEnv) -> None:
+        self.batch = batch
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if name in dir(self.batch):
+            raise self._cannot(f"reach {name!r}, which it has itself,")
+        if self.batch.is_closed:
+            self.batch.start()
+        return tuple(getattr(self.batch, name)(*args, **kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        raise self._cannot(f"set {name!r}")
+
+    def _cannot(self, what: str) -> DeviceKitError:
+        return DeviceKitError(
+            f"A ParallelEnv that is built already cannot {what} in its workers. Give the env a method for it and use "
+            "call(), or pass make_env the env function with num_envs and parallel=True."
+        )
+
+
+def _serve(member: EnvBase, shares: dict[int, bytes] | None) -> Any:
+    return os.getpid() if shares is None else pickling.dumps(pickle.loads(shares[os.getpid()])(member))
+
+
+def _count(env: EnvBase) -> int:
+    base = unwrap(env)
+    if is_open_batch(base):
+        return sum(on_members(base, [_count] * base.num_workers))
+    return len(_held(base))
+
+
+def _run(tasks: Sequence[Task], env: EnvBase) -> list[Any]:
+    base = unwrap(env)
+    if not is_open_batch(base):
+        return [task(simulator) for task, simulator in zip(tasks, _held(base), strict=True)]
+    each = len(tasks) // base.num_workers
+    shares = [functools.partial(_run, tasks[start : start + each]) for start in range(0, len(tasks), each)]
+    return [result for results in on_members(base, shares) for result in results]
+
+
+def _held(base: EnvBase) -> list[Any]:
+    held: Any = base
+    if isinstance(base, GymnasiumEnv):
+        held = base.gym_env
+    elif isinstance(base, PettingZooEnv):
+        held = base.pettingzoo_env
+    if held is None or isinstance(base, ParallelEnv):
+        raise DeviceKitError("A batch whose members have workers of their own cannot reach them. Make it one batch.")
+    return held if isinstance(held, list) else [held]

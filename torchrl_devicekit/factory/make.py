@@ -1,0 +1,135 @@
+"""``make_env``: a correct env for the accelerator, in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+from torchrl.envs import (
+    Compose,
+    DeviceCastTransform,
+    EnvBase,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+)
+
+from torchrl_devicekit.core.arguments import require_count, require_flag
+from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host, resolve_device
+from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.env.device_env import flatten_transforms
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.factory.libraries import Request, open_env
+from torchrl_devicekit.libs.common.info import InfoKeys
+from torchrl_devicekit.libs.gymnasium.open import refuse_make_kwargs, require_batch
+from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
+from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
+from torchrl_devicekit.transforms.frame_skip import FrameSkip
+
+
+def make_env(
+    env: Any,
+    *,
+    device: DeviceLike = "auto",
+    transforms: Iterable[Transform] | Transform = (),
+    num_envs: int | None = None,
+    parallel: bool | int = False,
+    max_steps: int | None = None,
+    normalize_obs: bool = False,
+    info_keys: InfoKeys = (),
+    seed: int | None = None,
+    frame_skip: int = 1,
+    categorical_action_encoding: bool = False,
+    from_pixels: bool | None = None,
+    pixels_only: bool | None = None,
+    **make_kwargs: Any,
+) -> DeviceEnv:
+    """Return a ``TransformedEnv`` that simulates on the host and gives float32 data on ``device``.
+
+    ``env`` is an id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, or a callable that returns
+    one. ``transforms`` run on the host at full precision; ``append_transform`` adds to the device side. ``max_steps``
+    adds a StepCounter. ``info_keys`` lists names in ``info``, or maps each to its value for when it is absent. Env
+    ``i`` of a batch is seeded with ``seed + i``. Other keywords go to ``gymnasium.make``.
+
+    >>> env = make_env("Pendulum-v1", device="cpu", num_envs=2, normalize_obs=True, seed=0)
+    >>> env.rollout(5)["next", "observation"].shape
+    torch.Size([2, 5, 3])
+    """
+    target = resolve_device(device)
+    for name, value, least in (("max_steps", max_steps, 1), ("seed", seed, 0)):
+        if value is not None:
+            require_count(name, value, least)
+    require_count("frame_skip", frame_skip)
+    require_batch(num_envs, parallel)
+    require_flag("normalize_obs", normalize_obs)
+    added = flatten_transforms(transforms or ())
+    pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
+    with host_default():
+        is_function = callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv))
+        if is_function:
+            refuse_make_kwargs(env, make_kwargs)
+        built = env() if is_function else env  # Only what a function returns tells which library it is for.
+        request = Request(
+            built,
+            env if is_function else None,
+            num_envs=num_envs,
+            parallel=parallel,
+            frame_skip=frame_skip,
+            info_keys=info_keys,
+            categorical_action_encoding=categorical_action_encoding,
+            seed=seed,
+            pixels={name: value for name, value in pixels.items() if value is not None},
+            make_kwargs=make_kwargs,
+        )
+        given = open_env(request)
+        base, before, after = _take_apart(given)
+        base = _with_device(base)
+        # The outer device, where the env had a cast of its own.
+        own = base.device if is_host(given.device) else given.device
+        if isinstance(device, str) and device == "auto" and not is_host(own):
+            target = own
+        before += added
+        if any(isinstance(transform, DeviceCastTransform) for transform in added):
+            raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")
+        if normalize_obs:
+            before.append(NormalizeObservation())
+        if max_steps is not None:
+            if "step_count" in base.observation_keys and "step_count" not in base.state_keys:
+                raise DeviceKitError(
+                    "The env's key 'step_count' collides with that of max_steps. Rename it in the env.",
+                    code="bad-key",
+                    key="step_count",
+                )
+            before.append(StepCounter(max_steps))
+        if before and isinstance(before[0], Compose):
+            before.insert(0, Transform())  # TorchRL finds no parent for what is in a Compose that comes first.
+        cast = DeviceCast(target, base.device or HOST)
+        cast.narrows_state = True
+        made = DeviceEnv(base, Compose(*before, FloatAction(), DoubleToFloat(portable=True), cast, *after))
+        if seed is not None:
+            made.set_seed(seed)
+        elif isinstance(built, DeviceEnv) and built.base_env is base:
+            made.last_seed = built.last_seed
+        return made
+
+
+def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]]:
+    """The base env, and clones of the transforms on each side of any cast: nested envs lose state and samplers."""
+    chain: list[Transform] = []
+    while type(env) in (TransformedEnv, DeviceEnv):
+        chain[:0] = [transform.clone() for transform in iter_transforms(env.transform, by_hooks=True)]
+        env = env.base_env
+        if chain and isinstance(chain[0], FrameSkip):
+            break  # Nested on purpose: see families._skipping.
+    casts = [index for index, transform in enumerate(chain) if is_env_cast(transform)]
+    if not casts:
+        return env, chain, []
+    return env, chain[: casts[0]], [t for i, t in enumerate(chain) if i > casts[0] and i not in casts]
+
+
+def _with_device(env: EnvBase) -> EnvBase:
+    """Have an env without a device declare that of its specs: transforms would take torch's default for it."""
+    devices = {spec.device for spec in env.specs.values(True, True) if spec is not None} - {None}
+    return env.to(devices.pop()) if env.device is None and len(devices) == 1 else env

@@ -1,0 +1,1 @@
+"""A base env for each env library."""

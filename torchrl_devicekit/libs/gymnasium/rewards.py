@@ -1,0 +1,43 @@
+"""The shape of an env's reward: that of MO-Gymnasium's ``reward_space``, unless a wrapper makes one number of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorRewardWrapper
+
+from torchrl_devicekit.libs.common.codecs import as_array
+
+_KNOWN = ("gymnasium", "mo_gymnasium", "torchrl_devicekit")
+
+
+def reward_shape(layers: Sequence[Any], trial_reward: Callable[[], Any]) -> tuple[int, ...]:
+    """For an env with these layers, outermost first; ``()`` for one number.
+
+    A wrapper seldom says that it has changed the shape. Where one may have, ``trial_reward`` takes a step to see.
+    """
+    for depth, layer in enumerate(layers):
+        shape = getattr(getattr(layer, "reward_space", None), "shape", None)
+        if shape is None:
+            continue
+        if math.prod(shape) == 1 or any(map(_is_linear_reward, layers[:depth])):
+            return ()
+        if any(map(_may_change_rewards, layers[:depth])):
+            shape = as_array(trial_reward(), "reward").shape
+        return () if math.prod(shape) == 1 else tuple(shape)
+    return ()
+
+
+def _is_linear_reward(wrapper: Any) -> bool:
+    return type(wrapper).step.__qualname__ == "LinearReward.step" and _library(wrapper) == "mo_gymnasium"
+
+
+def _may_change_rewards(wrapper: Any) -> bool:
+    return isinstance(wrapper, (gymnasium.RewardWrapper, VectorRewardWrapper)) or _library(wrapper) not in _KNOWN
+
+
+def _library(wrapper: Any) -> str:
+    return str(type(wrapper).step.__module__).partition(".")[0]
