@@ -18,6 +18,10 @@ from torchrl_devicekit.errors import DeviceKitError
 
 T = TypeVar("T")
 
+#: The attributes in which our transforms cache what they have worked out from their env. A copy or a pickle of a
+#: transform leaves them out, and the transform fills them again when it needs them.
+CACHE_ATTRIBUTES = ("_derived",)
+
 
 def iter_transforms(transform: Transform, by_hooks: bool = False) -> Iterator[Transform]:
     """The transforms in ``transform`` in the order that data meets them, however the Composes nest.
