@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from torchrl_devicekit.testing import lifecycle, state
+from torchrl_devicekit.testing.device import lifecycle, state
 
 _simulating, _start = lifecycle.simulating, subprocess.Popen.__init__
 _hardware = contextlib.ExitStack()

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchrl_devicekit.testing import simulate
-from torchrl_devicekit.testing.faults import fault_of
+from torchrl_devicekit.testing.device.faults import fault_of
 
 SAMPLES = 12
 TABLES = Path(torch.__file__).parent / "testing" / "_internal" / "common_mps.py"

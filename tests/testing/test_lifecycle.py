@@ -15,7 +15,8 @@ import torch
 from packaging.version import Version
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import active, internals, is_present, kernels, lifecycle, simulate
+from torchrl_devicekit.testing import active, is_present, simulate
+from torchrl_devicekit.testing.device import internals, kernels, lifecycle
 
 KINDS = [kind for kind in ("mps", "cuda") if not is_present(kind)]
 each_kind = pytest.mark.parametrize("kind", KINDS)

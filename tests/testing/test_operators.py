@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from torchrl_devicekit.testing import Counts, operators
+from torchrl_devicekit.testing import Counts
+from torchrl_devicekit.testing.device import operators
 
 only_mps = pytest.mark.parametrize("simulation", ["mps"], indirect=True)
 

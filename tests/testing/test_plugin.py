@@ -10,7 +10,7 @@ import pytest
 # Makes a machine of known hardware out of any machine.
 HARDWARE = """
 import torch
-from torchrl_devicekit.testing import lifecycle
+from torchrl_devicekit.testing.device import lifecycle
 
 lifecycle._PROBES.update(mps=lambda: {mps}, cuda=lambda: False)
 torch.mps.device_count = lambda: int({mps})

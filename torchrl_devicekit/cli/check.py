@@ -75,7 +75,7 @@ def _module(path: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
-        from torchrl_devicekit.testing.locations import line_of, stack_of
+        from torchrl_devicekit.testing.device.locations import line_of, stack_of
 
         line = line_of(stack_of(error))
         raise DeviceKitError(

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.faults import FaultLog
+from torchrl_devicekit.testing.device.faults import FaultLog
 
 if TYPE_CHECKING:
     from torchrl_devicekit.testing import Simulation
@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
     if not arguments.keep_going:
         return _simulate(arguments, argv, source, None)
-    from torchrl_devicekit.testing.internals import run_to_the_end
+    from torchrl_devicekit.testing.device.internals import run_to_the_end
 
     # Not a TemporaryDirectory, which an exit handler removes.
     log, pid = FaultLog(tempfile.mkdtemp(prefix="devicekit-")), os.getpid()
@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log: FaultLog | None) -> int:
-    from torchrl_devicekit.testing.lifecycle import simulating
+    from torchrl_devicekit.testing.device.lifecycle import simulating
 
     with contextlib.ExitStack() as stack:
         sim = stack.enter_context(simulating(arguments.simulate, profile=arguments.profile, log=log))

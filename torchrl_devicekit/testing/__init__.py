@@ -9,8 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchrl_devicekit.testing.lifecycle import is_present, simulate
-    from torchrl_devicekit.testing.state import Counts, Hotspot, Simulation, active
+    from torchrl_devicekit.testing.device.lifecycle import is_present, simulate
+    from torchrl_devicekit.testing.device.state import Counts, Hotspot, Simulation, active
 
 __all__ = ["Counts", "Hotspot", "Simulation", "active", "is_present", "simulate"]
 
@@ -19,4 +19,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "lifecycle" if name in ("simulate", "is_present") else "state"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.device.{module}"), name)

@@ -14,8 +14,8 @@ from torchrl.envs import Compose, EnvBase, Transform
 from torchrl_devicekit.check.observe.structure import wrapped_gym_env
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.faults import fault_of
-from torchrl_devicekit.testing.locations import is_users, line_of, stack_of, users_frames
+from torchrl_devicekit.testing.device.faults import fault_of
+from torchrl_devicekit.testing.device.locations import is_users, line_of, stack_of, users_frames
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POLICY_CODE: set[CodeType] = set()

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl_devicekit.testing.locations import is_users
+from torchrl_devicekit.testing.device.locations import is_users
 
 _TRANSFORM_HOOKS = ("_apply_transform", "_call", "_step", "_inv_apply_transform", "_inv_call", "_reset", "forward")
 

@@ -17,7 +17,7 @@ from torchrl_devicekit.check.rules.table import rule
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX
-from torchrl_devicekit.testing import operators
+from torchrl_devicekit.testing.device import operators
 from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import is_env_cast
 

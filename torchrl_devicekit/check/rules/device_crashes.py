@@ -18,7 +18,7 @@ from torchrl_devicekit.check.rules.placement import misplaced_state_fix
 from torchrl_devicekit.check.rules.specs import NARROW_FIRST
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import as_key, as_path
-from torchrl_devicekit.testing.locations import users_frames
+from torchrl_devicekit.testing.device.locations import users_frames
 from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import find_neighbors, is_env_cast, leaf_specs
 

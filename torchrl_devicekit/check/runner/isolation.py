@@ -13,7 +13,7 @@ import torch
 from torchrl_devicekit import testing
 from torchrl_devicekit.core.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.patches import Patches
+from torchrl_devicekit.testing.device.patches import Patches
 
 
 class Target:

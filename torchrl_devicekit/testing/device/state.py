@@ -11,10 +11,10 @@ from dataclasses import dataclass, fields
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.faults import Faults
-from torchrl_devicekit.testing.inflight import InFlight
-from torchrl_devicekit.testing.locations import frames_to_caller
-from torchrl_devicekit.testing.threads import OneThreadAtATime
+from torchrl_devicekit.testing.device.faults import Faults
+from torchrl_devicekit.testing.device.inflight import InFlight
+from torchrl_devicekit.testing.device.locations import frames_to_caller
+from torchrl_devicekit.testing.device.threads import OneThreadAtATime
 
 
 @dataclass

@@ -12,9 +12,9 @@ import torch
 
 from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import internals, state
-from torchrl_devicekit.testing.faults import FaultLog
-from torchrl_devicekit.testing.patches import Patches
+from torchrl_devicekit.testing.device import internals, state
+from torchrl_devicekit.testing.device.faults import FaultLog
+from torchrl_devicekit.testing.device.patches import Patches
 
 _starting = threading.Lock()
 _for_life = contextlib.ExitStack()
@@ -80,7 +80,7 @@ def _check_possible(kind: str) -> None:
 
 def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> None:
     # These modules bind private names as they load, so they come after the check for those.
-    from torchrl_devicekit.testing import kernels, mending, probes, storage_api, tensor_api, workers
+    from torchrl_devicekit.testing.device import kernels, probes, repairs, storage_api, tensor_api, workers
 
     # Optimisers import this on first use, and it builds tables of torch's functions, which must be the real ones.
     importlib.import_module("torch._dynamo")
@@ -99,7 +99,7 @@ def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> N
     storage_api.install(patches, sim)
     probes.install(patches, sim)
     if log is not None:
-        mending.install(patches, sim, log)
+        repairs.install(patches, sim, log)
     workers.install(patches, sim, _join)
 
 

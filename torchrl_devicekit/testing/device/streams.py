@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from torchrl_devicekit.testing import state
+from torchrl_devicekit.testing.device import state
 
 
 def synchronize(device: Any = None) -> None:

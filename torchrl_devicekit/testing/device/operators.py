@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchrl_devicekit.testing import internals, locations
+from torchrl_devicekit.testing.device import internals, locations
 
 if TYPE_CHECKING:
-    from torchrl_devicekit.testing.state import Simulation
+    from torchrl_devicekit.testing.device.state import Simulation
 
 FALLBACK_VARIABLE = "PYTORCH_ENABLE_MPS_FALLBACK"
 

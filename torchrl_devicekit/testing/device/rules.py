@@ -13,7 +13,7 @@ import torch
 from torchrl_devicekit.errors import DeviceKitError
 
 if TYPE_CHECKING:
-    from torchrl_devicekit.testing.state import Simulation
+    from torchrl_devicekit.testing.device.state import Simulation
 
 #: An argument of a schema, its tensor, and whether that is on the device.
 Operand = tuple[Any, torch.Tensor, bool]

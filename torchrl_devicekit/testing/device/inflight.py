@@ -8,8 +8,8 @@ from collections import deque
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchrl_devicekit.testing.faults import Faults
-from torchrl_devicekit.testing.locations import running_line
+from torchrl_devicekit.testing.device.faults import Faults
+from torchrl_devicekit.testing.device.locations import running_line
 
 # A real queue drains by itself. Past this length the oldest copy counts as done, which also bounds memory.
 _MAX_QUEUED = 4096

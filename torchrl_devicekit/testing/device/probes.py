@@ -12,9 +12,9 @@ import torch
 
 from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import generators, memory, rules, streams
-from torchrl_devicekit.testing.patches import Patches
-from torchrl_devicekit.testing.state import Simulation
+from torchrl_devicekit.testing.device import generators, memory, rules, streams
+from torchrl_devicekit.testing.device.patches import Patches
+from torchrl_devicekit.testing.device.state import Simulation
 
 _MEMORY = 16 * 2**30
 

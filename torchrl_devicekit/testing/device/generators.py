@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import memory, rules, state
+from torchrl_devicekit.testing.device import memory, rules, state
 
 _Generator: Any = torch._C.Generator
 

@@ -8,10 +8,10 @@ import traceback
 from types import FrameType
 
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", "torchrl_devicekit", "gymnasium", "numpy", "pyvers"})
-_SIMULATOR = "torchrl_devicekit.testing."
+_DEVICE = "torchrl_devicekit.testing.device."
 # The last four only pass calls on, between frames of the others.
 _TENSOR_LIBRARIES = (
-    *("torch.", "tensordict.", "torchrl.", _SIMULATOR),
+    *("torch.", "tensordict.", "torchrl.", _DEVICE),
     *("pyvers.", "copy.", "contextlib.", "threading."),
 )
 
@@ -75,7 +75,7 @@ def caller_chose_non_blocking() -> bool:
 
 def called_by_autograd() -> bool:
     """Whether the running kernel serves one of torch's own derivatives, and not a hook or a custom function."""
-    outer = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _module(frame).startswith(_SIMULATOR))
+    outer = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _module(frame).startswith(_DEVICE))
     return _module(next(outer)).startswith("torch.autograd.")
 
 

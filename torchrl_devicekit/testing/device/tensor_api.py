@@ -13,9 +13,9 @@ import torch
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
 
-from torchrl_devicekit.testing import memory, rules, state
-from torchrl_devicekit.testing.memory import CARRIER, on_device, to_carrier, true_device
-from torchrl_devicekit.testing.patches import Patches
+from torchrl_devicekit.testing.device import memory, rules, state
+from torchrl_devicekit.testing.device.memory import CARRIER, on_device, to_carrier, true_device
+from torchrl_devicekit.testing.device.patches import Patches
 
 _Base = torch._C.TensorBase
 

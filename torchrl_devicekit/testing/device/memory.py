@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import hazards, rules, state
+from torchrl_devicekit.testing.device import hazards, rules, state
 
 CARRIER = torch.device("lazy", 0)
 DISPATCH_KEY = "HPU"

@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 
-from torchrl_devicekit.testing.faults import Faults
-from torchrl_devicekit.testing.locations import running_line
+from torchrl_devicekit.testing.device.faults import Faults
+from torchrl_devicekit.testing.device.locations import running_line
 
 _PAUSE = 0.1
 # Threads that do take turns pay for each pause, so all pauses together take at most these seconds and this share.

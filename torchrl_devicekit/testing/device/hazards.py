@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from torchrl_devicekit.testing.state import Simulation
+    from torchrl_devicekit.testing.device.state import Simulation
 
 Arguments = tuple[Any, ...]
 

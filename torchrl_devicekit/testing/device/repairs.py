@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchrl_devicekit.testing import memory, rules, state
-from torchrl_devicekit.testing.faults import FaultLog, fault_of
-from torchrl_devicekit.testing.patches import Patches
+from torchrl_devicekit.testing.device import memory, rules, state
+from torchrl_devicekit.testing.device.faults import FaultLog, fault_of
+from torchrl_devicekit.testing.device.patches import Patches
 
 
 def install(patches: Patches, sim: state.Simulation, log: FaultLog) -> None:

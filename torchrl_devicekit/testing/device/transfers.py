@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import hazards, locations, memory, rules, state
-from torchrl_devicekit.testing.inflight import Download, Upload
+from torchrl_devicekit.testing.device import hazards, locations, memory, rules, state
+from torchrl_devicekit.testing.device.inflight import Download, Upload
 
 _aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_devicekit.errors import Code, DeviceKitError
-from torchrl_devicekit.testing.locations import called_by_autograd, running_line
+from torchrl_devicekit.testing.device.locations import called_by_autograd, running_line
 
 
 @dataclass(frozen=True)

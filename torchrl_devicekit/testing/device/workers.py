@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import memory, state
-from torchrl_devicekit.testing.patches import Patches
+from torchrl_devicekit.testing.device import memory, state
+from torchrl_devicekit.testing.device.patches import Patches
 
 
 class _Call:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import hazards, rules, state
+from torchrl_devicekit.testing.device import hazards, rules, state
 
 
 def kernels() -> dict[Any, Callable[..., Any]]:

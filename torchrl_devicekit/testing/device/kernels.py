@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing import composites, hazards, locations, memory, operators, rules, state, transfers
-from torchrl_devicekit.testing.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
+from torchrl_devicekit.testing.device import composites, hazards, locations, memory, operators, rules, state, transfers
+from torchrl_devicekit.testing.device.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
 Kernel = Callable[..., Any]
 

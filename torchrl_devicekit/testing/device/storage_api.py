@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing import memory, state
-from torchrl_devicekit.testing.memory import CARRIER, host_bytes, true_storage_device
-from torchrl_devicekit.testing.patches import Patches
+from torchrl_devicekit.testing.device import memory, state
+from torchrl_devicekit.testing.device.memory import CARRIER, host_bytes, true_storage_device
+from torchrl_devicekit.testing.device.patches import Patches
 
 _Storage: Any = torch.UntypedStorage
 

@@ -1,0 +1,68 @@
+"""The package's folders are layers, and imports point down only. docs/development.md lists the layers in this order."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import torchrl_devicekit
+
+PACKAGE = Path(torchrl_devicekit.__file__).parent
+#: Top first. Names that share a layer may import each other.
+LAYERS = [
+    ["__main__"],
+    ["cli"],
+    ["check"],
+    ["testing"],
+    ["collect"],
+    ["factory"],
+    ["env"],
+    ["engine"],
+    ["wrappers"],
+    ["libs"],
+    ["transforms", "specs"],
+    ["processes"],
+    ["checkpoint"],
+    ["core"],
+    ["compat"],
+    ["errors", "__version__"],
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def list_imports(source, package):
+    """The dotted names that ``source`` imports, with their lines. Imports in functions and for types count too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, node.lineno) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((f"{module}.{alias.name}", node.lineno) for alias in node.names)
+
+
+def find_upward_imports(path, source):
+    """The lines at which the module at ``path`` imports from a higher layer. The root's names are above all layers."""
+    own_depth = DEPTH[path.parts[0].removesuffix(".py")]
+    return [
+        f"{path}:{line} imports {name}"
+        for name, line in list_imports(source, ".".join([PACKAGE.name, *path.parent.parts]))
+        if name.split(".")[0] == PACKAGE.name and DEPTH.get([*name.split("."), ""][1], -1) < own_depth
+    ]
+
+
+def test_imports_point_down_the_layers():
+    paths = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+    assert {path.parts[0].removesuffix(".py") for path in paths} <= set(DEPTH), "Give each new folder a layer."
+    assert [line for path in paths for line in find_upward_imports(path, (PACKAGE / path).read_text("utf-8"))] == []
+
+
+def test_each_form_of_an_upward_import_is_found():
+    upward = [
+        "import torchrl_devicekit",
+        "import torchrl_devicekit.env.state",
+        "from torchrl_devicekit import make_env",
+        "from torchrl_devicekit import collect",
+        "from ..env import DeviceEnv",
+        "def late(): from torchrl_devicekit.env import DeviceEnv",
+    ]
+    allowed = ["import torch", "from . import loop", "from torchrl_devicekit.core import devices"]
+    assert [line for line in upward + allowed if find_upward_imports(Path("engine/stages.py"), line)] == upward
