@@ -1,0 +1,82 @@
+"""The structure of Gymnasium spaces. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.errors import DeviceKitError
+
+Space = spaces.Space[Any]
+
+#: Spaces whose samples are numbers in a fixed shape.
+NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+#: Spaces whose samples are made of the samples of other spaces.
+CONTAINERS = (spaces.Dict, spaces.Tuple)
+#: Spaces whose samples change in size or structure.
+RAGGED = (spaces.Sequence, spaces.Graph, spaces.OneOf)
+#: What :func:`walk_space` yields for a value when it was given none.
+NO_VALUE = object()
+
+_SPEC_ATTRIBUTES = frozenset({"shape", "device", "dtype", "space"})
+
+
+def get_parts(space: Space) -> dict[Any, Space]:
+    """Return the parts of a Dict or Tuple space by their name or index. Any other space has none."""
+    if isinstance(space, spaces.Dict):
+        return space.spaces
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
+
+
+def walk_space(
+    space: Space, value: Any = NO_VALUE, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Space, Any]]:
+    """Yield the path, the space and the part of ``value`` for ``space`` and for each space inside it.
+
+    A container comes before its parts, so the caller can check its value before the walk indexes into it.
+
+    >>> [(path, value) for path, _, value in walk_space(spaces.Tuple([spaces.Discrete(2)]), (1,))]
+    [((), (1,)), (('0',), 1)]
+    """
+    yield path, space, value
+    for index, part in get_parts(space).items():
+        yield from walk_space(part, value if value is NO_VALUE else value[index], (*path, str(index)))
+
+
+def join_parts(space: Space, values: Iterator[Any]) -> Any:
+    """Build a sample of ``space`` from a value for each space in it that is no container, in the order of the walk."""
+    if not isinstance(space, CONTAINERS):
+        return next(values)
+    joined = {index: join_parts(part, values) for index, part in get_parts(space).items()}
+    return joined if isinstance(space, spaces.Dict) else tuple(joined.values())
+
+
+def is_text(space: Space) -> bool:
+    """Return whether ``space`` holds strings, as Text and MiniGrid's MissionSpace do."""
+    # Envs assign a class such as np.float32 to a space's dtype. None counts as float64.
+    return isinstance(space, spaces.Text) or (np.dtype(space.dtype).kind == "U" and not space.shape)
+
+
+def make_space_error(space: object, key: Key) -> DeviceKitError:
+    """Return the error for a space whose values do not fit in tensors of a fixed shape."""
+    return DeviceKitError(
+        f"{key!r} has the space {type(space).__name__}, which has no fixed layout in tensors. Expected Box, Discrete, "
+        "MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of these: wrap the env to pad or encode it as one.",
+        code="bad-space",
+        key=key,
+    )
+
+
+def require_settable(path: tuple[str, ...]) -> None:
+    """Raise if a key has a name that TorchRL's ``Composite`` keeps for its own attributes."""
+    for name in _SPEC_ATTRIBUTES.intersection(path):
+        raise DeviceKitError(
+            f"The key {as_key(path)!r} cannot be used, since a TorchRL spec takes {name!r} for its own attribute. "
+            "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation.",
+            code="bad-key",
+            key=as_key(path),
+        )
