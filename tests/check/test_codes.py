@@ -96,7 +96,7 @@ def test_codes_planted_faults_and_rows_of_the_docs_agree():
 
 def test_no_rule_uses_a_code_that_is_not_listed():
     sources = "".join(path.read_text() for path in Path(check_env.__code__.co_filename).parent.rglob("*.py"))
-    used = set(re.findall(r'(?:add|Misfit)\(\s*(?:report, crash, )?"([\w-]+)"', sources))
+    used = set(re.findall(r'(?:add|SpaceMismatch)\(\s*(?:report, crash, )?"([\w-]+)"', sources))
     assert "crash" in used and used <= set(CODES)
 
 
@@ -143,7 +143,7 @@ def test_all_faults_of_an_env_are_reported_though_the_first_stops_make_env():
     assert report.findings[-1].severity == "warning"
 
 
-def test_faults_in_the_simulator_and_in_two_transforms_are_all_reported():
+def test_faults_in_the_base_env_and_in_two_transforms_are_all_reported():
     def env():
         return carried(Apply(lambda _, x: x * 100), faults.HalveInPlace(), env=ZOO["nan_obs"])
 

@@ -39,12 +39,12 @@ def norm():
     return ObservationNorm(torch.zeros(3), torch.ones(3), in_keys=[OBS])
 
 
-def narrowed_and_cast():
+def downcast_and_moved():
     return stack(doubles(), DoubleToFloat(), cast())
 
 
 def inserted():
-    env = narrowed_and_cast()
+    env = downcast_and_moved()
     env.insert_transform(0, norm())
     return env
 
@@ -73,17 +73,17 @@ BROKEN = {
     "float64 env on the device": (
         lambda: GymEnv("InvertedPendulum-v5", device="mps"),
         ("float64", OBS, None),
-        "narrows on the host",
+        "downcasts on the host",
     ),
     "uint64 space": (lambda: wrapped(ZOO["uint64_obs"]()), ("unsupported-dtype", OBS, None), "signed integer"),
-    "collector moves a cast env": (narrowed_and_cast, ("moved-env", "action", None), "max_frames_per_traj"),
+    "collector moves a cast env": (downcast_and_moved, ("moved-env", "action", None), "max_frames_per_traj"),
     "collector moves the tutorial's env": (
         lambda: stack(GymEnv("Hopper-v5"), DoubleToFloat(), StepCounter()),
         ("moved-env", OBS, "DoubleToFloat"),
         "leaves the host side alone",
     ),
     "wrapped again": (
-        lambda: TransformedEnv(narrowed_and_cast(), StepCounter()),
+        lambda: TransformedEnv(downcast_and_moved(), StepCounter()),
         ("float64", "action", None),
         "Wrapping a TransformedEnv again",
     ),

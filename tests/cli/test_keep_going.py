@@ -77,7 +77,7 @@ def test_one_run_lists_every_fault_once_with_its_line_count_and_fix(devicekit, w
         ("host.cuda() + x if device == 'mps' else host + x", "absent-device"),
     ],
 )
-def test_a_mended_call_gives_the_cpus_values(devicekit, write, expression, fault):
+def test_a_repaired_call_gives_the_cpus_values(devicekit, write, expression, fault):
     source = f"""
         import numpy, torch
         from tensordict import TensorDict
@@ -98,8 +98,8 @@ def test_a_mended_call_gives_the_cpus_values(devicekit, write, expression, fault
     write("train.py", source)
     code, out, err = devicekit(*COMMAND)
     assert "Traceback" not in err
-    on_cpu, mended = out.splitlines()
-    assert (code, mended, {name for _, name, _ in listed(err)}) == (1, on_cpu, {fault})
+    on_cpu, repaired = out.splitlines()
+    assert (code, repaired, {name for _, name, _ in listed(err)}) == (1, on_cpu, {fault})
 
 
 def test_a_fault_is_listed_once_whatever_its_words_and_not_again_for_its_derivative(devicekit, write):

@@ -1,4 +1,4 @@
-"""Hold the simulator's missing operators against those that PyTorch's own MPS tests expect to fail.
+"""Hold the simulated device's missing operators against those that PyTorch's own MPS tests expect to fail.
 
 Too slow for every test run: ``python -m tests.testing.opinfos``. Torch's test helpers need ``expecttest``.
 """
@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchrl_devicekit.testing import simulate
-from torchrl_devicekit.testing.device.faults import fault_of
+from torchrl_devicekit.testing.device.faults import get_fault
 
 SAMPLES = 12
 TABLES = Path(torch.__file__).parent / "testing" / "_internal" / "common_mps.py"
@@ -60,7 +60,7 @@ def alarms(op, device):
             for stage in run(op, sample, device):  # noqa: B007
                 pass
         except Exception as error:
-            if (fault := fault_of(error)) and fault.code == "missing-operator":
+            if (fault := get_fault(error)) and fault.code == "missing-operator":
                 found[stage] = fault.found
     return found
 

@@ -1,4 +1,4 @@
-"""The simulator's rules, asserted through the `accelerator` fixture alone.
+"""The simulated device's rules, asserted through the `accelerator` fixture alone.
 
 With `--accelerator=mps` or `--accelerator=cuda` they run on real hardware, and a failure means that a rule is untrue.
 """
@@ -64,7 +64,7 @@ def test_a_tensor_that_is_in_place_is_not_copied(accelerator):
     assert torch.as_tensor(tensor, device=accelerator) is tensor
 
 
-def test_a_crossing_copies(accelerator):
+def test_a_transfer_copies(accelerator):
     host = torch.zeros(2)
     there = host.to(accelerator)
     back = there.cpu()

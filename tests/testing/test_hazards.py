@@ -34,7 +34,7 @@ SILENT = {
 
 
 @pytest.mark.parametrize("name", SILENT)
-def test_a_silent_fault_is_reported_on_mps_until_the_release_that_mends_it(simulation, name):
+def test_a_silent_fault_is_reported_on_mps_until_the_release_that_fixes_it(simulation, name):
     (major, minor), words, action, expected = SILENT[name]
     simulation.release = (major, minor + (simulation.kind == "mps"))
     assert action(torch.arange(4.0, device=simulation.device)).tolist() == expected

@@ -111,7 +111,7 @@ def test_it_holds_in_threads(simulation):
     assert (simulation.counts.uploads, simulation.counts.waits) == (100, 100)
 
 
-def test_a_refusal_leaves_one_frame_of_the_simulator(simulation):
+def test_a_refusal_leaves_one_frame_of_the_simulated_device(simulation):
     with pytest.raises(RuntimeError) as caught:
         torch.ones(2, device=simulation.device) + torch.ones(2)
     assert [frame.filename for frame in traceback.extract_tb(caught.tb)] == [__file__, kernels.__file__]

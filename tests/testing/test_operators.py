@@ -49,7 +49,7 @@ def no_fallback(monkeypatch):
 
 def test_an_operator_is_missing_without_an_mps_or_a_composite_kernel():
     expected = {"absent": "absent", "structured": "structured.out", "structured.out": "structured.out"}
-    assert operators.missing_from(TABLE) == expected
+    assert operators.parse_missing(TABLE) == expected
 
 
 @pytest.mark.parametrize("name", MISSING)

@@ -1,4 +1,4 @@
-"""Code that knows nothing of TorchRL runs under the simulator too."""
+"""Code that knows nothing of TorchRL runs under the simulated device too."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Unmodified TorchRL fails under the simulator where it fails on hardware, and otherwise gives the CPU's numbers."""
+"""Stock TorchRL fails on the simulated device where it fails on hardware, and otherwise gives the CPU's numbers."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What the simulator counts, and the races of non-blocking copies that it makes certain."""
+"""What the simulated device counts, and the races of non-blocking copies that it makes certain."""
 
 import sys
 

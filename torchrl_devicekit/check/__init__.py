@@ -1,7 +1,7 @@
 """Find an env's Mac and GPU faults, on the real device or on a simulated one.
 
-``runner`` runs the env, and emits the events of ``observe``. ``rules`` turns events into the findings of ``report``.
-Imports point along that order: ``runner``, ``rules``, ``report``, ``observe``.
+``runner`` runs the env and emits the events that ``observe`` defines. Each function in ``rules`` looks at one type of
+event, and adds findings to the ``report``. Imports go in the order ``runner``, ``rules``, ``report``, ``observe``.
 """
 
 from torchrl_devicekit.check.api import check_env

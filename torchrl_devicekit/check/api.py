@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torchrl_devicekit.check.report import Report, ReportBuilder
-from torchrl_devicekit.check.runner.isolation import isolated
-from torchrl_devicekit.check.runner.policy import require_policy
-from torchrl_devicekit.check.runner.stages import Stages
+from torchrl_devicekit.check.runner.checker import Checker
+from torchrl_devicekit.check.runner.isolation import isolate
+from torchrl_devicekit.check.runner.policy import Policy, require_policy
 from torchrl_devicekit.check.runner.subject import BadCall, Subject
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.devices import DeviceLike
 
 
-def check_env(env: Any, *, device: DeviceLike = "mps", policy: Any = None, steps: int = 200) -> Report:
-    """Run an env on ``device``, simulated if the machine lacks it, and report every fault that shows.
+def check_env(env: object, *, device: DeviceLike = "mps", policy: Policy | None = None, steps: int = 200) -> Report:
+    """Run an env on a device, and report every fault that shows.
 
-    ``env`` is what ``make_env`` takes: an id, an env, or a callable that returns one, which is called once the
-    device exists, and given it if it requires ``device``. ``policy`` is a module, which is copied, a function of a
-    tensordict or observation, or a callable that builds either. A crash is a finding; only a bad call raises.
+    A device that the machine lacks is simulated. A crash in the env or the policy becomes a finding, and is not raised.
+    The global random generators are seeded for the check, and restored after it.
 
-    >>> report = check_env("Pendulum-v1", device="cpu", steps=10)
-    >>> report.ok, report.findings
-    (True, [])
+    Args:
+        env: Anything that ``make_env`` takes: a Gymnasium id, an env, or a function that returns one. The function is
+            called once the device exists, and gets it if it requires an argument ``device``. A TorchRL env is copied;
+            any other env is seeded, stepped and left open.
+        device: ``"mps"``, ``"cuda"``, ``"xpu"``, ``"cpu"`` or ``"auto"``. Only the first two can be simulated.
+        policy: A module, which is copied; a function of a tensordict or of an observation; or a function without
+            arguments that returns one of those. With ``None``, actions are sampled from the spec.
+        steps: The length of each of the two runs, one step by step and one under a stock ``Collector``. The first goes
+            on to five times this length while no episode has ended.
+
+    Returns:
+        The report. It is true if no finding is an error, and prints as text.
+
+    Raises:
+        DeviceKitError: If the call itself is wrong, such as an unknown id or a ``policy`` that is not callable.
+
+    Example:
+        >>> report = check_env("Pendulum-v1", device="cpu", steps=10)
+        >>> report.ok, report.findings
+        (True, [])
     """
     require_count("steps", steps)
     require_policy(policy)
     subject = Subject(env)
     found = ReportBuilder(subject.location)
     try:
-        with isolated(device) as target:
+        with isolate(device) as target:
             try:
-                Stages(found, subject, target, policy, int(steps)).run()
+                Checker(found, subject, target, policy, int(steps)).run()
             finally:
                 subject.close()
     except BadCall as bad:

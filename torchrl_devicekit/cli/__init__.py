@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code, which is 2 for bad usage."""
-    arguments = _parser().parse_args(argv)
+    arguments = _make_parser().parse_args(argv)
     arguments.owns_process = argv is None
     try:
         return importlib.import_module(f"{__name__}.{arguments.command}").main(arguments)
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="devicekit", description="Find Mac and GPU bugs without a Mac or a GPU.")
     parser.add_argument("--version", action="version", version=f"torchrl-devicekit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{info,check,run}")
@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("env", metavar="ID|module:callable", help="a Gymnasium id, or a function that returns an env")
     check.add_argument("--device", default="mps", help="mps (the default), cuda, xpu, cpu or auto")
-    check.add_argument("--steps", type=_positive, default=200, metavar="N", help="steps in each run (default: 200)")
+    check.add_argument("--steps", type=_parse_count, default=200, metavar="N", help="steps in each run (default: 200)")
     check.add_argument("--policy", metavar="module:name", help="a policy, or a function that returns one")
     check.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else on stdout")
 
@@ -53,12 +53,12 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help=summary, description=summary, epilog=epilog)
     run.add_argument("--simulate", required=True, choices=("mps", "cuda"), help="the device to simulate")
     run.add_argument("--profile", action="store_true", help="list the lines that cause most copies and waits")
-    run.add_argument("--keep-going", action="store_true", help="mend each device fault, and list them all at the end")
+    run.add_argument("--keep-going", action="store_true", help="repair each device fault, and list them all at the end")
     run.add_argument("script", nargs=argparse.PARSER, metavar="script.py [args]", help="the script and its arguments")
     return parser
 
 
-def _positive(text: str) -> int:
+def _parse_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected a whole number of at least 1")
     return int(text)

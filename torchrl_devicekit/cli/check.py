@@ -22,24 +22,24 @@ def main(arguments: argparse.Namespace) -> int:
     """Print the report, and return 0 if it is ok and 1 if not."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    with _stdout_to_stderr():
+    with _redirect_stdout():
         import dataclasses
 
         from torchrl_devicekit.check import check_env
-        from torchrl_devicekit.check.runner.isolation import isolated
+        from torchrl_devicekit.check.runner.isolation import isolate
 
         # The user's module is imported with the device in place: it may pick one, or build on it, as it loads.
-        with isolated(arguments.device):
-            env = _env(arguments.env)
-            policy = None if arguments.policy is None else _attribute(arguments.policy)
+        with isolate(arguments.device):
+            env = _find_env(arguments.env)
+            policy = None if arguments.policy is None else _import_attribute(arguments.policy)
             report = check_env(env, device=arguments.device, policy=policy, steps=arguments.steps)
         report = dataclasses.replace(report, env=arguments.env)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     return 0 if report.ok else 1
 
 
-def _env(name: str) -> Any:
-    """What ``name`` stands for: an attribute of a module, or an id, perhaps after the module that registers it."""
+def _find_env(name: str) -> object:
+    """Return the env function or the id that ``name`` means. An id may follow the module that registers it."""
     import gymnasium
 
     path, colon, rest = name.rpartition(":")
@@ -47,17 +47,17 @@ def _env(name: str) -> Any:
         if name.endswith(".py"):
             raise DeviceKitError(f"{name!r} is a file. Name the function in it that returns the env: {name}:make_env.")
         return name
-    module = _module(path)
+    module = _import_module(path)
     registered = any(rest in (spec.id, spec.name) for spec in gymnasium.registry.values())
     is_id = not re.fullmatch(r"[\w.]*", rest) or (registered and not hasattr(module, rest))
-    return rest if is_id else _attribute(name)
+    return rest if is_id else _import_attribute(name)
 
 
-def _attribute(name: str) -> Any:
+def _import_attribute(name: str) -> Any:
     path, colon, rest = name.rpartition(":")
     if not colon:
         raise DeviceKitError(f"Got {name!r}, expected module:name.")
-    module = _module(path)
+    module = _import_module(path)
     try:
         return functools.reduce(getattr, rest.split("."), module)
     except AttributeError:
@@ -65,7 +65,7 @@ def _attribute(name: str) -> Any:
         raise DeviceKitError(f"{path} has no attribute {rest!r}. It defines: {', '.join(own) or 'nothing'}.") from None
 
 
-def _module(path: str) -> ModuleType:
+def _import_module(path: str) -> ModuleType:
     name = path
     if path.endswith(".py"):
         if not os.path.isfile(path):
@@ -75,17 +75,17 @@ def _module(path: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
-        from torchrl_devicekit.testing.device.locations import line_of, stack_of
+        from torchrl_devicekit.testing.device.locations import find_user_line, list_frames
 
-        line = line_of(stack_of(error))
+        line = find_user_line(list_frames(error))
         raise DeviceKitError(
             f"Cannot import {path!r}: {type(error).__name__}: {error}" + f" (at {line})" * bool(line)
         ) from None
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By file descriptor too, since simulators print from C and from their workers."""
+def _redirect_stdout() -> Iterator[None]:
+    """Send stdout to stderr. Its file descriptor goes too, since envs print from C and from their workers."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

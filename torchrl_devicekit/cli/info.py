@@ -31,29 +31,29 @@ def main(arguments: argparse.Namespace) -> int:
         except metadata.PackageNotFoundError:
             rows[package] = "not installed"
     _show(rows)  # First, as they are wanted most when the rest fails.
-    _show({"prioritised replay": _prioritised_replay(rows["torchrl"], rows["torch"])})
+    _show({"prioritised replay": _try_prioritized_replay(rows["torchrl"], rows["torch"])})
     device, present = detect_device(), available_devices()
     built = {
         "cuda": torch.backends.cuda.is_built(),
         "mps": torch.backends.mps.is_built(),
         "xpu": bool(torch.version.xpu),
     }
-    rows = {"device": f"{device}, {_reason(device)}"}
+    rows = {"device": f"{device}, {_explain_choice(device)}"}
     for kind, in_build in built.items():
         why = "torch finds no such device" if in_build else "this torch is built without it"
         if kind == "mps" and kind not in present and torch.backends.mps.is_available():
             why = f"torch reports it, but cannot allocate on it ({mps_failure()})"
         rows[kind] = "available" if kind in present else f"absent: {why}" + "; can be simulated" * (kind != "xpu")
     held = supported_dtypes(device)
-    rows["dtypes"] = _names(held)
+    rows["dtypes"] = _format_dtypes(held)
     if lacking := supported_dtypes("cpu") - held:
-        rows["lacks"] = _names(lacking)
+        rows["lacks"] = _format_dtypes(lacking)
     print()
     _show(rows)
     return 0
 
 
-def _prioritised_replay(torchrl: str, torch_release: str) -> str:
+def _try_prioritized_replay(torchrl: str, torch_release: str) -> str:
     try:
         from torchrl.data import PrioritizedSampler
 
@@ -69,13 +69,13 @@ def _prioritised_replay(torchrl: str, torch_release: str) -> str:
     return "works"
 
 
-def _reason(device: torch.device) -> str:
+def _explain_choice(device: torch.device) -> str:
     if (name := os.environ.get(DEVICE_VARIABLE, "").strip()) not in ("", "auto"):
         return f"because {DEVICE_VARIABLE}={name}"
     return "because no accelerator is available" if device.type == "cpu" else "the first available of cuda, mps and xpu"
 
 
-def _names(dtypes: frozenset[torch.dtype]) -> str:
+def _format_dtypes(dtypes: frozenset[torch.dtype]) -> str:
     return " ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
 
 

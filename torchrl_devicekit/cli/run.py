@@ -36,16 +36,16 @@ def main(arguments: argparse.Namespace) -> int:
         raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
     if not arguments.keep_going:
         return _simulate(arguments, argv, source, None)
-    from torchrl_devicekit.testing.device.internals import run_to_the_end
+    from torchrl_devicekit.testing.device.internals import finish_interpreter
 
     # Not a TemporaryDirectory, which an exit handler removes.
     log, pid = FaultLog(tempfile.mkdtemp(prefix="devicekit-")), os.getpid()
     try:
         code = _simulate(arguments, argv, source, log)
         if arguments.owns_process:
-            run_to_the_end()
+            finish_interpreter()
     finally:
-        found = os.getpid() == pid and _list_faults(log, arguments.simulate)  # A script may fork.
+        found = os.getpid() == pid and _show_faults(log, arguments.simulate)  # A script may fork.
     return 1 if found else code
 
 
@@ -54,7 +54,7 @@ def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log
 
     with contextlib.ExitStack() as stack:
         sim = stack.enter_context(simulating(arguments.simulate, profile=arguments.profile, log=log))
-        module = stack.enter_context(_as_main(argv))
+        module = stack.enter_context(_install_main(argv))
         if arguments.profile:
             stack.callback(_show_profile, sim)
         if arguments.owns_process:
@@ -65,7 +65,7 @@ def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log
 
 
 def _flush_open_files() -> None:
-    """The script's globals go to the garbage collector, which may close a file before it has flushed its buffer."""
+    """Flush the script's files. At exit, the garbage collector may close one before its buffer is written."""
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(ValueError, OSError):  # Closed already, or a pipe that nothing reads.
@@ -73,8 +73,8 @@ def _flush_open_files() -> None:
 
 
 @contextlib.contextmanager
-def _as_main(argv: list[str]) -> Iterator[types.ModuleType]:
-    """A ``__main__`` with a file and no spec, which is how spawned workers know to import the script."""
+def _install_main(argv: list[str]) -> Iterator[types.ModuleType]:
+    """Install a ``__main__`` with a file and no spec, which is how spawned workers know to import the script."""
     module = types.ModuleType("__main__")
     vars(module).update(__file__=os.path.abspath(argv[0]), __builtins__=builtins, __cached__=None)
     saved = sys.argv, sys.path[0], sys.modules["__main__"]
@@ -101,12 +101,12 @@ def _execute(source: bytes, module: types.ModuleType) -> int:
 
 
 def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
-    """Leave the traceback that hardware would give, where a refusal comes from C++ and has no frames."""
+    """Remove our frames from a traceback, so that it ends where it would on hardware."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
     kept = None
-    for frame, line, instruction in reversed(list(_entries(error.__traceback__))):
+    for frame, line, instruction in reversed(list(_iter_entries(error.__traceback__))):
         name = frame.f_globals.get("__name__", "")
         if name != __name__ and not name.startswith("torchrl_devicekit.testing."):
             kept = types.TracebackType(kept, frame, instruction, line)
@@ -115,13 +115,13 @@ def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
         _hide_own_frames(other, seen)
 
 
-def _entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameType, int, int]]:
+def _iter_entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameType, int, int]]:
     while entry is not None:
         yield entry.tb_frame, entry.tb_lineno, entry.tb_lasti
         entry = entry.tb_next
 
 
-def _list_faults(log: FaultLog, kind: str) -> bool:
+def _show_faults(log: FaultLog, kind: str) -> bool:
     """Print each distinct fault, remove the log, and return whether there was one."""
     counts = log.read()
     shutil.rmtree(log.folder, ignore_errors=True)
@@ -129,7 +129,7 @@ def _list_faults(log: FaultLog, kind: str) -> bool:
         return False
     lines = []
     for fault, count in counts.items():
-        lines += ["", f"{_short(fault.location)}: [{fault.code}] {count:,} time{'s' * (count > 1)}"]
+        lines += ["", f"{_shorten(fault.location)}: [{fault.code}] {count:,} time{'s' * (count > 1)}"]
         for name, text in (("found:", fault.found), ("fix:", fault.fix)):
             lines.append(f"  {name:<7}{text}")
     lines += ["", f"FAILED on simulated {kind}: {len(counts)} device fault{'s' * (len(counts) > 1)}."]
@@ -138,7 +138,7 @@ def _list_faults(log: FaultLog, kind: str) -> bool:
     return True
 
 
-def _short(path: str) -> str:
+def _shorten(path: str) -> str:
     return path.rpartition("site-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
 
 
@@ -151,7 +151,7 @@ def _show_profile(sim: Simulation) -> None:
     if spots:
         lines.append(f"{'uploads':>9}{'downloads':>11}{'waits':>9}  line")
     for spot in spots[:_HOTSPOTS]:
-        place = f"{_short(spot.filename)}:{spot.lineno}"
+        place = f"{_shorten(spot.filename)}:{spot.lineno}"
         source = linecache.getline(spot.filename, spot.lineno).strip()
         lines.append(f"{spot.uploads:>9}{spot.downloads:>11}{spot.waits:>9}  {place}  {source:.80}")
     if len(spots) > _HOTSPOTS:

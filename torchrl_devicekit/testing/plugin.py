@@ -1,4 +1,4 @@
-"""The pytest plugin: the `accelerator` and `simulation` fixtures. It imports torch only when a test uses one."""
+"""The pytest plugin: the ``accelerator`` and ``simulation`` fixtures. It imports torch only when a test uses one."""
 
 from __future__ import annotations
 
@@ -77,17 +77,21 @@ def _simulate(kind: str) -> AbstractContextManager[testing.Simulation]:
 
 @pytest.fixture
 def _devicekit_accelerator() -> None:
-    """Marks the tests that use this plugin's `accelerator`."""
+    """Marks the tests that use this plugin's ``accelerator``."""
 
 
 @pytest.fixture
 def _devicekit_simulation() -> None:
-    """Marks the tests that use this plugin's `simulation`."""
+    """Marks the tests that use this plugin's ``simulation``."""
 
 
 @pytest.fixture
 def accelerator(request: pytest.FixtureRequest, _devicekit_accelerator: None) -> Iterator[torch.device]:
-    """A `torch.device`: simulated MPS, then simulated CUDA, or the real device that `--accelerator` names."""
+    """Run a test on simulated MPS and then on simulated CUDA, or on the real device that ``--accelerator`` names.
+
+    Yields:
+        The ``torch.device``.
+    """
     if real := request.config.getoption("devicekit_accelerator"):
         device = _real_device(real)
         if request.param not in (real, device.type):
@@ -100,6 +104,10 @@ def accelerator(request: pytest.FixtureRequest, _devicekit_accelerator: None) ->
 
 @pytest.fixture
 def simulation(request: pytest.FixtureRequest, _devicekit_simulation: None) -> Iterator[testing.Simulation]:
-    """The `Simulation` of MPS, then of CUDA, whatever `--accelerator` says: for tests that count crossings."""
+    """Run a test on simulated MPS and then on simulated CUDA, whatever ``--accelerator`` says.
+
+    Yields:
+        The ``Simulation``, whose ``counts`` show the test's transfers.
+    """
     with _simulate(request.param) as sim:
         yield sim

@@ -1,1 +1,1 @@
-"""What can be seen of an env and of its runs. Nothing here judges."""
+"""Watches an env while it runs, and describes what happened as events. The judging is left to ``rules``."""

@@ -1,4 +1,4 @@
-"""An exception from a run: its code, and what its frames tell."""
+"""An exception from a run, with its error code and what its stack frames tell about it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 import torch
 from torchrl.envs import Compose, EnvBase, Transform
 
-from torchrl_devicekit.check.observe.structure import wrapped_gym_env
+from torchrl_devicekit.check.observe.structure import find_gym_env
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.device.faults import fault_of
-from torchrl_devicekit.testing.device.locations import is_users, line_of, stack_of, users_frames
+from torchrl_devicekit.testing.device.faults import get_fault
+from torchrl_devicekit.testing.device.locations import find_user_line, is_user_code, list_frames, select_user_frames
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POLICY_CODE: set[CodeType] = set()
 
-#: What torch and TorchRL raise has no code, so it gets one here: the code, the type, and a pattern in the message.
+#: Errors of torch and TorchRL have no code. Each entry gives a code to those of one type whose message matches.
 UPSTREAM_MESSAGES: list[tuple[str, type[Exception], str]] = [
     ("float64", TypeError, r"MPS.*float64|float64.*MPS"),
     ("numpy-on-device", TypeError, r"convert \S+ device type tensor to numpy"),
@@ -40,26 +40,26 @@ UPSTREAM_MESSAGES: list[tuple[str, type[Exception], str]] = [
 ]
 
 
-def runs_the_policy(function: _Function) -> _Function:
-    """Mark a function whose crashes are the policy's."""
+def mark_as_policy(function: _Function) -> _Function:
+    """Mark a function, so that any crash inside it is blamed on the policy."""
     _POLICY_CODE.add(function.__code__)
     return function
 
 
 class Crash:
-    """The event for an exception. ``code`` is its own or that of its upstream message, and ``None`` for a user's."""
+    """The event for an exception. ``code`` names its kind, and is ``None`` for one that the user's code raised."""
 
     def __init__(self, error: BaseException, device: torch.device) -> None:
-        self.error, self.device, self.stack = error, device, stack_of(error)
+        self.error, self.device, self.stack = error, device, list_frames(error)
         causes = [error] if error.__cause__ is None else [error, error.__cause__]
-        #: What the simulated device objected to, and the package's own error, if it is either.
-        self.fault = next(filter(None, map(fault_of, causes)), None)
+        #: ``fault`` is set if the simulated device raised the error, and ``refusal`` if this package did.
+        self.fault = next(filter(None, map(get_fault, causes)), None)
         self.refusal = error if isinstance(error, DeviceKitError) else None
-        upstream = [cause for cause in causes if _is_upstreams(cause)]
-        self.upstream_text = " ".join(map(message, upstream))
-        self.code = self.fault.code if self.fault else self.refusal.code if self.refusal else _code_of(upstream)
-        self.found = f"{type(error).__name__}: {message(error):.300}".removesuffix(": ")
-        self.location = line_of(self.stack)
+        upstream = [cause for cause in causes if _is_library_error(cause)]
+        self.upstream_text = " ".join(map(format_message, upstream))
+        self.code = self.fault.code if self.fault else self.refusal.code if self.refusal else _match_code(upstream)
+        self.found = f"{type(error).__name__}: {format_message(error):.300}".removesuffix(": ")
+        self.location = find_user_line(self.stack)
         self.functions = [frame.f_code.co_name for frame, _ in self.stack]
         self.owners = [frame.f_locals.get("self") for frame, _ in self.stack]
         self.in_policy = any(frame.f_code in _POLICY_CODE for frame, _ in self.stack)
@@ -67,7 +67,7 @@ class Crash:
         #: The innermost transform or env that was running.
         self.running = next(parts, None)
         self.transform = self.running if isinstance(self.running, Transform) else None
-        self.gym_env = next((env for o in self.owners if isinstance(o, EnvBase) and (env := wrapped_gym_env(o))), None)
+        self.gym_env = next((env for o in self.owners if isinstance(o, EnvBase) and (env := find_gym_env(o))), None)
         self.resetting = any(name in ("_reset", "reset") for name in self.functions)
         #: The env that a ``Collector`` was moving to the device, if this happened under one.
         self.moved: EnvBase | None = None
@@ -75,16 +75,16 @@ class Crash:
     @property
     def by_user(self) -> bool:
         """Whether the user's code did the work that failed, and did not just put TorchRL's parts together."""
-        for entry in users_frames(self.stack)[:1]:
+        for entry in select_user_frames(self.stack)[:1]:
             depth = self.stack.index(entry)
             return not any(isinstance(owner, (Transform, EnvBase)) for owner in self.owners[:depth])
         return False
 
-    def values(self, name: str | None = None) -> Iterator[Any]:
-        """The frames' variables, innermost first, out to the innermost transform or env."""
+    def iter_variables(self) -> Iterator[object]:
+        """Yield the local variables of each frame, from the innermost out to the running transform or env."""
         for frame, _ in self.stack:
             variables = dict(frame.f_locals)
-            yield from variables.values() if name is None else [variables.get(name)]
+            yield from variables.values()
             if (
                 self.running is not None
                 and variables.get("self") is self.running
@@ -92,8 +92,8 @@ class Crash:
             ):
                 return
 
-    def key(self) -> Key | None:
-        """The key that a transform was working on."""
+    def find_key(self) -> Key | None:
+        """Return the key that the running transform was working on, if that can be told."""
         if self.transform is None:
             return None
         for frame, _ in self.stack:
@@ -104,16 +104,16 @@ class Crash:
         return keys[0] if len(keys) == 1 else None
 
 
-def message(error: BaseException) -> str:
-    """An exception's text on one line, even if it cannot be printed."""
+def format_message(error: BaseException) -> str:
+    """Return an exception's text on one line, or nothing if its ``__str__`` fails."""
     try:
         return " ".join(str(error).split())
     except Exception:
         return ""
 
 
-def _is_upstreams(error: BaseException) -> bool:
-    """Whether the words are a library's: not the package's, nor those of a ``raise`` or ``assert`` of the user's."""
+def _is_library_error(error: BaseException) -> bool:
+    """Whether a library worded the error, and not this package or a ``raise`` or ``assert`` in the user's code."""
     entry = error.__traceback__
     if entry is None or isinstance(error, DeviceKitError):
         return False
@@ -121,11 +121,11 @@ def _is_upstreams(error: BaseException) -> bool:
         entry = entry.tb_next
     code = entry.tb_frame.f_code
     raised_there = dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
-    return not (raised_there and is_users(entry.tb_frame.f_globals.get("__name__"), code.co_filename))
+    return not (raised_there and is_user_code(entry.tb_frame.f_globals.get("__name__"), code.co_filename))
 
 
-def _code_of(errors: list[BaseException]) -> str | None:
+def _match_code(errors: list[BaseException]) -> str | None:
     for code, kind, pattern in UPSTREAM_MESSAGES:
-        if any(isinstance(error, kind) and re.search(pattern, message(error)) for error in errors):
+        if any(isinstance(error, kind) and re.search(pattern, format_message(error)) for error in errors):
             return code
     return None

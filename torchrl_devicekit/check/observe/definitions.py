@@ -7,16 +7,16 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl_devicekit.testing.device.locations import is_users
+from torchrl_devicekit.testing.device.locations import is_user_code
 
 _TRANSFORM_HOOKS = ("_apply_transform", "_call", "_step", "_inv_apply_transform", "_inv_call", "_reset", "forward")
 
 
-def definition(thing: Any, methods: Sequence[str] = _TRANSFORM_HOOKS) -> str | None:
-    """Where the user defined a function, or the first of an object's ``methods`` that is theirs."""
+def locate_definition(thing: object, methods: Sequence[str] = _TRANSFORM_HOOKS) -> str | None:
+    """Return the ``file:line`` of a user's function, or of the first of an object's ``methods`` that the user wrote."""
     while isinstance(thing, functools.partial):
         thing = thing.func
-    candidates: list[Any]
+    candidates: list[object]
     if inspect.isroutine(thing):
         candidates = [thing]
     else:
@@ -28,16 +28,16 @@ def definition(thing: Any, methods: Sequence[str] = _TRANSFORM_HOOKS) -> str | N
     for candidate in candidates:
         function = inspect.unwrap(candidate) if callable(candidate) else None
         code = getattr(function, "__code__", None)
-        if code is not None and is_users(function.__module__, code.co_filename):
+        if code is not None and is_user_code(function.__module__, code.co_filename):
             return f"{code.co_filename}:{code.co_firstlineno}"
     return None
 
 
-def gym_definition(env: Any, method: str = "step") -> str | None:
-    """The user's ``method`` nearest the outside of a Gymnasium env and its wrappers."""
+def locate_gym_method(env: Any, method: str = "step") -> str | None:
+    """Return the ``file:line`` of the outermost ``method`` that the user wrote in a Gymnasium env or its wrappers."""
     layer = env
     while layer is not None:
-        if found := definition(
+        if found := locate_definition(
             layer, ("observation", "reward", "action", method) if layer is not env.unwrapped else (method,)
         ):
             return found

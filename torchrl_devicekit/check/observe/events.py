@@ -1,14 +1,19 @@
-"""What the runner tells the rules. A rule is registered for one of these types."""
+"""The events that the runner emits. Each rule is registered for one or more of these types.
+
+In an event, ``values`` are the env's or the policy's own tensors, and ``copies`` are NumPy copies of them, taken when
+they were produced. A ``location`` is the user's ``file:line`` to blame.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.check.observe.gym_values import Misfit
+from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
 from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import Branch
 from torchrl_devicekit.check.observe.writes import WriteLog
@@ -17,12 +22,14 @@ from torchrl_devicekit.specs.spaces import Space
 
 #: Hands an event to its rules.
 Emit = Callable[[object], None]
+#: The method of a TorchRL env that produced some data.
+Hook = Literal["_reset", "_step"]
 Tensors = dict[Key, torch.Tensor]
 
 
 @dataclass
 class SpacesDeclared:
-    """The spaces of a Gymnasium env that the user passed."""
+    """The user passed a Gymnasium env with these spaces."""
 
     observations: Space
     actions: Space
@@ -31,7 +38,7 @@ class SpacesDeclared:
 
 @dataclass
 class EnvBuilt:
-    """A TorchRL env, before its first step."""
+    """A TorchRL env has been built, and has not stepped yet."""
 
     env: EnvBase
     device: torch.device
@@ -39,7 +46,7 @@ class EnvBuilt:
 
 @dataclass
 class EnvRan:
-    """A TorchRL env, after a run."""
+    """A TorchRL env has finished a run."""
 
     env: EnvBase
     device: torch.device
@@ -47,7 +54,7 @@ class EnvRan:
 
 @dataclass
 class PolicyBuilt:
-    """A policy's module, before it is moved. ``placeable``: the device existed when the user placed it."""
+    """A policy is about to be moved to the device. ``placeable`` says that the user could have put it there."""
 
     module: torch.nn.Module
     env: EnvBase
@@ -57,7 +64,7 @@ class PolicyBuilt:
 
 @dataclass
 class ActionsChosen:
-    """The actions that the policy wrote, and their copies on the host."""
+    """The policy has written its actions."""
 
     run: Run
     values: Tensors
@@ -66,7 +73,7 @@ class ActionsChosen:
 
 @dataclass
 class ActionsUsed:
-    """The same, after the step."""
+    """The env has stepped. ``copies`` are the actions as they were before the step."""
 
     run: Run
     values: Tensors
@@ -75,17 +82,17 @@ class ActionsUsed:
 
 @dataclass
 class Output:
-    """What the ``hook``, ``_reset`` or ``_step``, led to, and its copy on the host."""
+    """A TorchRL env has returned data from a reset or a step."""
 
     run: Run
-    hook: str
+    hook: Hook
     values: Tensors
     copies: Arrays
 
 
 @dataclass
 class OutputKept:
-    """The output of a step, some steps later."""
+    """The output of a step, looked at again some steps later."""
 
     run: Run
     values: Tensors
@@ -94,7 +101,7 @@ class OutputKept:
 
 @dataclass
 class BatchCollected:
-    """The ``"next"`` of a collector's batch, and its copy on the host."""
+    """A collector has returned a batch. ``values`` are the entries under its ``"next"``."""
 
     run: Run
     values: Tensors
@@ -103,23 +110,26 @@ class BatchCollected:
 
 @dataclass
 class StepsEnded:
-    """The transforms of a stepped env, and each step's input and output of a ``VecNormV2`` that learns."""
+    """The step-by-step run is over. ``normalized`` has each step's input and output of each unfrozen ``VecNormV2``."""
 
-    chain: list[Transform]
-    normalised: dict[tuple[Transform, Key], list[tuple[Array, Array]]]
+    transforms: list[Transform]
+    normalized: dict[tuple[Transform, Key], list[tuple[Array, Array]]]
 
 
 @dataclass
-class SimulatorReceived:
-    """The leaves of the action that a Gymnasium env was given."""
+class GymEnvReceived:
+    """A Gymnasium env has been given an action."""
 
     spaces: dict[Key, Space]
     values: Arrays
 
 
 @dataclass
-class SimulatorReturned:
-    """The leaves that a Gymnasium env returned. Rewards and flags have no space; ``typed`` leaves had a dtype."""
+class GymEnvReturned:
+    """A Gymnasium env has returned values.
+
+    Rewards and done flags have no entry in ``spaces``. ``typed`` has the keys whose values came with a dtype.
+    """
 
     spaces: dict[Key, Space]
     values: Arrays
@@ -128,21 +138,24 @@ class SimulatorReturned:
 
 
 @dataclass
-class SimulatorMisfit:
-    """A Gymnasium env returned something that cannot be split into leaves."""
+class GymEnvMismatched:
+    """A Gymnasium env has returned a value that lacks the structure of its space."""
 
-    misfit: Misfit
+    mismatch: SpaceMismatch
     location: str | None
 
 
 @dataclass
 class ArraysReread:
-    """Arrays that a Gymnasium env was given or has returned, ``then`` and ``now``. ``guarded``: its caller copies."""
+    """Arrays that a Gymnasium env was given or has returned, as they were ``then`` and as they are ``now``.
+
+    ``caller_copies`` says that the code above the env copies them, so that a change does no harm in this run.
+    """
 
     are_actions: bool
     then: Arrays
     now: Arrays
-    guarded: bool
+    caller_copies: bool
     location: str | None
 
 
@@ -157,12 +170,16 @@ class Transition:
 
 @dataclass
 class RunEnded:
-    """What one simulator saw, and what was ``stored`` above it. Its data is at ``row`` of the batch, if known."""
+    """A run is over, and this is what one base env saw in it.
+
+    ``transitions`` were recorded at the base env, and ``stored`` is each step's data as the outermost env gave it.
+    ``env_index`` is the base env's index in that data's batch, or ``None`` if it is not known.
+    """
 
     transitions: list[Transition]
     spaces: dict[Key, Space]
     location: str | None
-    row: tuple[int, ...] | None
+    env_index: tuple[int, ...] | None
     branch: Branch | None
     writes: WriteLog
     stored: list[Arrays]
@@ -170,7 +187,7 @@ class RunEnded:
 
 @dataclass
 class FellBack:
-    """MPS ran an operator on the CPU."""
+    """MPS lacks an operator, and has run it on the CPU."""
 
     operator: str
     location: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -16,58 +16,59 @@ from torchrl_devicekit.specs.spaces import Space, parts
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _ABSENT = object()
+_Code = Literal["dtype-mismatch", "shape-mismatch", "key-mismatch"]
 
 
-class Misfit(Exception):
+class SpaceMismatch(Exception):
     """A value lacks the structure of its space."""
 
-    def __init__(self, code: str, key: Key, found: str, expected: str) -> None:
+    def __init__(self, code: _Code, key: Key, found: str, expected: str) -> None:
         self.code, self.key, self.found, self.expected = code, key, found, expected
 
 
-def leaf_spaces(space: Space, name: str) -> dict[Key, Space]:
-    """The numeric leaves of a space, keyed as in the tensordict."""
+def find_leaf_spaces(space: Space, name: str) -> dict[Key, Space]:
+    """Return the numeric spaces inside ``space``, by their tensordict keys."""
     return {key: leaf for key, leaf, _ in _walk(space, _root(space, name), name, _ABSENT)}
 
 
-def env_leaves(env: Any) -> dict[Key, Space]:
-    """:func:`leaf_spaces` of a Gymnasium env's observations and actions."""
-    return {**leaf_spaces(env.observation_space, "observation"), **leaf_spaces(env.action_space, "action")}
+def find_env_spaces(env: Any) -> dict[Key, Space]:
+    """Return the numeric observation and action spaces of a Gymnasium env, by their tensordict keys."""
+    return {**find_leaf_spaces(env.observation_space, "observation"), **find_leaf_spaces(env.action_space, "action")}
 
 
-def leaf_values(space: Space, name: str, value: Any) -> dict[Key, Array]:
-    """A copy of each numeric leaf of ``value``. Raises :class:`Misfit`."""
-    return {key: numbers(item, key) for key, _, item in _walk(space, _root(space, name), name, value)}
+def copy_leaves(space: Space, name: str, value: Any) -> dict[Key, Array]:
+    """Return a copy of each numeric part of ``value`` by its key, or raise ``SpaceMismatch``."""
+    return {key: copy_numbers(item, key) for key, _, item in _walk(space, _root(space, name), name, value)}
 
 
-def typed_keys(space: Space, name: str, value: Any) -> set[Key]:
-    """The leaves of ``value`` that have a dtype of their own, unlike Python's numbers and lists."""
+def find_typed_keys(space: Space, name: str, value: Any) -> set[Key]:
+    """Return the keys of those parts of ``value`` that have a dtype, unlike Python's numbers and lists."""
     return {key for key, _, item in _walk(space, _root(space, name), name, value) if hasattr(item, "dtype")}
 
 
-def outcome(env: Any, key: str, value: Any) -> Array:
-    """A copy of a reward or a flag: one number, or a reward of the shape of a ``reward_space``. Raises `Misfit`."""
-    array = numbers(value, key)
+def copy_outcome(env: Any, key: str, value: Any) -> Array:
+    """Return a copy of a reward or a done flag. It must be one number, unless the env has a ``reward_space``."""
+    array = copy_numbers(value, key)
     declared = (
         env.get_wrapper_attr("reward_space") if key == "reward" and env.has_wrapper_attr("reward_space") else None
     )
     shape = getattr(declared, "shape", None)
     if array.size != 1 and array.shape != shape:
         expected = f"shape {shape}, as its reward_space declares" if shape else "one number"
-        raise Misfit("shape-mismatch", key, f"shape {array.shape}", expected)
+        raise SpaceMismatch("shape-mismatch", key, f"shape {array.shape}", expected)
     return array
 
 
-def numbers(value: Any, key: Key) -> Array:
-    """A copy of ``value`` as an array. Raises :class:`Misfit`."""
+def copy_numbers(value: Any, key: Key) -> Array:
+    """Return a copy of ``value`` as an array of real numbers, or raise ``SpaceMismatch``."""
     try:
         array = np.array(as_array(value, key))
         if array.dtype == object and all(hasattr(item, "__float__") for item in array.flat):
             array = array.astype(float)
     except DeviceKitError:
-        raise Misfit("shape-mismatch", key, f"{value!r:.60}", "a regular array") from None
+        raise SpaceMismatch("shape-mismatch", key, f"{value!r:.60}", "a regular array") from None
     if array.dtype.kind not in "biuf":
-        raise Misfit("dtype-mismatch", key, f"{value!r:.60}", "real numbers")
+        raise SpaceMismatch("dtype-mismatch", key, f"{value!r:.60}", "real numbers")
     return array
 
 
@@ -85,8 +86,10 @@ def _walk(space: Space, path: tuple[str, ...], name: str, value: Any) -> Iterato
     if value is not _ABSENT:
         if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
             if odd := [index for index in {**named, **value} if (index in named) != (index in value)]:
-                raise Misfit("key-mismatch", as_key((*path, str(odd[0]))), f"the keys {list(value)}", f"{list(named)}")
+                raise SpaceMismatch(
+                    "key-mismatch", as_key((*path, str(odd[0]))), f"the keys {list(value)}", f"{list(named)}"
+                )
         elif isinstance(space, spaces.Dict) or not hasattr(value, "__len__") or len(value) != len(named):
-            raise Misfit("key-mismatch", as_key(path or (name,)), f"{value!r:.60}", f"the parts {list(named)}")
+            raise SpaceMismatch("key-mismatch", as_key(path or (name,)), f"{value!r:.60}", f"the parts {list(named)}")
     for index, child in named.items():
         yield from _walk(child, (*path, str(index)), name, value if value is _ABSENT else value[index])

@@ -9,8 +9,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def intercepted(target: object, name: str, listener: Callable[..., Any]) -> Iterator[None]:
-    """Have ``target.name(...)`` call ``listener(original, ...)`` for a while."""
+def intercept(target: object, name: str, listener: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, have ``target.name(...)`` call ``listener(original, ...)``."""
     attributes = vars(target)
     own = {name: attributes[name]} if name in attributes else {}
     attributes[name] = functools.partial(listener, getattr(target, name))

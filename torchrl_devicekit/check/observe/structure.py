@@ -1,4 +1,4 @@
-"""What a TorchRL env is made of: its simulators, and the transforms between each and the policy."""
+"""What a TorchRL env is made of: its base envs, and the transforms between each of them and the policy."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ import gymnasium
 import torch
 from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
-from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, SerialEnv, Transform
 
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import Arrays, Key, to_array
+from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
+
+GymEnvType = gymnasium.Env[Any, Any]
 
 #: Transforms that promise to change a value's dtype or device and nothing else.
 CASTS = (DeviceCastTransform, DTypeCastTransform, DoubleToFloat, FloatAction)
@@ -28,46 +31,45 @@ class Branch:
     """A base env, the transforms that its data meets in order, and its index in the whole env's batch."""
 
     base: EnvBase
-    chain: list[Transform]
-    row: tuple[int, ...]
+    transforms: list[Transform]
+    env_index: tuple[int, ...]
 
 
-def branches(env: EnvBase) -> list[Branch]:
-    """One branch for each member of a ``SerialEnv`` that has started, and otherwise just one."""
-    base, chain = peel(env)
+def list_branches(env: EnvBase) -> list[Branch]:
+    """Return a branch for each sub-env of a ``SerialEnv`` that has started. Any other env has one branch."""
+    base, transforms = unwrap(env)
     lists = [value for value in vars(base).values() if isinstance(value, list)] if isinstance(base, SerialEnv) else []
-    members = next((value for value in lists if value and all(isinstance(item, EnvBase) for item in value)), None)
-    if members is None:
-        return [Branch(base, chain, ())]
+    sub_envs = next((value for value in lists if value and all(isinstance(item, EnvBase) for item in value)), None)
+    if sub_envs is None:
+        return [Branch(base, transforms, ())]
     return [
-        Branch(inner.base, inner.chain + chain, (index, *inner.row))
-        for index, member in enumerate(members)
-        for inner in branches(member)
+        Branch(inner.base, inner.transforms + transforms, (index, *inner.env_index))
+        for index, sub_env in enumerate(sub_envs)
+        for inner in list_branches(sub_env)
     ]
 
 
-def peel(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
-    """The env under all ``TransformedEnv`` layers, and their transforms."""
-    chain: list[Transform] = []
-    while isinstance(env, TransformedEnv):
-        chain[:0] = iter_transforms(env.transform)
-        env = env.base_env
-    return env, chain
+def unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform]]:
+    """Return the base env under all ``TransformedEnv`` layers, and their transforms, innermost first."""
+    *wrappers, base = list_layers(env)
+    return base, [transform for layer in reversed(wrappers) for transform in iter_transforms(layer.transform)]
 
 
-def sides(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
-    """Each transform outside any batch, with the device of the data that reaches it."""
-    base, chain = peel(env)
+def iter_placements(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
+    """Yield each transform of ``env`` with the device of the data that reaches it. Sub-envs are not entered."""
+    base, transforms = unwrap(env)
     device = base.device or HOST
-    for transform in chain:
+    for transform in transforms:
         yield transform, device
         if is_env_cast(transform):
             device = torch.device(transform.device)
 
 
-def wrapped_gym_env(holder: object) -> Any:
-    """The first Gymnasium env that a wrapper holds. TorchRL's keep theirs under a private name."""
-    if isinstance(holder, DeviceEnv):  # Its fast path steps the simulator without a call to the base env.
+def find_gym_env(holder: object) -> Any:
+    """Return the first Gymnasium env that ``holder`` wraps. TorchRL's wrappers keep theirs under a private name."""
+    if isinstance(
+        holder, DeviceEnv
+    ):  # Its fast path steps the Gymnasium env directly, so no frame of the base env shows.
         holder = getattr(holder, "base_env", None)
     values = [*getattr(holder, "__dict__", {}).values()]
     if isinstance(holder, GymnasiumEnv):
@@ -76,8 +78,8 @@ def wrapped_gym_env(holder: object) -> Any:
     return next((value for value in values if isinstance(value, (gymnasium.Env, VectorEnv))), None)
 
 
-def tensors(tensordict: object) -> dict[Key, torch.Tensor]:
-    """The tensors in a tensordict by key, leaving out those that cannot be stacked."""
+def find_tensors(tensordict: object) -> dict[Key, torch.Tensor]:
+    """Return the tensors in a tensordict by key, leaving out those that cannot be stacked."""
     found: dict[Key, torch.Tensor] = {}
     if isinstance(tensordict, TensorDictBase):
         for key in tensordict.keys(True, True):
@@ -90,13 +92,13 @@ def tensors(tensordict: object) -> dict[Key, torch.Tensor]:
     return found
 
 
-def snapshot(tensordict: object) -> Arrays:
-    """A copy of a tensordict's tensors on the host."""
-    return {key: to_array(value).copy() for key, value in tensors(tensordict).items()}
+def copy_to_arrays(tensordict: object) -> Arrays:
+    """Return a NumPy copy of each tensor in a tensordict."""
+    return {key: to_array(value).copy() for key, value in find_tensors(tensordict).items()}
 
 
-def state_of(holder: object) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """The name of each tensor that a module holds, the tensor, and whether ``.to()`` moves it."""
+def iter_state(holder: object) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Yield the name of each tensor that a module holds, the tensor, and whether ``.to()`` moves it."""
     modules = holder.named_modules() if isinstance(holder, torch.nn.Module) else [("", holder)]
     for prefix, module in modules:
         prefix += "." * bool(prefix)

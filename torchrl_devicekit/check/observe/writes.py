@@ -1,4 +1,4 @@
-"""Which transform wrote which key: seen as it happens, since a transform need not declare it."""
+"""Records which transform wrote which key. It watches them run, since a transform need not declare its keys."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torchrl.envs import StepCounter, Transform, VecNormV2
 
-from torchrl_devicekit.check.observe.intercept import intercepted
-from torchrl_devicekit.check.observe.structure import tensors
+from torchrl_devicekit.check.observe.intercept import intercept
+from torchrl_devicekit.check.observe.structure import find_tensors
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.dtypes import Array, Key, to_array
 from torchrl_devicekit.transforms import NormalizeObservation
@@ -39,12 +39,12 @@ class WriteLog:
         self._ever: set[tuple[int, Key]] = set()
 
     @contextlib.contextmanager
-    def following(self, transforms: Iterable[Transform]) -> Iterator[None]:
-        """Listen to ``transforms``."""
+    def follow(self, transforms: Iterable[Transform]) -> Iterator[None]:
+        """Record the writes of ``transforms`` inside the block."""
         with contextlib.ExitStack() as stack:
             for transform in {id(transform): transform for transform in transforms}.values():
                 for hook in HOOKS:
-                    stack.enter_context(intercepted(transform, hook, functools.partial(self._listen, transform, hook)))
+                    stack.enter_context(intercept(transform, hook, functools.partial(self._listen, transform, hook)))
             yield
 
     def touches(self, transform: Transform, key: Key) -> bool:
@@ -57,14 +57,14 @@ class WriteLog:
         return (id(transform), key) in self._ever or key in declared
 
     def blame(self, hook: str, key: Key, is_bad: Callable[[torch.Tensor], bool]) -> Transform | None:
-        """The transform after which ``key`` was bad to the end, or ``None`` if it came so from the base env."""
+        """Return the transform that made ``key`` bad, or ``None`` if it came from the base env that way."""
         for write in reversed(self.latest.get((hook, key), ())):
             if write.before is None or write.before is write.after or not is_bad(write.before):
                 return write.transform
         return None
 
-    def normalised(self) -> Iterator[tuple[tuple[Transform, Key], tuple[Array, Array]]]:
-        """What each ``VecNormV2`` that learns was given in the latest step, and what it made of it."""
+    def iter_normalized(self) -> Iterator[tuple[tuple[Transform, Key], tuple[Array, Array]]]:
+        """Yield the input and the output of each unfrozen ``VecNormV2`` in the latest step."""
         for (hook, key), writes in self.latest.items():
             for write in writes if hook == "_step" and key != "reward" else ():
                 learning = isinstance(write.transform, VecNormV2) and not write.transform.frozen
@@ -73,10 +73,10 @@ class WriteLog:
                     yield (write.transform, key), pair
 
     def _listen(self, transform: Transform, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before = tensors(args[-1] if args else None)
+        before = find_tensors(args[-1] if args else None)
         versions = {key: torch_compat.version(value) for key, value in before.items()}
         result = original(*args, **kwargs)
-        after = tensors(result)
+        after = find_tensors(result)
         for key in {**before, **after}:
             old, new = before.get(key), after.get(key)
             if old is not new or (new is not None and torch_compat.version(new) != versions[key]):

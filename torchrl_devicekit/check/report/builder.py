@@ -1,23 +1,24 @@
-"""Where the rules write while a check runs."""
+"""The builder to which rules add their findings while a check runs."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from torchrl_devicekit.check.observe.definitions import definition
-from torchrl_devicekit.check.report.result import Finding, Severity
+from torchrl_devicekit.check.observe.definitions import locate_definition
+from torchrl_devicekit.check.report.result import Finding, FindingCode, Severity
 from torchrl_devicekit.core.dtypes import Key
 
 
 class ReportBuilder:
-    """Keeps the first finding of each kind: a fault that shows at every step is still one fault."""
+    """Collects findings. It keeps the first of each kind, since a fault that shows at every step is one fault."""
 
-    def __init__(self, home: str | None) -> None:
-        #: The user's line to name when none is nearer: where the env is built.
-        self.home = home
-        #: The same for the policy's faults.
-        self.policy_home: str | None = None
+    def __init__(self, env_location: str | None) -> None:
+        #: The ``file:line`` where the user builds the env. A finding that has no nearer line gets this one.
+        self.env_location = env_location
+        #: Where the user defines the policy, for findings about it.
+        self.policy_location: str | None = None
+        #: The point that the check has reached, in words. Each new finding is stamped with it.
         self.when = "while building the env"
         self.steps = 0
         self.episodes = 0
@@ -32,7 +33,7 @@ class ReportBuilder:
 
     def add(
         self,
-        code: str,
+        code: FindingCode,
         key: Key | None,
         found: str,
         expected: str,
@@ -43,14 +44,20 @@ class ReportBuilder:
         location: str | None = None,
         of_policy: bool = False,
     ) -> None:
-        """Record a finding, unless one as severe is there for the same code, key and transform."""
+        """Record a finding, unless one as severe is there for the same code, key and transform.
+
+        The arguments are the fields of ``Finding``, except that ``transform`` is the object itself. Without a
+        ``location``, the finding points at the transform or the env, or with ``of_policy`` at the policy.
+        """
         if severity == "error":
             self._last_seen[code] = self.when
         name = None if transform is None else type(transform).__name__
         identity = (code, key, name, location if key is None else None)
         known = self._findings.get(identity)
         if known is None or (known.severity, severity) == ("warning", "error"):
-            location = location or (self.policy_home if of_policy else definition(transform) or self.home)
+            location = location or (
+                self.policy_location if of_policy else locate_definition(transform) or self.env_location
+            )
             self._findings[identity] = Finding(code, severity, key, name, location, found, expected, fix, self.when)
 
     def has(self, codes: Iterable[str], key: Key | None = None, severity: Severity | None = "error") -> bool:
@@ -60,13 +67,13 @@ class ReportBuilder:
             for finding in self._findings.values()
         )
 
-    def just_found(self, code: str) -> bool:
+    def just_found(self, code: FindingCode) -> bool:
         """Whether an error with ``code`` has shown at this very point of the check."""
         return self._last_seen.get(code) == self.when
 
     @contextlib.contextmanager
-    def at(self, when: str) -> Iterator[None]:
-        """Date the block's findings ``when``, and then go back to the point that the check had reached."""
+    def stamp(self, when: str) -> Iterator[None]:
+        """Stamp the block's findings with ``when``, and then go back to the point that the check had reached."""
         reached, self.when = self.when, when
         try:
             yield
@@ -74,6 +81,6 @@ class ReportBuilder:
             self.when = reached
 
     def note(self, text: str) -> None:
-        """Record something that is no fault."""
+        """Add a remark that is not a fault, such as something that could not be checked."""
         if text not in self.notes:
             self.notes.append(text)

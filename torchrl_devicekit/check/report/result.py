@@ -1,4 +1,4 @@
-"""What a check returns, and how it reads."""
+"""The report that a check returns, and its text."""
 
 from __future__ import annotations
 
@@ -6,27 +6,41 @@ import dataclasses
 import os
 import textwrap
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Severity = Literal["error", "warning"]
 
 #: Every code that a finding can have. They are stable; docs/check.md explains each.
-CODES = (
-    *("float64", "unsupported-dtype", "policy-dtype"),
-    *("wrong-device", "numpy-on-device", "moved-env", "unshareable", "unsafe-copy", "policy-device"),
-    *("missing-operator", "unsupported-operation", "thread-race"),
-    *("dtype-mismatch", "shape-mismatch", "key-mismatch", "out-of-bounds"),
-    *("non-finite", "overflow", "precision-loss"),
-    *("reused-buffer", "action-mutated", "illegal-action", "wrong-data"),
-    *("unknown-key", "bad-normaliser", "state-lost", "refused", "crash"),
-)
+FindingCode = Literal[
+    "float64", "unsupported-dtype", "policy-dtype",
+    "wrong-device", "numpy-on-device", "moved-env", "unshareable", "unsafe-copy", "policy-device",
+    "missing-operator", "unsupported-operation", "thread-race",
+    "dtype-mismatch", "shape-mismatch", "key-mismatch", "out-of-bounds",
+    "non-finite", "overflow", "precision-loss",
+    "reused-buffer", "action-mutated", "illegal-action", "wrong-data",
+    "unknown-key", "bad-normaliser", "state-lost", "refused", "crash",
+]  # fmt: skip
+CODES: tuple[FindingCode, ...] = get_args(FindingCode)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. ``transform`` is a class name, ``location`` is ``file:line``, and ``when`` is its first showing."""
+    """One fault that a check found.
 
-    code: str
+    Args:
+        code: The kind of fault, one of ``CODES``.
+        severity: ``"error"`` if it crashes or corrupts data on this device, ``"warning"`` if it works here but is a
+            hazard.
+        key: The tensordict key or the name of the state at fault, or ``None``.
+        transform: The class name of the transform at fault, or ``None``.
+        location: The user's ``file:line``, or ``None`` if no code of theirs is involved.
+        found: What happened. This text and the next two may change between releases.
+        expected: What should have happened.
+        fix: What to do about it.
+        when: Where in the check it first showed, such as ``"at step 16"``.
+    """
+
+    code: FindingCode
     severity: Severity
     key: str | tuple[str, ...] | None
     transform: str | None
@@ -58,11 +72,20 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """All that a check found, errors first. ``notes`` say what it could not cover.
+    """What ``check_env`` found. It is true if no finding is an error, and ``str`` gives its text.
 
-    >>> report = Report("Pendulum-v1", "mps", simulated=True, findings=[], steps=400, episodes=2, notes=[])
-    >>> report.ok
-    True
+    Args:
+        env: The name of what was checked.
+        device: The device that it was checked on.
+        simulated: Whether that device was simulated.
+        findings: The faults, errors first and then warnings. One that shows at every step is listed once.
+        steps: The number of steps taken, in all runs.
+        episodes: The number of episode ends seen, in all runs.
+        notes: What the check could not cover.
+
+    Example:
+        >>> Report("Pendulum-v1", "mps", simulated=True, findings=[], steps=400, episodes=2, notes=[]).ok
+        True
     """
 
     env: str
@@ -79,21 +102,19 @@ class Report:
         return all(finding.severity != "error" for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as ``json.dumps`` takes it."""
+        """Return the fields and ``ok`` as a dict that ``json.dumps`` takes."""
         return {"ok": self.ok, **dataclasses.asdict(self)}
 
     def __bool__(self) -> bool:
-        """``ok``, so that ``assert check_env(...)`` can fail."""
+        """Return ``ok``, so that ``assert check_env(...)`` can fail."""
         return self.ok
 
     def __str__(self) -> str:
         errors = sum(finding.severity == "error" for finding in self.findings)
         place = f"{'simulated' if self.simulated else 'real'} {self.device}"
-        verdict = (
-            f"{'OK' if self.ok else 'FAILED'} on {place}: {_count(errors, 'error')}, "
-            f"{_count(len(self.findings) - errors, 'warning')} in {_count(self.steps, 'step')} and "
-            f"{_count(self.episodes, 'episode end')}."
-        )
+        found = f"{_format_count(errors, 'error')}, {_format_count(len(self.findings) - errors, 'warning')}"
+        length = f"{_format_count(self.steps, 'step')} and {_format_count(self.episodes, 'episode end')}"
+        verdict = f"{'OK' if self.ok else 'FAILED'} on {place}: {found} in {length}."
         notes = [
             *self.notes,
             *["A simulated device has the backend's refusals, not its kernels or speed."] * self.simulated,
@@ -102,5 +123,5 @@ class Report:
         return "\n\n".join([f"Checked {self.env} on {place}", *map(str, self.findings), ending])
 
 
-def _count(number: int, noun: str) -> str:
+def _format_count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

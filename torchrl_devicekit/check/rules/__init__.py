@@ -1,10 +1,10 @@
-"""The rules. Each is one function, registered in ``table`` for one type of event when its module loads."""
+"""The checker's rules. Each is one function, which registers itself for a type of event when its module loads."""
 
 from torchrl_devicekit.check.rules import (  # noqa: F401
     actions,
     crashes,
     data,
-    normalisers,
+    normalizers,
     placement,
     precision,
     sharing,
@@ -12,6 +12,6 @@ from torchrl_devicekit.check.rules import (  # noqa: F401
     specs,
     stored,
 )
-from torchrl_devicekit.check.rules.table import RULES, apply
+from torchrl_devicekit.check.rules.registry import RULES, apply_rules
 
-__all__ = ["RULES", "apply"]
+__all__ = ["RULES", "apply_rules"]

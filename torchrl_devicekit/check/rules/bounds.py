@@ -1,4 +1,4 @@
-"""Whether values lie within a space or a spec. Each function gives what was found and what was expected, if not."""
+"""Checks that values lie within a space or a spec, for use by several rules."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
 from torchrl_devicekit.core.dtypes import Array, locate
 from torchrl_devicekit.specs.spaces import Space
 
-FIND_THE_NAN = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."
+NAN_FIX = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."
 
 
 def is_finite(array: Array) -> bool:
@@ -26,11 +26,11 @@ def has_shape(value: torch.Tensor, spec: TensorSpec) -> bool:
     return value.ndim == len(spec.shape) and all(declared in (size, -1) for size, declared in sizes)
 
 
-def outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, array: Array) -> tuple[str, str] | None:
-    """For a spec whose ``bounds`` are on the host already."""
+def find_outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, array: Array) -> tuple[str, str] | None:
+    """Return what was found and what was expected, if ``array`` is outside a spec with these ``bounds``."""
     if bounds is None or array.shape != spec.shape:
         return None
-    problem = _beyond(array, *bounds)
+    problem = _find_outside(array, *bounds)
     if problem is None and not isinstance(spec, Bounded) and array.dtype.kind == "f":
         fractions = array != np.rint(array)
         problem = (locate(array, fractions), "whole numbers") if fractions.any() else None
@@ -39,8 +39,8 @@ def outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, array: Ar
     return problem
 
 
-def outside_space(space: Space, value: Array) -> tuple[str, str] | None:
-    """For a ``value`` of the space's shape."""
+def find_outside_space(space: Space, value: Array) -> tuple[str, str] | None:
+    """Return what was found and what was expected, if ``value`` is outside ``space``. Their shapes must agree."""
     low: Any
     high: Any
     if isinstance(space, spaces.Box):
@@ -49,11 +49,11 @@ def outside_space(space: Space, value: Array) -> tuple[str, str] | None:
         low, high = space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
     else:
         low, high = 0, 1
-    return _beyond(value, np.asarray(low), np.asarray(high))
+    return _find_outside(value, np.asarray(low), np.asarray(high))
 
 
-def _beyond(value: Array, low: Array, high: Array) -> tuple[str, str] | None:
-    """A value that passes a bound only by rounding to float32 is within it."""
+def _find_outside(value: Array, low: Array, high: Array) -> tuple[str, str] | None:
+    """Describe the first value outside its bounds. One that is inside after rounding to float32 counts as inside."""
     wrong = (value < low) | (value > high)
     if wrong.any() and value.dtype.kind == "f":
         with np.errstate(over="ignore"):

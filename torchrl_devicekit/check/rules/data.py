@@ -1,4 +1,4 @@
-"""Rules that hold a TorchRL env's data against its specs, at every step."""
+"""Rules that compare a TorchRL env's data with its specs, at every step."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ import torch
 from torchrl.data import TensorSpec
 from torchrl.envs import VecNormV2
 
-from torchrl_devicekit.check.observe.events import BatchCollected, Output
+from torchrl_devicekit.check.observe.events import BatchCollected, Hook, Output
 from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import CASTS
-from torchrl_devicekit.check.report import ReportBuilder
-from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, has_shape, is_finite, outside_spec
+from torchrl_devicekit.check.report import FindingCode, ReportBuilder
+from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_spec, has_shape, is_finite
+from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import report_dtype
-from torchrl_devicekit.check.rules.table import rule
 from torchrl_devicekit.core.dtypes import Array, Arrays, Key, locate, to_array
 
 Test = Callable[[torch.Tensor], bool]
 _REDECLARE = "Make the spec and the data agree. A transform that changes a key must also transform its spec."
 
 
-@rule(Output)
+@register_rule(Output)
 def check_output(report: ReportBuilder, event: Output) -> None:
-    """Check the keys, and the form and values of each, after a reset or a step."""
+    """After a reset or a step, check the set of keys, and each entry's dtype, shape, device and values."""
     run, hook = event.run, event.hook
-    entries, specs = _Entries(report, run, hook), run.outputs if hook == "_step" else run.observations
+    entries, specs = _EntryChecker(report, run, hook), run.outputs if hook == "_step" else run.observations
     for key in specs.keys() - event.values.keys():
         expected = f"every key of the specs after {hook[1:]}"
         entries.add("key-mismatch", key, lambda _: False, "no such key in the data", expected, _REDECLARE)
@@ -38,10 +38,10 @@ def check_output(report: ReportBuilder, event: Output) -> None:
             entries.check_undeclared(key, value)
 
 
-@rule(BatchCollected)
+@register_rule(BatchCollected)
 def check_batch(report: ReportBuilder, event: BatchCollected) -> None:
     """Check the results in a collector's batch, one step at a time."""
-    entries, dim = _Entries(report, event.run, "_step"), len(event.run.env.batch_size)
+    entries, dim = _EntryChecker(report, event.run, "_step"), len(event.run.env.batch_size)
     specs = {key: spec for key, spec in event.run.outputs.items() if key in event.values}
     for key, spec in specs.items():
         entries.check_form(key, event.values[key].select(dim, -1), spec)
@@ -51,8 +51,8 @@ def check_batch(report: ReportBuilder, event: BatchCollected) -> None:
             entries.check_values(key, step, spec)
 
 
-def _without_padding(run: Run, key: Key, step: Arrays) -> Array:
-    """An entry, with a legal value in place of the zeros that stand for an agent whom its group's mask leaves out."""
+def _fill_padding(run: Run, key: Key, step: Arrays) -> Array:
+    """Return an entry with legal values in place of the zeros that pad for absent agents."""
     array, bounds = step[key], run.bounds[key]
     mask = step.get((key[0], "mask")) if isinstance(key, tuple) else None
     if mask is None or bounds is None or array.shape != run.outputs[key].shape:
@@ -64,10 +64,10 @@ def _without_padding(run: Run, key: Key, step: Arrays) -> Array:
     return np.where(padding, np.clip(array, *bounds), array)
 
 
-class _Entries:
+class _EntryChecker:
     """Checks single entries, and blames the transform whose ``hook`` made one bad."""
 
-    def __init__(self, report: ReportBuilder, run: Run, hook: str) -> None:
+    def __init__(self, report: ReportBuilder, run: Run, hook: Hook) -> None:
         self.report, self.run, self.hook = report, run, hook
 
     def check_form(self, key: Key, value: torch.Tensor, spec: TensorSpec) -> None:
@@ -84,7 +84,7 @@ class _Entries:
             self.add("wrong-device", key, lambda t: t.device == value.device, found, expected, fix)
 
     def check_values(self, key: Key, step: Arrays, spec: TensorSpec) -> None:
-        array = _without_padding(self.run, key, step)
+        array = _fill_padding(self.run, key, step)
         if not is_finite(array):
             culprit = self.run.writes.blame(self.hook, key, lambda t: not is_finite(to_array(t)))
             found = locate(array, ~np.isfinite(array))
@@ -97,21 +97,21 @@ class _Entries:
                     key,
                     found,
                     "finite numbers",
-                    FIND_THE_NAN,
+                    NAN_FIX,
                     transform=culprit,
-                    location=self.run.location(self.hook, culprit),
+                    location=self.run.locate_hook(self.hook, culprit),
                 )
             elif isinstance(culprit, VecNormV2):
                 fix = "Use NormalizeObservation, whose statistics survive a NaN."
                 found = "one NaN has entered its statistics, so every later value is NaN"
                 self.report.add("bad-normaliser", key, found, "finite statistics", fix, transform=culprit)
-        elif (problem := outside_spec(spec, self.run.bounds[key], array)) and not self.report.has(
+        elif (problem := find_outside_spec(spec, self.run.bounds[key], array)) and not self.report.has(
             ["out-of-bounds"], key
         ):
             fix = "Widen the spec, or clip the value. A transform that rescales a key must also transform its spec."
 
             def is_bad(tensor: torch.Tensor) -> bool:
-                return outside_spec(spec, self.run.bounds[key], to_array(tensor)) is not None
+                return find_outside_spec(spec, self.run.bounds[key], to_array(tensor)) is not None
 
             self.add("out-of-bounds", key, is_bad, *problem, fix)
 
@@ -127,18 +127,18 @@ class _Entries:
                 "Add it to the observation spec.",
                 severity="warning",
                 transform=culprit,
-                location=self.run.location(self.hook, culprit),
+                location=self.run.locate_hook(self.hook, culprit),
             )
 
     def _check_dtype(self, key: Key, value: torch.Tensor) -> None:
         culprit = self.run.writes.blame(self.hook, key, lambda t: t.dtype == value.dtype)
         report_dtype(
-            self.report, self.run.device, key, value.dtype, "data", culprit, self.run.location(self.hook, culprit)
+            self.report, self.run.device, key, value.dtype, "data", culprit, self.run.locate_hook(self.hook, culprit)
         )
 
-    def add(self, code: str, key: Key, is_bad: Test, found: str, expected: str, fix: str) -> None:
+    def add(self, code: FindingCode, key: Key, is_bad: Test, found: str, expected: str, fix: str) -> None:
         culprit = self.run.writes.blame(self.hook, key, is_bad)
         if culprit is not None or not self.report.has([code], key):
             self.report.add(
-                code, key, found, expected, fix, transform=culprit, location=self.run.location(self.hook, culprit)
+                code, key, found, expected, fix, transform=culprit, location=self.run.locate_hook(self.hook, culprit)
             )

@@ -6,22 +6,22 @@ import torch
 from torchrl.envs import Transform, TransformedEnv
 
 from torchrl_devicekit.check.observe.events import EnvBuilt, EnvRan, FellBack, PolicyBuilt
-from torchrl_devicekit.check.observe.structure import peel, sides, state_of
+from torchrl_devicekit.check.observe.structure import iter_placements, iter_state, unwrap
 from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import DOUBLES
-from torchrl_devicekit.check.rules.table import rule
 from torchrl_devicekit.core.devices import is_host, supported_dtypes
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.transforms.chain import is_env_cast
 
 
-@rule(EnvBuilt, EnvRan)
+@register_rule(EnvBuilt, EnvRan)
 def check_state(report: ReportBuilder, event: EnvBuilt | EnvRan) -> None:
-    """Report what transforms hold in float64 or on the other side of a cast, whether or not it has been used yet."""
+    """Report a transform's tensors that are float64 or on the wrong device, even if they have not been used yet."""
     env, device = event.env, event.device
-    crosses = isinstance(env, DeviceEnv) or any(map(is_env_cast, peel(env)[1]))
-    for transform, side in sides(env):
-        for name, tensor, registered in state_of(transform):
+    crosses = isinstance(env, DeviceEnv) or any(map(is_env_cast, unwrap(env)[1]))
+    for transform, side in iter_placements(env):
+        for name, tensor, registered in iter_state(transform):
             # Without a cast, every transform goes to the device along with the env.
             if tensor.dtype in DOUBLES and (side.type != "cpu" or not crosses):
                 if tensor.dtype not in supported_dtypes(device) and (registered or tensor.ndim):
@@ -40,14 +40,14 @@ def check_state(report: ReportBuilder, event: EnvBuilt | EnvRan) -> None:
                     name,
                     f"state on {tensor.device}",
                     f"{side}, where its data is",
-                    misplaced_state_fix(registered),
+                    choose_placement_fix(registered),
                     severity="warning",
                     transform=transform,
                 )
 
 
-def misplaced_state_fix(registered: bool) -> str:
-    """How to get a transform's tensor to its data."""
+def choose_placement_fix(registered: bool) -> str:
+    """Return the fix for a transform's tensor that is not on the device of its data."""
     if registered:
         return (
             "A stock TransformedEnv places a transform without regard to which side of the cast it is on. "
@@ -56,12 +56,12 @@ def misplaced_state_fix(registered: bool) -> str:
     return "Register it with register_buffer, so that it moves with its module, or create it on the data's device."
 
 
-@rule(EnvRan)
+@register_rule(EnvRan)
 def check_saved_state(report: ReportBuilder, event: EnvRan) -> None:
     """Report transforms whose state a checkpoint would lack, as happens to those of a nested ``TransformedEnv``."""
     env = event.env
-    inner = peel(env.base_env)[1] if isinstance(env, TransformedEnv) and not isinstance(env, DeviceEnv) else []
-    holders = [(transform, name, tensor) for transform in inner for name, tensor, kept in state_of(transform) if kept]
+    inner = unwrap(env.base_env)[1] if isinstance(env, TransformedEnv) and not isinstance(env, DeviceEnv) else []
+    holders = [(transform, name, tensor) for transform in inner for name, tensor, kept in iter_state(transform) if kept]
     if not holders:
         return
     saved = [value for value in env.state_dict().values() if isinstance(value, torch.Tensor)]
@@ -75,10 +75,10 @@ def check_saved_state(report: ReportBuilder, event: EnvRan) -> None:
         report.add("state-lost", None, found, expected, fix, severity="warning", transform=transform)
 
 
-@rule(PolicyBuilt)
+@register_rule(PolicyBuilt)
 def check_policy(report: ReportBuilder, event: PolicyBuilt) -> None:
     """Report a policy's parameters and buffers that are not on the device."""
-    state = [(name, tensor) for name, tensor, registered in state_of(event.module) if registered]
+    state = [(name, tensor) for name, tensor, registered in iter_state(event.module) if registered]
     away = [(name, tensor) for name, tensor in state if tensor.device.type != event.device.type]
     # A policy that is on the host together with its env is in the right place: a Collector moves both.
     if not away or (is_host(event.env.device) and len(away) == len(state) and away[0][1].is_cpu):
@@ -97,7 +97,7 @@ def check_policy(report: ReportBuilder, event: PolicyBuilt) -> None:
     )
 
 
-@rule(FellBack)
+@register_rule(FellBack)
 def report_fallback(report: ReportBuilder, event: FellBack) -> None:
     """Warn of an operator that runs on the CPU."""
     found = f"MPS lacks the operator '{event.operator}', and falls back to the CPU with two copies and a wait"

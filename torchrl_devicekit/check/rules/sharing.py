@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torchrl_devicekit.check.observe.events import ActionsUsed, ArraysReread, OutputKept
-from torchrl_devicekit.check.report import ReportBuilder, Severity
-from torchrl_devicekit.check.rules.table import rule
-from torchrl_devicekit.core.dtypes import locate, to_array
+from torchrl_devicekit.check.report import FindingCode, ReportBuilder, Severity
+from torchrl_devicekit.check.rules.registry import register_rule
+from torchrl_devicekit.core.dtypes import Array, locate, to_array
 
 # By code: what was found, what was expected, and the fix.
 _OF_ARRAYS = {
@@ -36,34 +34,34 @@ _OF_TENSORS = {
 }
 
 
-@rule(ArraysReread)
+@register_rule(ArraysReread)
 def check_arrays_unchanged(report: ReportBuilder, event: ArraysReread) -> None:
     """Report a Gymnasium env that writes into its action, or into what it has returned."""
-    severity: Severity = "warning" if event.guarded else "error"
-    code = "action-mutated" if event.are_actions else "reused-buffer"
+    severity: Severity = "warning" if event.caller_copies else "error"
+    code: FindingCode = "action-mutated" if event.are_actions else "reused-buffer"
     found, expected, fix = _OF_ARRAYS[code]
     for key, value in event.then.items():
-        if change := _difference(value, event.now.get(key)):
+        if change := _describe_change(value, event.now.get(key)):
             report.add(code, key, f"{found}: {change}", expected, fix, severity=severity, location=event.location)
 
 
-@rule(ActionsUsed, OutputKept)
+@register_rule(ActionsUsed, OutputKept)
 def check_tensors_unchanged(report: ReportBuilder, event: ActionsUsed | OutputKept) -> None:
     """Report a TorchRL env or a transform that writes into the stored action, or into an earlier step's tensors."""
     are_actions, writes = isinstance(event, ActionsUsed), event.run.writes
-    code = "action-mutated" if are_actions else "reused-buffer"
+    code: FindingCode = "action-mutated" if are_actions else "reused-buffer"
     found, expected, fix = _OF_TENSORS[code]
     for key, array in event.copies.items():
-        change = _difference(array, to_array(event.values[key]))
+        change = _describe_change(array, to_array(event.values[key]))
         if change and not report.has([code], key):
             in_place = (w.transform for w in writes.latest.get(("_inv_call", key), ()) if w.before is w.after)
             culprit = next(in_place, None) if are_actions else writes.blame("_step", key, lambda _: False)
-            location = event.run.location("_step", culprit)
+            location = event.run.locate_hook("_step", culprit)
             report.add(code, key, f"{found}: {change}", expected, fix, transform=culprit, location=location)
 
 
-def _difference(old: Any, new: Any) -> str | None:
-    """How an array has changed, if it has."""
+def _describe_change(old: Array, new: Array | None) -> str | None:
+    """Return how an array has changed, or ``None`` if it has not."""
     if new is None or old.shape != new.shape:
         return "it is gone" if new is None else f"its shape {old.shape} became {new.shape}"
     changed = (old != new) & ((old == old) | (new == new))

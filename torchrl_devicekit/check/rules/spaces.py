@@ -5,21 +5,21 @@ from __future__ import annotations
 import numpy as np
 from gymnasium import spaces
 
-from torchrl_devicekit.check.observe.events import SimulatorMisfit, SimulatorReceived, SimulatorReturned, SpacesDeclared
-from torchrl_devicekit.check.observe.gym_values import leaf_spaces
+from torchrl_devicekit.check.observe.events import GymEnvMismatched, GymEnvReceived, GymEnvReturned, SpacesDeclared
+from torchrl_devicekit.check.observe.gym_values import find_leaf_spaces
 from torchrl_devicekit.check.report import ReportBuilder, Severity
-from torchrl_devicekit.check.rules.bounds import FIND_THE_NAN, is_finite, outside_space
-from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_space, is_finite
+from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.dtypes import REDECLARE, Array, Key, locate
 from torchrl_devicekit.errors import SPACE_FIX
 from torchrl_devicekit.specs.spaces import Space
 
 
-@rule(SpacesDeclared)
+@register_rule(SpacesDeclared)
 def check_declared(report: ReportBuilder, event: SpacesDeclared) -> None:
-    """Warn of dtypes that only ``make_env`` makes fit for a float policy."""
+    """Warn of dtypes that a float32 policy cannot use unless ``make_env`` converts them."""
     for name, space in (("action", event.actions), ("observation", event.observations)):
-        for key, leaf in leaf_spaces(space, name).items():
+        for key, leaf in find_leaf_spaces(space, name).items():
             dtype = np.dtype(leaf.dtype)
             if isinstance(leaf, spaces.Box) and (dtype == np.float16 or (name == "action" and dtype.kind in "iu")):
                 report.add(
@@ -33,26 +33,26 @@ def check_declared(report: ReportBuilder, event: SpacesDeclared) -> None:
                 )
 
 
-@rule(SimulatorReceived)
-def check_received(report: ReportBuilder, event: SimulatorReceived) -> None:
-    """Report an action that reaches the simulator outside its space."""
+@register_rule(GymEnvReceived)
+def check_received(report: ReportBuilder, event: GymEnvReceived) -> None:
+    """Report an action that reaches the base env outside its space."""
     for key, value in event.values.items():
         space = event.spaces[key]
-        if value.shape == space.shape and (problem := outside_space(space, value)):
+        if value.shape == space.shape and (problem := find_outside_space(space, value)):
             fix = "The wrapper or a transform misreads the action space. Build the env with make_env."
-            report.add("illegal-action", key, f"the simulator received {problem[0]}", problem[1], fix)
+            report.add("illegal-action", key, f"the base env received {problem[0]}", problem[1], fix)
 
 
-@rule(SimulatorMisfit)
-def report_misfit(report: ReportBuilder, event: SimulatorMisfit) -> None:
+@register_rule(GymEnvMismatched)
+def report_mismatch(report: ReportBuilder, event: GymEnvMismatched) -> None:
     """Report a value that lacks the structure of its space."""
-    misfit = event.misfit
-    report.add(misfit.code, misfit.key, misfit.found, misfit.expected, SPACE_FIX, location=event.location)
+    mismatch = event.mismatch
+    report.add(mismatch.code, mismatch.key, mismatch.found, mismatch.expected, SPACE_FIX, location=event.location)
 
 
-@rule(SimulatorReturned)
-def check_returned(report: ReportBuilder, event: SimulatorReturned) -> None:
-    """Compare each leaf with its space, if it has one."""
+@register_rule(GymEnvReturned)
+def check_returned(report: ReportBuilder, event: GymEnvReturned) -> None:
+    """Compare each returned value with its space. One without a space must only be finite."""
     for key, value in event.values.items():
         if key in event.spaces:
             _check_observation(report, key, event.spaces[key], value, key in event.typed, event.location)
@@ -85,7 +85,7 @@ def _check_observation(
             severity="error" if fractional else "warning",
             location=location,
         )
-    if finite and (problem := outside_space(space, value)):
+    if finite and (problem := find_outside_space(space, value)):
         report.add("out-of-bounds", key, *problem, "Widen the space, or clip the value in the env.", location=location)
 
 
@@ -93,5 +93,5 @@ def _check_finite(report: ReportBuilder, key: Key, value: Array, location: str |
     """Report NaN and inf, and return whether there is none."""
     if is_finite(value):
         return True
-    report.add("non-finite", key, locate(value, ~np.isfinite(value)), "finite numbers", FIND_THE_NAN, location=location)
+    report.add("non-finite", key, locate(value, ~np.isfinite(value)), "finite numbers", NAN_FIX, location=location)
     return False

@@ -6,25 +6,25 @@ import torch
 from torchrl.data import Bounded, TensorSpec, Unbounded
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Transform
 
-from torchrl_devicekit.check.observe.definitions import definition
+from torchrl_devicekit.check.observe.definitions import locate_definition
 from torchrl_devicekit.check.observe.events import EnvBuilt
-from torchrl_devicekit.check.observe.structure import peel
+from torchrl_devicekit.check.observe.structure import unwrap
 from torchrl_devicekit.check.report import ReportBuilder
-from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.devices import supported_dtypes
 from torchrl_devicekit.core.dtypes import SIGNED, Key
 from torchrl_devicekit.transforms.chain import leaf_specs
 
-NARROW_FIRST = (
-    "Build the env with make_env, which narrows on the host and then moves. "
+DOWNCAST_FIX = (
+    "Build the env with make_env, which downcasts on the host and then moves. "
     "By hand: keep the base env on the CPU, and put a DoubleToFloat without keys before the device cast."
 )
-CORRECT_THE_KEY = "Correct the key, or move the cast after the transform that adds it."
+KEY_FIX = "Correct the key, or move the cast after the transform that adds it."
 DOUBLES = (torch.float64, torch.complex128)
 
 
-def all_specs(env: EnvBase) -> dict[Key, TensorSpec]:
-    """Every leaf spec of an env."""
+def list_all_specs(env: EnvBase) -> dict[Key, TensorSpec]:
+    """Return every leaf spec of an env."""
     return leaf_specs(
         env.full_observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec, env.full_state_spec
     )
@@ -44,7 +44,7 @@ def report_dtype(
     if dtype in DOUBLES:
         why = "a float32 policy cannot take it, and MPS cannot hold it" if held else f"{device.type} has no float64"
         fix = (
-            NARROW_FIRST
+            DOWNCAST_FIX
             if transform is None
             else "Have the transform produce float32, or put a DoubleToFloat after it."
         )
@@ -71,18 +71,18 @@ def report_dtype(
         )
 
 
-@rule(EnvBuilt)
+@register_rule(EnvBuilt)
 def check_specs(report: ReportBuilder, event: EnvBuilt) -> None:
     """Report dtypes that the device or a float policy cannot use."""
     env, device = event.env, event.device
-    location = definition(peel(env)[0], ("__init__",))
+    location = locate_definition(unwrap(env)[0], ("__init__",))
     actions, observations = leaf_specs(env.full_action_spec), leaf_specs(env.full_observation_spec)
-    for key, spec in all_specs(env).items():
+    for key, spec in list_all_specs(env).items():
         dtype = spec.dtype
         if not isinstance(dtype, torch.dtype):
             continue
         if dtype in (*DOUBLES, *SIGNED) or dtype not in supported_dtypes(device):
-            culprit = _introducer(env, key, dtype)
+            culprit = _find_introducer(env, key, dtype)
             report_dtype(report, device, key, dtype, "spec", culprit, location if culprit is None else None)
         whole = key in actions and isinstance(spec, (Bounded, Unbounded)) and not dtype.is_floating_point
         half = dtype in (torch.float16, torch.bfloat16) and (key in actions or key in observations)
@@ -98,24 +98,22 @@ def check_specs(report: ReportBuilder, event: EnvBuilt) -> None:
             )
 
 
-@rule(EnvBuilt)
+@register_rule(EnvBuilt)
 def check_keys(report: ReportBuilder, event: EnvBuilt) -> None:
     """Report keys that a stock cast is given and silently ignores."""
-    for transform in peel(event.env)[1]:
+    for transform in unwrap(event.env)[1]:
         if isinstance(transform, (DTypeCastTransform, DeviceCastTransform)) and transform.parent is not None:
-            known = all_specs(transform.parent)
+            known = list_all_specs(transform.parent)
             for key in (*(transform.in_keys or ()), *(transform.in_keys_inv or ())):
                 if key not in known:
                     found, expected = "a key that no spec before it has", f"one of {list(known)}"
-                    report.add(
-                        "unknown-key", key, found, expected, CORRECT_THE_KEY, severity="warning", transform=transform
-                    )
+                    report.add("unknown-key", key, found, expected, KEY_FIX, severity="warning", transform=transform)
 
 
-def _introducer(env: EnvBase, key: Key, dtype: torch.dtype) -> Transform | None:
-    """The last transform before which ``key`` did not have ``dtype``."""
-    for transform in reversed(peel(env)[1]):
-        before = None if transform.parent is None else all_specs(transform.parent).get(key)
+def _find_introducer(env: EnvBase, key: Key, dtype: torch.dtype) -> Transform | None:
+    """Return the transform that gave ``key`` its ``dtype``, or ``None`` if the base env did."""
+    for transform in reversed(unwrap(env)[1]):
+        before = None if transform.parent is None else list_all_specs(transform.parent).get(key)
         if before is None or before.dtype != dtype:
             return transform
     return None

@@ -1,4 +1,4 @@
-"""The rule that holds what was stored against what the simulator emitted and received."""
+"""The rule that compares the stored data with what the base env returned and received."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torchrl.envs import DTypeCastTransform, Transform
 from torchrl_devicekit.check.observe.events import RunEnded
 from torchrl_devicekit.check.observe.structure import CASTS
 from torchrl_devicekit.check.report import ReportBuilder
-from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.dtypes import Array, Key, locate
 from torchrl_devicekit.core.flat import as_path
 from torchrl_devicekit.specs.spaces import Space
@@ -18,31 +18,31 @@ from torchrl_devicekit.specs.spaces import Space
 _CAUSES = ("reused-buffer", "action-mutated", "illegal-action", "overflow", "dtype-mismatch", "non-finite")
 
 
-@rule(RunEnded)
+@register_rule(RunEnded)
 def check_stored(report: ReportBuilder, event: RunEnded) -> None:
     """Compare each key that only casts have touched. Other transforms change values on purpose."""
     branch, stored = event.branch, event.stored
     if (
         branch is None
-        or event.row is None
+        or event.env_index is None
         or not stored
         or len(event.transitions) not in (len(stored), len(stored) + 1)
     ):
         if stored:
-            report.note("The env's steps do not match the simulator's one for one, so their data was not compared.")
+            report.note("The env's steps do not match the base env's one for one, so their data was not compared.")
         return
     for part in ("action", "after", "before"):
         for key in getattr(event.transitions[0], part):
-            writers = [transform for transform in branch.chain if event.writes.touches(transform, key)]
+            writers = [transform for transform in branch.transforms if event.writes.touches(transform, key)]
             if report.has(_CAUSES, key) or not all(isinstance(transform, CASTS) for transform in writers):
                 continue
             name = ("next", *as_path(key)) if part == "after" else key
-            for step, (transition, row) in enumerate(zip(event.transitions, stored, strict=False), 1):
-                truth, value = getattr(transition, part).get(key), row.get(name)
-                if truth is None or value is None or value.ndim < len(event.row):
+            for step, (transition, step_data) in enumerate(zip(event.transitions, stored, strict=False), 1):
+                truth, value = getattr(transition, part).get(key), step_data.get(name)
+                if truth is None or value is None or value.ndim < len(event.env_index):
                     continue
-                if problem := _disagreement(
-                    np.asarray(value[event.row]), truth, event.spaces.get(key), part == "action"
+                if problem := _find_disagreement(
+                    np.asarray(value[event.env_index]), truth, event.spaces.get(key), part == "action"
                 ):
                     cast = next((transform for transform in writers if isinstance(transform, DTypeCastTransform)), None)
                     _report(report, key, part, step, problem, cast if truth.dtype != value.dtype else None)
@@ -53,18 +53,18 @@ def _report(
     report: ReportBuilder, key: Key, part: str, step: int, problem: tuple[str, str], cast: Transform | None
 ) -> None:
     if part == "action":
-        found, expected = f"the simulator received {problem[1]} at step {step}", f"the stored action, {problem[0]}"
+        found, expected = f"the base env received {problem[1]} at step {step}", f"the stored action, {problem[0]}"
         fix = "A plain cast truncates and wraps around. Use FloatAction, which rounds and clamps, as make_env does."
     else:
-        found, expected = f"{problem[0]} was stored at step {step}", f"what the simulator emitted, {problem[1]}"
+        found, expected = f"{problem[0]} was stored at step {step}", f"what the base env emitted, {problem[1]}"
         fix = "Cast it to a dtype that holds its values."
     if cast is None:
-        fix = "Something between the simulator and the policy writes into this key. Copy it first, or use make_env."
+        fix = "Something between the base env and the policy writes into this key. Copy it first, or use make_env."
     report.add("wrong-data", key, found, expected, fix, transform=cast)
 
 
-def _disagreement(stored: Array, truth: Array, space: Space | None, is_action: bool) -> tuple[str, str] | None:
-    """The first stored value that no rounding of the true one explains, and the true one."""
+def _find_disagreement(stored: Array, truth: Array, space: Space | None, is_action: bool) -> tuple[str, str] | None:
+    """Return the first stored value that differs from the true one by more than rounding, and that true one."""
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         if stored.size == sizes.sum() != sizes.size:

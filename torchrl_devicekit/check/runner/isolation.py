@@ -1,4 +1,4 @@
-"""The device that a check runs on, and the global state that it puts back."""
+"""Provides the device that a check runs on, and restores the global state that the check changes."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from torchrl_devicekit.testing.device.patches import Patches
 
 
 class Target:
-    """The device of a check. ``in_reach`` says whether the caller could have put anything on it."""
+    """The device of a check. ``existed_before`` says whether the caller could have put anything on it."""
 
-    def __init__(self, device: torch.device, simulated: bool, in_reach: bool) -> None:
-        self.device, self.simulated, self.in_reach = device, simulated, in_reach
+    def __init__(self, device: torch.device, simulated: bool, existed_before: bool) -> None:
+        self.device, self.simulated, self.existed_before = device, simulated, existed_before
 
     @contextlib.contextmanager
-    def fallbacks(self) -> Iterator[dict[str, str]]:
-        """Yields a dict that gathers the operators which a simulated device runs on the CPU, with their lines."""
+    def collect_fallbacks(self) -> Iterator[dict[str, str]]:
+        """Yield a dict that collects the operators which a simulated device runs on the CPU, with their lines."""
         found: dict[str, str] = {}
         with Patches() as patches:
             if self.simulated:
@@ -33,23 +33,23 @@ class Target:
 
 
 @contextlib.contextmanager
-def isolated(device: DeviceLike) -> Iterator[Target]:
+def isolate(device: DeviceLike) -> Iterator[Target]:
     """Provide ``device``, simulated if it is absent, with seeded generators and no warnings."""
-    kind = _kind(device)
+    kind = _parse_kind(device)
     running = testing.active()
     simulated = kind in ("mps", "cuda") and not testing.is_present(kind)
     starts = simulated and (running is None or running.kind != kind)
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(_seeded(None if simulated or kind == "cpu" else kind))
+        stack.enter_context(_seed_generators(None if simulated or kind == "cpu" else kind))
         if starts:
             stack.enter_context(testing.simulate(kind))
-        stack.enter_context(_torch_settings())
-        yield Target(HOST if kind == "cpu" else resolve_device(device), simulated, in_reach=not starts)
+        stack.enter_context(_restore_torch_settings())
+        yield Target(HOST if kind == "cpu" else resolve_device(device), simulated, existed_before=not starts)
 
 
-def _kind(device: DeviceLike) -> str:
+def _parse_kind(device: DeviceLike) -> str:
     try:
         if isinstance(device, int):
             return "cuda"
@@ -62,7 +62,7 @@ def _kind(device: DeviceLike) -> str:
 
 
 @contextlib.contextmanager
-def _seeded(hardware: str | None) -> Iterator[None]:
+def _seed_generators(hardware: str | None) -> Iterator[None]:
     python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # An env that calls torch.manual_seed reaches every real device, but those that are not in use have no state yet.
     started = [kind for kind in ("cuda", "xpu") if testing.is_present(kind) and getattr(torch, kind).is_initialized()]
@@ -85,7 +85,7 @@ def _seeded(hardware: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _torch_settings() -> Iterator[None]:
+def _restore_torch_settings() -> Iterator[None]:
     """Undo what an env function may set. A default device that was simulated would outlive its simulation."""
     dtype, device, threads = torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()
     strict, lenient = (

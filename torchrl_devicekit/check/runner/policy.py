@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.check.observe.crash import runs_the_policy
-from torchrl_devicekit.check.observe.definitions import definition
+from torchrl_devicekit.check.observe.crash import mark_as_policy
+from torchrl_devicekit.check.observe.definitions import locate_definition
 from torchrl_devicekit.check.observe.events import Emit, PolicyBuilt
-from torchrl_devicekit.check.observe.structure import state_of
+from torchrl_devicekit.check.observe.structure import iter_state
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.isolation import Target
 from torchrl_devicekit.check.runner.subject import BadCall
@@ -22,11 +23,14 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.devices import is_host
 from torchrl_devicekit.errors import DeviceKitError
 
+#: A module, a function of a tensordict or an observation, or a function without arguments that returns one of those.
+Policy = Callable[..., Any]
+
 
 class PolicyCaller:
     """Runs a policy on ``device`` for an env that may be on the host, or samples actions if there is no policy."""
 
-    def __init__(self, env: EnvBase, device: torch.device, policy: Any = None) -> None:
+    def __init__(self, env: EnvBase, device: torch.device, policy: Policy | None = None) -> None:
         self.env, self.device, self.sampled = env, device, policy is None
         self.policy = None if policy is None else torchrl_compat.as_policy(policy, env, False)
 
@@ -40,13 +44,13 @@ class PolicyCaller:
             result = given if result is None else given.set(self.env.action_key, result)
         return tensordict.update(result.to("cpu") if moves else result) if result is not tensordict else result
 
-    @runs_the_policy
+    @mark_as_policy
     def run_policy(self, tensordict: TensorDictBase) -> Any:
-        """A frame of its own, by which a crash is known to be the policy's."""
+        """Call the policy. A crash is blamed on the policy if this method is in its traceback."""
         return self.policy(tensordict)  # type: ignore[misc]
 
 
-def require_policy(policy: Any) -> None:
+def require_policy(policy: object) -> None:
     """Raise if ``policy`` can be neither a policy nor a function that builds one."""
     if policy is not None and not callable(policy):
         raise DeviceKitError(
@@ -55,14 +59,14 @@ def require_policy(policy: Any) -> None:
         )
 
 
-@runs_the_policy
-def prepare(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env: EnvBase) -> Any:
-    """The policy on the device: a module is copied and moved."""
+@mark_as_policy
+def place_policy(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env: EnvBase) -> Policy | None:
+    """Return the policy on the device. A builder is called, and a module that the user passed is copied first."""
     built = builds_policy(policy)
-    report.policy_home = policy_definition(policy)
+    report.policy_location = locate_policy(policy)
     if built:
         policy = policy()
-        report.policy_home = policy_definition(policy) or report.policy_home
+        report.policy_location = locate_policy(policy) or report.policy_location
         if not callable(policy):
             raise BadCall(
                 DeviceKitError(f"The policy function returned {policy!r:.60}, expected a module or a function.")
@@ -70,14 +74,14 @@ def prepare(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env:
     module = policy if isinstance(policy, nn.Module) else getattr(policy, "__self__", None)
     if not isinstance(module, nn.Module):
         return policy
-    emit(PolicyBuilt(module, env, target.device, placeable=built or target.in_reach))
-    policy = policy if built else _copied(policy, module)
+    emit(PolicyBuilt(module, env, target.device, placeable=built or target.existed_before))
+    policy = policy if built else _copy(policy, module)
     (policy if isinstance(policy, nn.Module) else policy.__self__).to(target.device)
     return policy
 
 
-def builds_policy(policy: Any) -> bool:
-    """Whether ``policy`` is a class, or a function that could not be given an observation."""
+def builds_policy(policy: Policy | None) -> bool:
+    """Whether ``policy`` builds the policy: it is a class, or a function that takes no argument."""
     if policy is None or isinstance(policy, (nn.Module, type)):
         return isinstance(policy, type)
     try:
@@ -89,13 +93,13 @@ def builds_policy(policy: Any) -> bool:
     return False
 
 
-def policy_definition(policy: Any) -> str | None:
-    """The first ``forward`` or function in a policy that is the user's."""
+def locate_policy(policy: object) -> str | None:
+    """Return the ``file:line`` of the first ``forward`` or function in a policy that the user wrote."""
     parts = policy.modules() if isinstance(policy, nn.Module) else [policy]
-    return next(filter(None, (definition(part, ("forward", "__call__")) for part in parts)), None)
+    return next(filter(None, (locate_definition(part, ("forward", "__call__")) for part in parts)), None)
 
 
-def _copied(policy: Any, module: nn.Module) -> Any:
+def _copy(policy: Policy, module: nn.Module) -> Policy:
     # A module that has run may hold results with a graph, which deepcopy refuses.
-    memo = {id(tensor): tensor.detach().clone() for _, tensor, _ in state_of(module) if not tensor.is_leaf}
+    memo = {id(tensor): tensor.detach().clone() for _, tensor, _ in iter_state(module) if not tensor.is_leaf}
     return copy.deepcopy(policy, memo)

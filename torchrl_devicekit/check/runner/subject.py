@@ -1,4 +1,4 @@
-"""From what a user passes for an env to a function that builds it."""
+"""Builds the env to check from whatever the user passed: an id, an env or a function."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -14,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.check.observe.definitions import definition
+from torchrl_devicekit.check.observe.definitions import locate_definition
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.factory.make import make_env
 from torchrl_devicekit.libs.gymnasium.open import open_source
@@ -32,7 +33,7 @@ class BadCall(BaseException):
 class Subject:
     """What is being checked: its ``name``, the user's line that builds it, and the envs built so far."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         self.given = env
         self._built: list[Any] = []
         self._takes_device = False
@@ -46,13 +47,13 @@ class Subject:
         elif callable(env):
             named = env.func if isinstance(env, functools.partial) else env
             self.name = getattr(named, "__name__", type(named).__name__)
-            self.location = definition(env, ("__init__", "__call__"))
+            self.location = locate_definition(env, ("__init__", "__call__"))
             self._takes_device = _takes_device(env, self.name)
         else:
             self.name = type(getattr(env, "unwrapped", env)).__name__
 
-    def build(self, device: torch.device) -> Any:
-        """An env of any library. One of TorchRL's that is built already is copied, since a check moves it."""
+    def build(self, device: torch.device) -> object:
+        """Return an env of any library. A TorchRL env that the user built is copied, since a check moves it."""
         env = self.given
         if isinstance(env, (str, EnvSpec)):
             try:
@@ -60,37 +61,37 @@ class Subject:
             except DeviceKitError as error:
                 raise BadCall(error) from None
         elif isinstance(env, EnvBase):
-            env = _copied(env)
+            env = _copy(env)
         elif isinstance(env, GYM) or not callable(env):
             return env
         else:
             env = env(device=device) if self._takes_device else env()
             if isinstance(env, str) or (callable(env) and not isinstance(env, (*GYM, EnvBase))):
-                raise self._returned(env)
+                raise self._make_bad_return(env)
         self._built.append(env)
         return env
 
-    def carry(self, env: Any, device: torch.device) -> EnvBase:
-        """``make_env`` over what was built. Only that knows which libraries' envs it takes."""
+    def wrap(self, env: Any, device: torch.device) -> EnvBase:
+        """Return ``make_env(env)``. If ``make_env`` knows no such kind of env, the call was bad."""
         try:
             return make_env(env, device=device)
         except DeviceKitError as error:
             if error.code != "not-an-env":
                 raise
-            raise (BadCall(error) if env is self.given else self._returned(env)) from None
+            raise (BadCall(error) if env is self.given else self._make_bad_return(env)) from None
 
-    def _returned(self, found: object) -> BadCall:
+    def _make_bad_return(self, found: object) -> BadCall:
         message = f"{self.name} returned {found!r:.60}, expected an env that make_env takes."
         return BadCall(DeviceKitError(message, code="not-an-env"))
 
     def close(self) -> None:
-        """Close the envs that were built here. One that has crashed may fail to close, which is no news."""
+        """Close the envs that were built here. Errors are ignored, since an env that has crashed may fail to close."""
         while self._built:
             with contextlib.suppress(Exception):
                 self._built.pop().close()
 
 
-def _takes_device(function: Any, name: str) -> bool:
+def _takes_device(function: Callable[..., object], name: str) -> bool:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -104,7 +105,7 @@ def _takes_device(function: Any, name: str) -> bool:
     return bool(required)
 
 
-def _copied(env: EnvBase) -> EnvBase:
+def _copy(env: EnvBase) -> EnvBase:
     try:
         return copy.deepcopy(env)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What the simulated device objects to: raised at once, or logged by every process of a run that keeps going."""
+"""Faults that the simulated device finds. They are raised at once, or logged under ``--keep-going``."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_devicekit.errors import Code, DeviceKitError
-from torchrl_devicekit.testing.device.locations import called_by_autograd, running_line
+from torchrl_devicekit.testing.device.locations import called_by_autograd, find_running_line
 
 
 @dataclass(frozen=True)
@@ -25,42 +25,44 @@ class Fault:
     location: str
 
 
-def fault_of(error: BaseException) -> Fault | None:
-    """The fault that ``error`` stands for, if the simulated device raised it."""
+def get_fault(error: BaseException) -> Fault | None:
+    """Return the fault that ``error`` stands for, or ``None`` if the simulated device did not raise it."""
     fault = vars(error).get("fault")
     return fault if isinstance(fault, Fault) else None
 
 
 class Faults:
-    """Raises each fault, unless it has a ``log``: then its methods return, and their caller mends the fault."""
+    """Raises each fault. If it has a ``log``, it writes the fault there and returns, and the caller repairs it."""
 
     def __init__(self) -> None:
         self.log: FaultLog | None = None
         self._has_moved_operands = False
 
     def refuse(
-        self, code: Code, error: Exception, fix: str, *, found: str | None = None, mendable: bool = True
+        self, code: Code, error: Exception, fix: str, *, found: str | None = None, repairable: bool = True
     ) -> None:
-        """For what hardware refuses, with the ``error`` that PyTorch raises there. ``found`` is a shorter text."""
+        """Handle a call that hardware refuses with ``error``. ``found`` is a shorter text for the log."""
         __tracebackhide__ = True
-        self._handle(Fault(code, found or f"{type(error).__name__}: {error}", fix, running_line()), error, mendable)
+        self._handle(
+            Fault(code, found or f"{type(error).__name__}: {error}", fix, find_running_line()), error, repairable
+        )
 
     def report(self, code: Code, found: str, fix: str, location: str | None = None) -> None:
-        """For what hardware gets wrong without an error."""
+        """Handle a call that hardware gets wrong without an error."""
         __tracebackhide__ = True
-        self._handle(Fault(code, found, fix, location or running_line()), DeviceKitError(f"{found} {fix}"), True)
+        self._handle(Fault(code, found, fix, location or find_running_line()), DeviceKitError(f"{found} {fix}"), True)
 
-    def _handle(self, fault: Fault, error: Any, mendable: bool) -> None:
+    def _handle(self, fault: Fault, error: Any, repairable: bool) -> None:
         __tracebackhide__ = True
         if self.log is not None and not self._is_repeated_by_autograd(fault):
             self.log.add(fault)
             self._has_moved_operands |= fault.code == "wrong-device"
-        if self.log is None or not mendable:
+        if self.log is None or not repairable:
             error.code, error.key, error.fault = fault.code, None, fault
             raise error
 
     def _is_repeated_by_autograd(self, fault: Fault) -> bool:
-        """Autograd saves a mended call's operands as they were, so its derivative meets the same host tensor again."""
+        """Whether a derivative has met the same host tensor that was reported and moved in the forward pass."""
         return self._has_moved_operands and fault.code == "wrong-device" and called_by_autograd()
 
 
@@ -88,9 +90,9 @@ class FaultLog:
             self._numbers.setdefault(fault, len(self._numbers))
 
     def read(self) -> Counter[Fault]:
-        """How often each fault has happened, in the order of their first showing in each process.
+        """Return how often each fault has happened, in the order in which each process first met them.
 
-        Those of one line that have the same fix are one fault, in its first words.
+        Faults at the same line with the same fix count as one, which keeps the text of the first.
         """
         counts: Counter[Fault] = Counter()
         firsts: dict[Fault, Fault] = {}

@@ -1,4 +1,4 @@
-"""`torch.Generator(device)`: a CPU generator that reports the device, so that one seed gives the CPU's numbers."""
+"""``torch.Generator(device)``: a CPU generator that reports the device, so that one seed gives the CPU's numbers."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing.device import memory, rules, state
+from torchrl_devicekit.testing.device import memory, refusals, state
 
 _Generator: Any = torch._C.Generator
 
 
-class _StandsIn(type(_Generator)):  # type: ignore[misc]
+class _ReplacementType(type(_Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, _Generator)
 
 
-class Generator(_Generator, metaclass=_StandsIn):
-    """Stands in for `torch.Generator`. For any other device it makes a real one."""
+class Generator(_Generator, metaclass=_ReplacementType):
+    """Replaces ``torch.Generator``. For any device but the simulated one, it makes a real generator."""
 
     _device: torch.device
 
@@ -26,7 +26,7 @@ class Generator(_Generator, metaclass=_StandsIn):
             return _Generator(device)
         generator = super().__new__(cls, "cpu")
         generator._device = state.current.device
-        rules.device_generators[generator._cdata] = generator
+        refusals.device_generators[generator._cdata] = generator
         return generator
 
     @property

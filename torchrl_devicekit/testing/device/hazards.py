@@ -1,6 +1,7 @@
-"""Calls that a backend's kernels refuse or get wrong, each for the torch releases that do.
+"""Calls that a backend's kernels refuse or get wrong, each in the torch releases that do so.
 
-A check for an operator takes its arguments, and returns them as the user would mend them.
+A ``Check`` takes an operator's arguments. Under ``--keep-going`` it returns them repaired, as the user would repair
+them.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ if TYPE_CHECKING:
     from torchrl_devicekit.testing.device.state import Simulation
 
 Arguments = tuple[Any, ...]
+Check = Callable[["Simulation", Arguments], Arguments]
 
-# The first release in which MPS is rid of each.
+# The first torch release in which MPS gets each of these right.
 KEEPS_COPIED_MEMORY_ALIVE = (2, 13)  # pytorch#181017
 READS_SCALAR_VIEWS = (2, 14)  # pytorch#187229
 DOWNLOADS_THROUGH_VIEWS = (2, 14)  # pytorch#189572, #189966
@@ -33,7 +35,7 @@ def check_dimensions(sim: Simulation, tensor: torch.Tensor) -> None:
 
 
 def check_host_scalars(sim: Simulation, name: str, scalars: Iterable[torch.Tensor]) -> None:
-    """For the host operands of the operator ``name``. MPS converts a double first, and so reads it rightly."""
+    """Check the 0-dim CPU operands of the operator ``name``. MPS converts a float64 first, so that one is safe."""
     __tracebackhide__ = True
     if sim.kind != "mps" or sim.release >= READS_SCALAR_VIEWS or name not in _ARITHMETIC:
         return
@@ -48,7 +50,7 @@ def check_host_scalars(sim: Simulation, name: str, scalars: Iterable[torch.Tenso
 
 
 def check_download(sim: Simulation, destination: torch.Tensor, source: torch.Tensor) -> None:
-    """For a copy from MPS. A side that is neither contiguous nor strided like the other goes through a temporary."""
+    """Check a copy from MPS. A side that is neither contiguous nor strided like the other goes through a temporary."""
     __tracebackhide__ = True
     alike = destination.stride() == source.expand_as(destination).stride()
     # A cast to a wider dtype is made in a temporary too, and not over the source, so it may go to any offset.
@@ -112,7 +114,7 @@ def _check_linear(sim: Simulation, args: Arguments) -> Arguments:
         if tensor is not None and not _is_float(tensor):
             error = RuntimeError(f"MPS device does not support linear for non-float {what}")
             sim.faults.refuse("operand-dtype", error, _TO_FLOAT)
-            return _floats(args)
+            return _convert_to_float(args)
     return args
 
 
@@ -121,19 +123,19 @@ def _check_convolution(sim: Simulation, args: Arguments) -> Arguments:
     if _is_float(args[0]):
         return args
     sim.faults.refuse("operand-dtype", RuntimeError("Convolution is supported only for Floating types"), _TO_FLOAT)
-    return _floats(args)
+    return _convert_to_float(args)
 
 
 def _is_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _floats(args: Arguments) -> Arguments:
+def _convert_to_float(args: Arguments) -> Arguments:
     return tuple(arg.float() if isinstance(arg, torch.Tensor) and not _is_float(arg) else arg for arg in args)
 
 
-#: By the name that an operator's forms share.
-MPS_CHECKS: dict[str, Callable[[Simulation, Arguments], Arguments]] = {
+#: The check for each operator, by the name that its in-place and ``out=`` forms share.
+MPS_CHECKS: dict[str, Check] = {
     "_adaptive_avg_pool2d": _check_average_pooling,
     "adaptive_avg_pool2d": _check_average_pooling,
     "adaptive_max_pool2d": _check_pooling,
@@ -144,7 +146,7 @@ RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def forbid_backward(sim: Simulation, results: Iterable[torch.Tensor]) -> None:
-    """For the results of an RNN in eval mode, for which cuDNN keeps nothing that a backward pass needs."""
+    """Refuse a backward pass through the results of an RNN in eval mode, as cuDNN does."""
     error = RuntimeError("cudnn RNN backward can only be called in training mode")
 
     def refuse(gradient: torch.Tensor) -> None:

@@ -9,41 +9,41 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchrl_devicekit.testing.device.faults import Faults
-from torchrl_devicekit.testing.device.locations import running_line
+from torchrl_devicekit.testing.device.locations import find_running_line
 
 # A real queue drains by itself. Past this length the oldest copy counts as done, which also bounds memory.
 _MAX_QUEUED = 4096
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A snapshot that compares bit for bit, NaN included."""
+def _copy_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a tensor's bytes, so that comparing two of them also works for NaN."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1).view(torch.uint8)
 
 
 class Copy:
-    """Watches a copy's host tensor. ``must_outlive``: the backend does not keep that alive, and the caller has to."""
+    """A copy that watches its host tensor. ``must_outlive`` says that the user has to keep that tensor alive."""
 
     def __init__(self, host: torch.Tensor, *, must_outlive: bool) -> None:
         storage = host.untyped_storage()
-        self.line = running_line()
+        self.line = find_running_line()
         self.memory = storage._cdata
         self._dtype, self._layout = host.dtype, (host.storage_offset(), host.shape, host.stride())
         self._storage = StorageWeakRef(storage)
         # Borrowed memory, such as a NumPy array's, can outlive the storage, so losing the storage proves nothing.
         self._keep_alive = None if must_outlive and storage.resizable() else storage
 
-    def host(self) -> torch.Tensor | None:
-        """The host tensor, with a version counter of its own, or ``None`` if it has been freed."""
+    def get_host_tensor(self) -> torch.Tensor | None:
+        """Return the host tensor, with a version counter of its own, or ``None`` if it has been freed."""
         storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
         return None if storage is None else torch.empty(0, dtype=self._dtype, device="cpu").set_(storage, *self._layout)
 
     def finish(self) -> tuple[str, str] | None:
-        """Complete the copy. Return what spoiled it and the fix, if anything did."""
+        """Complete the copy. If something has corrupted it, return what that was and the fix."""
         raise NotImplementedError
 
 
 class Download(Copy):
-    """Fills its destination with garbage until it is finished."""
+    """A copy to the host. Its destination holds garbage until it is finished."""
 
     def __init__(self, destination: torch.Tensor, *, must_outlive: bool) -> None:
         super().__init__(destination, must_outlive=must_outlive)
@@ -57,7 +57,7 @@ class Download(Copy):
             destination.copy_(~self._values.long())
 
     def finish(self) -> tuple[str, str] | None:
-        if (destination := self.host()) is not None:
+        if (destination := self.get_host_tensor()) is not None:
             destination.copy_(self._values)
             return None
         return (
@@ -68,15 +68,15 @@ class Download(Copy):
 
 
 class Upload(Copy):
-    """The device may read its source at any time until the copy is finished."""
+    """A copy to the device, which may read its source at any time until it is finished."""
 
     def __init__(self, source: torch.Tensor, *, must_outlive: bool) -> None:
         super().__init__(source, must_outlive=must_outlive)
-        self._snapshot = _bytes(source)
+        self._source_bytes = _copy_bytes(source)
 
     def finish(self) -> tuple[str, str] | None:
-        source = self.host()
-        if source is not None and torch.equal(_bytes(source), self._snapshot):
+        source = self.get_host_tensor()
+        if source is not None and torch.equal(_copy_bytes(source), self._source_bytes):
             return None
         return (
             f"The source of the non_blocking upload at {self.line} was {'freed' if source is None else 'changed'} "
@@ -102,21 +102,21 @@ class InFlight:
                 self.finish(self._queue[0][0], check=False)
 
     def finish(self, upto: int | None = None, *, check: bool = True) -> None:
-        """Finish the copies queued at or before the position `upto`, or all of them."""
+        """Finish the copies queued at or before the position ``upto``, or all of them."""
         __tracebackhide__ = True
         if not self._queue:
             return
-        spoiled = []
+        corrupted = []
         with self._lock:
             while self._queue and (upto is None or self._queue[0][0] <= upto):
                 _, copy = self._queue.popleft()
                 if (problem := copy.finish()) and check:
-                    spoiled.append((*problem, copy.line))
-        for found, fix, line in spoiled:
+                    corrupted.append((*problem, copy.line))
+        for found, fix, line in corrupted:
             self._faults.report("unsafe-copy", found, fix, line)
 
     def order_after(self, kind: type[Copy], tensor: torch.Tensor) -> None:
-        """Finish the copies of this kind that use the memory of `tensor`, ahead of one in the other direction."""
+        """Finish the queued copies of this ``kind`` that use ``tensor``, before one in the other direction starts."""
         __tracebackhide__ = True
         if not self._queue:
             return

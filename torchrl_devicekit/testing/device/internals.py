@@ -1,4 +1,4 @@
-"""The private names that the simulator stands on."""
+"""The private names of torch and Python that the simulated device needs, and a check that they exist."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ REQUIRED = (
     "torch:UntypedStorage._new_with_weak_ptr",
     "torch:UntypedStorage._set_from_file",
     "torch:UntypedStorage._write_file",
+    "torch:_ops.OpOverload",
     "torch:_utils._rebuild_tensor",
     "torch:backends.cudnn.m",
     "torch:cuda._lazy_init",
@@ -65,19 +66,19 @@ def exists(name: str) -> bool:
     return True
 
 
-def unrecognised(reason: str) -> DeviceKitError:
+def make_unknown_torch_error(reason: str) -> DeviceKitError:
     return DeviceKitError(
-        f"The simulator does not recognise the internals of torch {torch.__version__}: {reason}. "
+        f"The simulated device does not recognise the internals of torch {torch.__version__}: {reason}. "
         "Install a release that it is tested on, such as torch==2.13.0."
     )
 
 
-def run_to_the_end() -> None:
-    """Wait for the threads and call the exit handlers, as Python does once it is too late to change the exit code."""
+def finish_interpreter() -> None:
+    """Wait for the threads and call the exit handlers now. Python does so only after the exit code is fixed."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
 
 
 def check() -> None:
     if missing := [name.replace(":", ".") for name in REQUIRED if not exists(name)]:
-        raise unrecognised(f"it needs {', '.join(missing)}")
+        raise make_unknown_torch_error(f"it needs {', '.join(missing)}")

@@ -9,9 +9,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.device import composites, hazards, locations, memory, operators, rules, state, transfers
+from torchrl_devicekit.testing.device import (
+    composites,
+    hazards,
+    locations,
+    memory,
+    operators,
+    refusals,
+    state,
+    transfers,
+)
 from torchrl_devicekit.testing.device.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
 Kernel = Callable[..., Any]
@@ -21,7 +31,7 @@ _NOTHING = contextlib.nullcontext()
 _Tensor = torch.Tensor
 _KEYS_WITH_A_CPU_KERNEL = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
-# Torch's generic kernels serve: these alias their input without saying so, ignore an operand's device, or keep
+# These keep torch's generic kernels. They alias their input without saying so, ignore an operand's device, or keep
 # their lengths on the host.
 _GENERIC = frozenset(
     {
@@ -32,13 +42,14 @@ _GENERIC = frozenset(
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
-def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the CPU's kernel of ``op`` on the device tensors' memory. ``waits`` says that the host needs the result."""
     __tracebackhide__ = True
     sim = state.current
     views: list[tuple[torch.Tensor, torch.Tensor]] = []
-    strays: list[torch.Tensor] = []
-    host_args = _to_host(args, views, strays)
-    host_kwargs = dict(zip(kwargs, _to_host(kwargs.values(), views, strays), strict=True)) if kwargs else kwargs
+    host_operands: list[torch.Tensor] = []
+    host_args = _to_host(args, views, host_operands)
+    host_kwargs = dict(zip(kwargs, _to_host(kwargs.values(), views, host_operands), strict=True)) if kwargs else kwargs
     stays = True
     if kwargs:
         if kwargs.get("device") is not None:
@@ -48,13 +59,13 @@ def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
         if stays and kwargs.get("pin_memory"):
             raise RuntimeError("Only dense CPU tensors can be pinned")
         if sim is not None and stays and kwargs.get("generator") is not None:
-            rules.check_generator(sim, kwargs["generator"])
+            refusals.check_generator(sim, kwargs["generator"])
     if sim is not None:
-        if strays and views:
-            operands = list(_operands(op, args, kwargs))
-            if rules.check_mixed(sim, op, operands):
+        if host_operands and views:
+            operands = list(_iter_operands(op, args, kwargs))
+            if refusals.check_mixed(sim, op, operands):
                 return _run_moved(op, waits, operands, args, kwargs)
-            hazards.check_host_scalars(sim, rules.family(op), strays)
+            hazards.check_host_scalars(sim, refusals.get_family(op), host_operands)
         if waits:
             sim.wait()
     result = op._op(*host_args, **host_kwargs)
@@ -67,26 +78,28 @@ def _run(op: Any, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _run_moved(op: Any, waits: bool, operands: list[rules.Operand], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run `op` with all of its operands on the device, or on the host if it writes there."""
+def _run_moved(op: OpOverload, waits: bool, operands: list[refusals.Operand], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run ``op`` with all of its operands on the device, or on the host if it writes there."""
     __tracebackhide__ = True
-    on_host = any(rules.is_written(argument) and not there for argument, _, there in operands)
-    # A derivative gets the operands as the forward pass had them, which has reported their float64 already.
+    on_host = any(operand.is_written and not operand.on_device for operand in operands)
+    # A derivative gets the operands of the forward pass, which has reported any float64 among them already.
     repeats = state.current is not None and state.current.kind == "mps" and locations.called_by_autograd()
 
-    def moved(value: Any) -> Any:
+    def move(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
-            return type(value)(map(moved, value))
+            return type(value)(map(move, value))
         if not isinstance(value, _Tensor):
             return value
-        narrows = repeats and value.dtype is torch.float64 and not memory.on_device(value)
-        return (value.float() if narrows else value).to(_CPU if on_host else CARRIER)
+        downcasts = repeats and value.dtype is torch.float64 and not memory.on_device(value)
+        return (value.float() if downcasts else value).to(_CPU if on_host else CARRIER)
 
     run = op if on_host else functools.partial(_run, op, waits)
-    return run(*moved(args), **{name: moved(value) for name, value in kwargs.items()})
+    return run(*move(args), **{name: move(value) for name, value in kwargs.items()})
 
 
-def _to_host(values: Any, views: list[tuple[torch.Tensor, torch.Tensor]], strays: list[torch.Tensor]) -> list[Any]:
+def _to_host(
+    values: Any, views: list[tuple[torch.Tensor, torch.Tensor]], host_operands: list[torch.Tensor]
+) -> list[Any]:
     converted = []
     for value in values:
         if isinstance(value, _Tensor):
@@ -94,9 +107,9 @@ def _to_host(values: Any, views: list[tuple[torch.Tensor, torch.Tensor]], strays
                 views.append((value, host_view(value)))
                 value = views[-1][1]
             else:
-                strays.append(value)
+                host_operands.append(value)
         elif type(value) is list and value and type(value[0]) is not int:
-            value = _to_host(value, views, strays)
+            value = _to_host(value, views, host_operands)
         converted.append(value)
     return converted
 
@@ -109,30 +122,30 @@ def _to_device(result: Any, views: list[tuple[torch.Tensor, torch.Tensor]]) -> A
         return result
     for tensor, view in views:
         if result is view:
-            memory.follow(tensor, view)
+            memory.copy_layout(tensor, view)
             return tensor
     return adopt(result)
 
 
-def _operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[rules.Operand]:
+def _iter_operands(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[refusals.Operand]:
     for position, argument in enumerate(op._schema.arguments):
         value = args[position] if position < len(args) else kwargs.get(argument.name)
         for tensor in value if isinstance(value, list) else (value,):
             if isinstance(tensor, _Tensor):
-                yield argument, tensor, memory.on_device(tensor)
+                yield refusals.Operand(argument, tensor, memory.on_device(tensor))
 
 
-def _run_indexing(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A mask on the device is turned into positions, which the host waits for. Host indices are uploaded."""
+def _run_indexing(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an indexing operator. The host waits for a mask on the device, and host indices count as uploads."""
     __tracebackhide__ = True
     indices = [index for index in args[1] if index is not None]
     if not memory.on_device(args[0]) and len(args) > 2:
         if state.current is not None:
-            rules.check_mixed(state.current, op, list(_operands(op, args, kwargs)))
+            refusals.check_mixed(state.current, op, list(_iter_operands(op, args, kwargs)))
         on_host = [index if index is None else index.cpu() for index in args[1]]
         return op(args[0], on_host, args[2].cpu(), *args[3:], **kwargs)
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8) and memory.on_device(index)]
-    # `x[mask] = number` becomes masked_fill_, which needs no positions.
+    # ``x[mask] = number`` becomes masked_fill_, which needs no positions.
     fills = len(indices) == 1 and len(args) > 2 and args[2].numel() == 1 and not any(args[3:4])
     result = _run(op, bool(masks) and not fills, *args, **kwargs)
     if state.current is not None:
@@ -142,19 +155,19 @@ def _run_indexing(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _run_repeat_interleave(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_repeat_interleave(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     return _run(op, kwargs.get("output_size") is None, *args, **kwargs)
 
 
-def _run_missing(op: Any, lacking: str, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """On MPS, `op` needs an operator that is `lacking`. A fallback downloads the operands and uploads the results."""
+def _run_missing(op: OpOverload, lacking: str, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Run ``op``, for which MPS is ``lacking`` an operator. A fallback to the CPU counts its transfers."""
     __tracebackhide__ = True
     sim = state.current
     if sim is None or sim.kind != "mps":
         return kernel(*args, **kwargs)
     operators.fall_back(sim, lacking, args)
-    inputs = [tensor for _, tensor, there in _operands(op, args, kwargs) if there]
+    inputs = [operand.tensor for operand in _iter_operands(op, args, kwargs) if operand.on_device]
     sim.record(downloads=len(inputs), bytes_down=sum(tensor.nbytes for tensor in inputs))
     if inputs:
         sim.wait()
@@ -165,7 +178,7 @@ def _run_missing(op: Any, lacking: str, kernel: Kernel, /, *args: Any, **kwargs:
 
 
 def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """Torch's generic kernel reads the indices back to check them, except on the devices that it knows by name."""
+    """Run ``one_hot`` without a wait. Torch's generic kernel downloads the indices, except on CUDA and MPS."""
     __tracebackhide__ = True
     return _run(torch.ops.aten.one_hot.default, num_classes == -1, indices, num_classes)
 
@@ -174,9 +187,9 @@ def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.set_(memory.adopt_storage(torch.empty(0, dtype=tensor.dtype, device="cpu")))
 
 
-def _kernel_for(op: Any) -> Kernel | None:
-    """The kernel of `op` on device tensors, or None where torch's generic one serves."""
-    name = rules.family(op)
+def _choose_kernel(op: OpOverload) -> Kernel | None:
+    """Return the kernel of ``op`` for device tensors, or ``None`` to keep torch's generic one."""
+    name = refusals.get_family(op)
     special: dict[str, Kernel] = {
         "aten::copy_": transfers.copy_,
         "aten::_to_copy": transfers.to_copy,
@@ -188,14 +201,14 @@ def _kernel_for(op: Any) -> Kernel | None:
         return special[op.name()]
     if name in _GENERIC or name.startswith("_foreach_") or not any(map(_has_kernel(op), _KEYS_WITH_A_CPU_KERNEL)):
         return None
-    if _only_describes(op):
+    if _is_metadata_only(op):
         return functools.partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op)("CPU") else None
-    if name in rules.INDEXING:
+    if name in refusals.INDEXING:
         return functools.partial(_run_indexing, op)
     if name == "repeat_interleave":
         return functools.partial(_run_repeat_interleave, op)
-    kernel = functools.partial(_run, op, rules.always_waits(op))
-    if lacking := operators.missing().get(op.name().removeprefix("aten::")):
+    kernel = functools.partial(_run, op, refusals.always_waits(op))
+    if lacking := operators.list_missing().get(op.name().removeprefix("aten::")):
         return functools.partial(_run_missing, op, lacking, kernel)
     return (
         functools.partial(composites.run_checked, hazards.MPS_CHECKS[name], kernel)
@@ -204,14 +217,14 @@ def _kernel_for(op: Any) -> Kernel | None:
     )
 
 
-def _only_describes(op: Any) -> bool:
-    """Whether `op` touches a tensor's metadata and not its values."""
-    name = rules.family(op)
+def _is_metadata_only(op: OpOverload) -> bool:
+    """Whether ``op`` touches a tensor's metadata and not its values."""
+    name = refusals.get_family(op)
     return op.is_view or name in ("set", "is_set_to") or (torch.Tag.inplace_view in op.tags and name != "resize")
 
 
 def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """A real kernel leaves no Python frames in a traceback. This leaves one."""
+    """Enter a kernel from torch. An error keeps only this frame of ours, since a real kernel leaves none."""
     __tracebackhide__ = True
     sim = state.current
     try:
@@ -222,41 +235,41 @@ def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> 
         raise error.with_traceback(None)  # noqa: B904
 
 
-def _has_kernel(op: Any) -> Callable[[str], bool]:
+def _has_kernel(op: OpOverload) -> Callable[[str], bool]:
     return functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
 
 
 @functools.cache
-def _kernels() -> dict[Any, Kernel]:
-    kernels: dict[Any, Kernel] = {}
+def _list_kernels() -> dict[OpOverload, Kernel]:
+    kernels: dict[OpOverload, Kernel] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         if namespace == "aten":
             name, _, overload = full_name.partition(".")
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            if (kernel := _kernel_for(op)) is not None:
-                queues_work = not _only_describes(op) and name not in _ALLOCATING
+            if (kernel := _choose_kernel(op)) is not None:
+                queues_work = not _is_metadata_only(op) and name not in _ALLOCATING
                 kernels[op] = functools.partial(_launch, kernel, queues_work)
     return kernels
 
 
 @functools.cache
-def _factories() -> dict[Any, Kernel]:
-    """The kernels that a `device=` argument selects."""
+def _list_factories() -> dict[OpOverload, Kernel]:
+    """Return the kernels that a ``device=`` argument selects."""
     return {
         op: kernel
-        for op, kernel in _kernels().items()
+        for op, kernel in _list_kernels().items()
         if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
     }
 
 
 @functools.cache
 def register_operators() -> tuple[torch.library.Library, ...]:
-    """Give device tensors their kernels, for good: only they reach these, and they may outlive their simulation."""
+    """Register the kernels for the life of the process, since device tensors may outlive their simulation."""
     aten = torch.library.Library("aten", "IMPL")
-    for op, kernel in _kernels().items():
+    for op, kernel in _list_kernels().items():
         aten.impl(op, kernel, memory.DISPATCH_KEY)
-    for op, kernel in composites.kernels().items():
+    for op, kernel in composites.list_kernels().items():
         for key in (memory.DISPATCH_KEY, f"Autograd{memory.DISPATCH_KEY}"):
             aten.impl(op, functools.partial(_launch, kernel, False), key)
     others = torch.library.Library("_", "IMPL")
@@ -275,10 +288,10 @@ def try_out() -> None:
 
 
 def register_factories(library: torch.library.Library, kind: str) -> None:
-    """Make `device=kind` produce device tensors for as long as `library` lives."""
+    """Make ``device=kind`` produce device tensors for as long as ``library`` lives."""
     with warnings.catch_warnings():
         # A build for this kind of device has kernels already. They come back when the library is destroyed.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for key in (kind.upper(), "Lazy"):
-            for op, kernel in _factories().items():
+            for op, kernel in _list_factories().items():
                 library.impl(op, kernel, key, allow_override=True)

@@ -29,7 +29,14 @@ _PROBES: dict[str, Callable[[], bool]] = {
 
 
 def is_present(kind: str) -> bool:
-    """Whether this machine really has a working device of this kind. A simulation does not change the answer."""
+    """Tell whether this machine really has a working device of some kind. A simulation does not change the answer.
+
+    Args:
+        kind: A device type, such as ``"mps"``, ``"cuda"`` or ``"xpu"``.
+
+    Returns:
+        Whether it is there. If so, it cannot be simulated. An MPS device that cannot allocate counts as absent.
+    """
     if kind in _PROBES:
         return _PROBES[kind]()
     probe = getattr(getattr(torch, kind, None), "is_available", None)
@@ -38,14 +45,25 @@ def is_present(kind: str) -> bool:
 
 @contextlib.contextmanager
 def simulate(kind: str, *, profile: bool = False) -> Iterator[state.Simulation]:
-    """Give the process an `"mps"` or `"cuda"` device that has the CPU's values and the real backend's refusals.
+    """Give the process a simulated device, which computes on the CPU and refuses what the real backend refuses.
 
-    It holds in every thread, and in the multiprocessing children that are started meanwhile. With `profile=True`
-    traffic is also recorded by source line, for `Simulation.hotspots`.
+    The device exists inside the ``with`` block: in every thread, and in the ``multiprocessing`` children that are
+    started there. Leaving the block restores torch.
 
-    >>> with simulate("cuda" if is_present("mps") else "mps") as sim:
-    ...     torch.ones(2).to(sim.device).sum().item(), sim.counts.uploads, sim.counts.waits
-    (2.0, 1, 1)
+    Args:
+        kind: ``"mps"`` or ``"cuda"``.
+        profile: Whether to keep the counts for each source line too, for ``Simulation.hotspots``.
+
+    Yields:
+        The running ``Simulation``.
+
+    Raises:
+        DeviceKitError: If the machine really has that device, or another simulation is running.
+
+    Example:
+        >>> with simulate("cuda" if is_present("mps") else "mps") as sim:
+        ...     torch.ones(2).to(sim.device).sum().item(), sim.counts.uploads, sim.counts.waits
+        (2.0, 1, 1)
     """
     __tracebackhide__ = True
     with simulating(kind, profile=profile, log=None) as sim:
@@ -54,7 +72,7 @@ def simulate(kind: str, *, profile: bool = False) -> Iterator[state.Simulation]:
 
 @contextlib.contextmanager
 def simulating(kind: str, *, profile: bool, log: FaultLog | None) -> Iterator[state.Simulation]:
-    """:func:`simulate`. Given a `log`, the device writes each fault there, mends it and keeps going."""
+    """Do what ``simulate`` does. Given a ``log``, the device writes each fault there, repairs it and goes on."""
     __tracebackhide__ = True
     with Patches() as patches:
         with _starting:
@@ -80,7 +98,7 @@ def _check_possible(kind: str) -> None:
 
 def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> None:
     # These modules bind private names as they load, so they come after the check for those.
-    from torchrl_devicekit.testing.device import kernels, probes, repairs, storage_api, tensor_api, workers
+    from torchrl_devicekit.testing.device import backend_api, kernels, repairs, storage_api, tensor_api, workers
 
     # Optimisers import this on first use, and it builds tables of torch's functions, which must be the real ones.
     importlib.import_module("torch._dynamo")
@@ -92,12 +110,12 @@ def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> N
         kernels.register_factories(library, sim.kind)
         kernels.try_out()
     except (AttributeError, RuntimeError, TypeError) as error:
-        raise internals.unrecognised(f"a trial run raised {error!r}") from error
+        raise internals.make_unknown_torch_error(f"a trial run raised {error!r}") from error
     patches.set(state, current=sim)
     patches.callback(lambda: sim.in_flight.finish(check=log is not None))
     tensor_api.install(patches, sim)
     storage_api.install(patches, sim)
-    probes.install(patches, sim)
+    backend_api.install(patches, sim)
     if log is not None:
         repairs.install(patches, sim, log)
     workers.install(patches, sim, _join)

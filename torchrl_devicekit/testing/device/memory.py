@@ -1,9 +1,12 @@
-"""Device tensors: plain tensors whose storage is host memory under another device's name.
+"""What a device tensor is: a plain tensor whose storage is host memory under another device's name.
 
-C++ sees them on `lazy:0`, the one foreign device for which every torch build has a device guard and autograd needs no
-streams. They dispatch on the HPU key, which has no kernels of its own and, unlike Lazy, lets `.data =` move a
-parameter to or from the CPU. The storage holds the CPU tensor that owns the memory, so views, version counters and
-Parameters are torch's own.
+Torch's C++ sees these tensors on ``lazy:0``, which we call the carrier. It is the one device besides the CPU for which
+every torch build has a device guard, and for which autograd needs no streams. ``tensor_api`` makes Python report
+``mps:0`` or ``cuda:0`` in its place.
+
+They dispatch on the HPU key. That key has no kernels of its own and, unlike Lazy, lets ``.data =`` move a parameter to
+or from the CPU. Each storage holds the CPU tensor that owns its memory, so views, version counters and Parameters work
+as they always do.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing.device import hazards, rules, state
+from torchrl_devicekit.testing.device import hazards, refusals, state
 
 CARRIER = torch.device("lazy", 0)
 DISPATCH_KEY = "HPU"
@@ -35,7 +38,7 @@ class _Seed(torch.Tensor):
 
 
 @functools.cache
-def _blank(dtype: torch.dtype, inference: bool) -> torch.Tensor:
+def _make_blank(dtype: torch.dtype, inference: bool) -> torch.Tensor:
     with torch.inference_mode(inference), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=CARRIER)
         backend = torch.device(DISPATCH_KEY.lower())
@@ -49,11 +52,11 @@ def on_device(tensor: torch.Tensor) -> bool:
 
 
 def adopt_storage(host: torch.Tensor) -> Any:
-    """A device storage over the memory of `host`."""
+    """Return a device storage over the memory of ``host``."""
     __tracebackhide__ = True
     sim = state.current
     if sim is not None:
-        rules.check_process(sim)
+        refusals.check_process(sim)
         sim.used = True
     memory = storage_of(host)
     storage: Any = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), CARRIER, memory.nbytes())
@@ -62,15 +65,15 @@ def adopt_storage(host: torch.Tensor) -> Any:
 
 
 def adopt(host: torch.Tensor) -> torch.Tensor:
-    """A device tensor over the memory of `host`, which the caller gives up."""
+    """Return a device tensor over the memory of ``host``, which the caller must not use again."""
     __tracebackhide__ = True
-    rules.check_layout(host)
+    refusals.check_layout(host)
     sim = state.current
     if sim is not None and sim.kind == "mps":
         hazards.check_dimensions(sim, host)
-        if (dtype := rules.holdable(sim, host.dtype)) is not host.dtype:
+        if (dtype := refusals.require_dtype(sim, host.dtype)) is not host.dtype:
             host = host.to(dtype)
-    tensor = _alias(CPU_KEYS, _blank(host.dtype, torch.is_inference_mode_enabled()))
+    tensor = _alias(CPU_KEYS, _make_blank(host.dtype, torch.is_inference_mode_enabled()))
     _set_storage(CPU_KEYS, tensor, adopt_storage(host), host.storage_offset(), host.shape, host.stride())
     if host.is_conj():
         torch._C._set_conj(tensor, True)
@@ -78,7 +81,7 @@ def adopt(host: torch.Tensor) -> torch.Tensor:
 
 
 def host_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The CPU tensor that shares the memory and the layout of a device tensor."""
+    """Return the CPU tensor that shares the memory and the layout of a device tensor."""
     owner = storage_of(tensor).host  # type: ignore[attr-defined]
     if owner.dtype is tensor.dtype and not owner.is_conj():
         view = owner.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -92,7 +95,7 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def follow(tensor: torch.Tensor, view: torch.Tensor) -> None:
+def copy_layout(tensor: torch.Tensor, view: torch.Tensor) -> None:
     """Give a device tensor the layout of its host view, which a kernel may have resized."""
     if tensor.shape != view.shape or tensor.stride() != view.stride():
         storage = storage_of(tensor)
@@ -101,8 +104,8 @@ def follow(tensor: torch.Tensor, view: torch.Tensor) -> None:
         _set_storage(CPU_KEYS, tensor, storage, view.storage_offset(), view.shape, view.stride())
 
 
-def host_bytes(storage: Any) -> torch.Tensor:
-    """The memory of a host or device storage, as a CPU tensor of bytes."""
+def view_bytes(storage: Any) -> torch.Tensor:
+    """Return the memory of a host or device storage as a CPU tensor of bytes."""
     if true_storage_device(storage) == CARRIER:
         storage = storage_of(storage.host)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
@@ -118,7 +121,7 @@ def is_pinned(tensor: torch.Tensor) -> bool:
 
 
 def to_carrier(device: Any) -> Any:
-    """`CARRIER` if `device` names the simulated device, else `device` as it is."""
+    """Return ``CARRIER`` if ``device`` names the simulated device, and otherwise ``device`` as it is."""
     __tracebackhide__ = True
     sim = state.current
     if sim is None:
@@ -130,7 +133,7 @@ def to_carrier(device: Any) -> Any:
     else:
         return device
     if parsed.type == sim.kind:
-        rules.check_index(sim, parsed.index)
+        refusals.check_index(sim, parsed.index)
     elif (sim.kind, parsed.type) == ("mps", "cuda") and sim.faults.log is not None:
         fix = "Take the device from torchrl_devicekit.detect_device(): a Mac has no CUDA."
         sim.faults.refuse("absent-device", AssertionError("Torch not compiled with CUDA enabled"), fix)

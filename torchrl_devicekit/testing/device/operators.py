@@ -10,7 +10,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -22,26 +22,26 @@ if TYPE_CHECKING:
 FALLBACK_VARIABLE = "PYTORCH_ENABLE_MPS_FALLBACK"
 
 # Only MPSFallback.mm names the operators that need no variable, and no wheel has that file. Each key is what reaches
-# the simulator when the operator is called.
+# the simulated device when the operator is called.
 _ALWAYS_FALL_BACK = {
     "embedding_renorm_": "embedding_renorm_",
     "_linalg_svd.U": "linalg_svd",
     "upsample_nearest3d.out": "upsample_nearest3d.vec",
 }
-# In torch 2.8 the table misleads about these. Dropout calls the first two on the simulator's carrier but not on MPS,
+# In torch 2.8 the table misleads about these. Dropout calls the first two on the carrier device but not on MPS,
 # and the generic mvlgamma does not call its out= form.
 _NEVER_NEEDED = ("native_dropout", "native_dropout_backward", "mvlgamma", "mvlgamma_")
 
 
 @functools.cache
-def missing() -> dict[str, str]:
-    """For each ATen operator that fails on MPS, the one that PyTorch's error names."""
+def list_missing() -> dict[str, str]:
+    """Map each ATen operator that fails on MPS to the operator that PyTorch's error names."""
     path = resources.files("torchgen") / "packaged" / "ATen" / "native" / "native_functions.yaml"
     if not path.is_file():
-        raise internals.unrecognised(f"it needs {path}")
-    found = missing_from(path.read_text(encoding="utf-8"))
+        raise internals.make_unknown_torch_error(f"it needs {path}")
+    found = parse_missing(path.read_text(encoding="utf-8"))
     if not found or "add.Tensor" in found:
-        raise internals.unrecognised(f"it cannot read {path}")
+        raise internals.make_unknown_torch_error(f"it cannot read {path}")
     # Torch writes a few MPS kernels in Python. Some are registered as it loads, and others only on a Mac.
     late = re.findall(r'\.impl\("([\w.]+)"', inspect.getsource(torch.backends.mps))
 
@@ -52,8 +52,8 @@ def missing() -> dict[str, str]:
     return {name: lacking for name, lacking in found.items() if not is_in_python(lacking) and name not in _NEVER_NEEDED}
 
 
-def missing_from(native_functions: str) -> dict[str, str]:
-    """:func:`missing`, for the text of a ``native_functions.yaml``."""
+def parse_missing(native_functions: str) -> dict[str, str]:
+    """Return what ``list_missing`` does, for the text of a ``native_functions.yaml``."""
     keys, delegates = _read(native_functions)
     families = defaultdict(list)
     for name in keys:
@@ -82,7 +82,7 @@ def missing_from(native_functions: str) -> dict[str, str]:
 
 
 def _read(text: str) -> tuple[dict[str, set[str]], dict[str, str]]:
-    """Each operator's dispatch keys and delegate. Torch does not bring a YAML parser, and one takes seconds here."""
+    """Return each operator's dispatch keys and delegate. Torch brings no YAML parser, and one would take seconds."""
     keys, delegates = {}, {}
     for entry in re.split(r"^- func: *", re.sub(r"#.*", "", text), flags=re.MULTILINE)[1:]:
         name = entry.partition("(")[0]
@@ -94,7 +94,7 @@ def _read(text: str) -> tuple[dict[str, set[str]], dict[str, str]]:
     return keys, delegates
 
 
-def fall_back(sim: Simulation, name: str, args: Sequence[Any]) -> None:
+def fall_back(sim: Simulation, name: str, args: Sequence[object]) -> None:
     """Refuse the missing operator ``name``, or warn that it runs on the CPU."""
     __tracebackhide__ = True
     # svdvals shares its kernel with svd, but not the fallback.
@@ -108,18 +108,18 @@ def fall_back(sim: Simulation, name: str, args: Sequence[Any]) -> None:
             f"fix, you can set the environment variable `{FALLBACK_VARIABLE}=1` to use the CPU as a fallback for this "
             "op. WARNING: this will be slower than running natively on MPS."
         )
-        sim.faults.refuse("missing-operator", error, fix_for(name), found=f"MPS lacks the operator '{name}'.")
+        sim.faults.refuse("missing-operator", error, format_fix(name), found=f"MPS lacks the operator '{name}'.")
     elif name not in sim.fallbacks:
-        sim.fallbacks[name] = locations.running_line()
+        sim.fallbacks[name] = locations.find_running_line()
         warnings.warn(
             f"The operator '{name}' is not currently supported on the MPS backend and will fall back to run on the "
             "CPU. This may have performance implications.",
-            stacklevel=len(locations.frames_to_caller()),
+            stacklevel=len(locations.list_frames_to_caller()),
         )
 
 
-def fix_for(name: str) -> str:
-    """What to do about a missing operator."""
+def format_fix(name: str) -> str:
+    """Return the fix for a missing operator."""
     return (
         f"Compute {name} on the CPU: call .cpu() on its inputs and move the result back. "
         f"Or set {FALLBACK_VARIABLE}=1 before torch is imported, which does so at every call."

@@ -23,7 +23,7 @@ class Patches(ExitStack):
                 self.callback(setattr, owner, name, previous)
 
     def replace(self, owner: Any, **values: Any) -> None:
-        """Like `set`, but leave out the names that this release of `owner` lacks."""
+        """Like ``set``, but leave out the names that this release of ``owner`` lacks."""
         self.set(owner, **{name: value for name, value in values.items() if hasattr(owner, name)})
 
     def set_item(self, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Keeping going after a fault. Kernels mend most faults themselves; this has what must be done above them."""
+"""Repairs for ``--keep-going`` that must be made above the kernels. The kernels repair all other faults themselves."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchrl_devicekit.testing.device import memory, rules, state
-from torchrl_devicekit.testing.device.faults import FaultLog, fault_of
+from torchrl_devicekit.testing.device import memory, refusals, state
+from torchrl_devicekit.testing.device.faults import FaultLog, get_fault
 from torchrl_devicekit.testing.device.patches import Patches
 
 
 def install(patches: Patches, sim: state.Simulation, log: FaultLog) -> None:
-    """Have ``sim`` write its faults to ``log`` and mend them."""
+    """Have ``sim`` write its faults to ``log`` and repair them."""
     sim.faults.log = log
     patches.enter_context(_MoveAndRetry(sim))
     sim.retrying_thread = threading.current_thread()
     if sim.kind == "mps":
-        _stand_in_for_cuda(patches, sim)
-        _narrow_what_is_loaded(patches)
+        _redirect_cuda(patches, sim)
+        _downcast_loaded_tensors(patches)
 
 
-def _stand_in_for_cuda(patches: Patches, sim: state.Simulation) -> None:
-    """The ways to CUDA that pass no ``device=`` to a tensor. Naming it to ``to_carrier`` notes the fault."""
+def _redirect_cuda(patches: Patches, sim: state.Simulation) -> None:
+    """Send ``.cuda()`` and the like to simulated MPS. Their calls to ``to_carrier`` log the fault."""
     restore = torch.serialization.default_restore_location
 
     def restore_location(storage: Any, location: str) -> Any:
@@ -49,22 +49,22 @@ def _stand_in_for_cuda(patches: Patches, sim: state.Simulation) -> None:
     patches.set(torch.serialization, default_restore_location=restore_location)
 
 
-def _narrow_what_is_loaded(patches: Patches) -> None:
-    """``torch.load`` lays a tensor over bytes that are on the device already, which a narrowed dtype would misread."""
+def _downcast_loaded_tensors(patches: Patches) -> None:
+    """Downcast what ``torch.load`` builds. It uploads raw bytes first, which must still be read in their own dtype."""
     rebuild: Any = torch._utils._rebuild_tensor
 
     def rebuild_tensor(storage: Any, *layout: Any) -> torch.Tensor:
         stored = storage._untyped_storage
-        if storage.dtype in rules.dtypes("mps") or memory.true_storage_device(stored) != memory.CARRIER:
+        if storage.dtype in refusals.list_dtypes("mps") or memory.true_storage_device(stored) != memory.CARRIER:
             return rebuild(storage, *layout)
         host = torch.empty(0, dtype=storage.dtype, device="cpu")
-        return host.set_(memory.host_bytes(stored).untyped_storage(), *layout).to(memory.CARRIER)
+        return host.set_(memory.view_bytes(stored).untyped_storage(), *layout).to(memory.CARRIER)
 
     patches.set(torch._utils, _rebuild_tensor=rebuild_tensor)
 
 
 class _MoveAndRetry(TorchFunctionMode):
-    """Moves the host operands that a kernel cannot: those that need a gradient, and those that C++ refuses earlier."""
+    """Moves host operands and calls again, where a kernel cannot: they need a gradient, or C++ refuses first."""
 
     def __init__(self, sim: state.Simulation) -> None:
         super().__init__()
@@ -75,24 +75,24 @@ class _MoveAndRetry(TorchFunctionMode):
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError as error:
-            fault = fault_of(error)
+            fault = get_fault(error)
             if fault is not None and fault.code == "wrong-device":
                 needs_gradient = True
             elif fault is None and "same device" in str(error) and str(memory.CARRIER) in str(error):
                 needs_gradient = False
                 refusal = RuntimeError(str(error).replace(str(memory.CARRIER), str(self.sim.device)))
-                self.sim.faults.refuse("wrong-device", refusal, rules.MOVE_IT)
+                self.sim.faults.refuse("wrong-device", refusal, refusals.MOVE_FIX)
             else:
                 raise
-        named = {name: self._moved(value, needs_gradient) for name, value in (kwargs or {}).items()}
-        return func(*self._moved(args, needs_gradient), **named)
+        named = {name: self._move(value, needs_gradient) for name, value in (kwargs or {}).items()}
+        return func(*self._move(args, needs_gradient), **named)
 
-    def _moved(self, value: Any, needs_gradient: bool) -> Any:
+    def _move(self, value: Any, needs_gradient: bool) -> Any:
         __tracebackhide__ = True
         if type(value) in (list, tuple):
-            return type(value)(self._moved(item, needs_gradient) for item in value)
+            return type(value)(self._move(item, needs_gradient) for item in value)
         if not isinstance(value, torch.Tensor) or not value.is_cpu:
             return value
         if value.requires_grad or (value.is_floating_point() and not needs_gradient):
-            return value.to(rules.holdable(self.sim, value.dtype)).to(memory.CARRIER)
+            return value.to(refusals.require_dtype(self.sim, value.dtype)).to(memory.CARRIER)
         return value

@@ -13,17 +13,22 @@ import torch
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device.faults import Faults
 from torchrl_devicekit.testing.device.inflight import InFlight
-from torchrl_devicekit.testing.device.locations import frames_to_caller
+from torchrl_devicekit.testing.device.locations import list_frames_to_caller
 from torchrl_devicekit.testing.device.threads import OneThreadAtATime
 
 
 @dataclass
 class Counts:
-    """Traffic between the host and the device.
+    """The traffic between the host and the simulated device, in all threads of this process.
 
-    `uploads` and `downloads` count copies of tensors. `waits` counts the times that the host needs a result from the
-    device: a blocking download, `.item()`, `bool()`, an output whose shape depends on data, any synchronisation.
-    `syncs` counts the device-wide `synchronize()` calls among those.
+    Args:
+        uploads: Copies of tensors to the device.
+        downloads: Copies of tensors to the host.
+        waits: Times that the host needed a result from the device: a blocking download, ``.item()``, ``bool()``, an
+            output whose shape depends on data, or any ``synchronize``.
+        syncs: Those waits that were a device-wide ``synchronize``.
+        bytes_up: The size of all uploads.
+        bytes_down: The size of all downloads.
     """
 
     uploads: int = 0
@@ -36,7 +41,16 @@ class Counts:
 
 @dataclass(frozen=True)
 class Hotspot:
-    """The traffic that one source line caused."""
+    """The traffic that one source line caused.
+
+    Args:
+        filename: The line's file.
+        lineno: Its number.
+        function: The name of the function that it is in.
+        uploads: Its copies to the device.
+        downloads: Its copies to the host.
+        waits: The times that it waited for the device.
+    """
 
     filename: str
     lineno: int
@@ -47,7 +61,17 @@ class Hotspot:
 
 
 class Simulation:
-    """What `simulate` yields. `used` says whether this process has made a device tensor in it."""
+    """A running simulation. Get one from ``simulate`` or ``active``; building one starts nothing.
+
+    Args:
+        kind: ``"mps"`` or ``"cuda"``.
+        profile: Whether to keep the counts for each source line too.
+
+    Attributes:
+        device: The simulated ``torch.device``.
+        counts: The ``Counts`` since the start, or since ``reset_counts``.
+        used: Whether this process has made a device tensor.
+    """
 
     def __init__(self, kind: str, *, profile: bool = False) -> None:
         self.kind = kind
@@ -55,7 +79,7 @@ class Simulation:
         self.counts = Counts()
         self.used = False
         self.in_bad_fork = False
-        #: The release of torch whose faults the device has.
+        #: The torch release, as (major, minor), whose faults the device imitates.
         self.release = tuple(int(part) for part in torch.__version__.split(".")[:2])
         self.faults = Faults()
         #: Each operator that has run on the CPU instead, with the first line that called it.
@@ -75,14 +99,18 @@ class Simulation:
         return f"Simulation({self.kind!r}, {self.counts})"
 
     def reset_counts(self) -> None:
-        """Zero `counts` in place and forget the hotspots."""
+        """Zero ``counts`` in place and forget the hotspots."""
         with self._lock:
             for field in fields(Counts):
                 setattr(self.counts, field.name, 0)
             self._lines.clear()
 
     def hotspots(self) -> list[Hotspot]:
-        """The source lines that caused traffic, busiest first."""
+        """Return the source lines that caused traffic, busiest first.
+
+        Raises:
+            DeviceKitError: If the simulation was not started with ``profile=True``.
+        """
         if not self._profile:
             raise DeviceKitError(f"No lines were recorded. Use simulate({self.kind!r}, profile=True).")
         with self._lock:
@@ -90,9 +118,9 @@ class Simulation:
         return sorted(spots, key=lambda spot: -(spot.uploads + spot.downloads + spot.waits))
 
     def record(self, **amounts: int) -> None:
-        """Add to the named fields of `counts`."""
+        """Add to the named fields of ``counts``."""
         with self._lock:
-            for counts in (self.counts, self._lines[_calling_line()]) if self._profile else (self.counts,):
+            for counts in (self.counts, self._lines[_find_calling_line()]) if self._profile else (self.counts,):
                 for name, amount in amounts.items():
                     setattr(counts, name, getattr(counts, name) + amount)
 
@@ -108,12 +136,12 @@ current: Simulation | None = None
 
 
 def active() -> Simulation | None:
-    """The simulation that this process runs under, if any."""
+    """Return the ``Simulation`` that this process runs under, or ``None``. It also works in a child process."""
     return current
 
 
-def _calling_line() -> tuple[str, int, str]:
-    frame = frames_to_caller()[-1]
+def _find_calling_line() -> tuple[str, int, str]:
+    frame = list_frames_to_caller()[-1]
     return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
 
 

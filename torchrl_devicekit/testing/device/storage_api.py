@@ -1,4 +1,4 @@
-"""The Python face of storages, on which torch's own `save`, `load`, pickling and `deepcopy` stand."""
+"""Patches to torch's storage class, on which ``torch.save``, ``torch.load``, pickling and ``deepcopy`` rely."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.testing.device import memory, state
-from torchrl_devicekit.testing.device.memory import CARRIER, host_bytes, true_storage_device
+from torchrl_devicekit.testing.device.memory import CARRIER, true_storage_device, view_bytes
 from torchrl_devicekit.testing.device.patches import Patches
 
 _Storage: Any = torch.UntypedStorage
@@ -24,13 +24,13 @@ def install(patches: Patches, sim: state.Simulation) -> None:
         __tracebackhide__ = True
         if memory.to_carrier(device) != CARRIER:
             return original["to"](self, device=device, non_blocking=non_blocking)
-        return self if _on_device(self) else host_bytes(self).to(CARRIER, non_blocking=non_blocking).untyped_storage()
+        return self if _on_device(self) else view_bytes(self).to(CARRIER, non_blocking=non_blocking).untyped_storage()
 
     def to_simulated(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
         return to(self, device=sim.device if device is None else device, non_blocking=non_blocking)
 
     def clone(self: Any) -> Any:
-        return memory.adopt_storage(host_bytes(self).clone()) if _on_device(self) else original["clone"](self)
+        return memory.adopt_storage(view_bytes(self).clone()) if _on_device(self) else original["clone"](self)
 
     def is_shared(self: Any) -> bool:
         return sim.kind == "cuda" if _on_device(self) else original["is_shared"](self)

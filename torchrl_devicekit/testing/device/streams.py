@@ -9,7 +9,7 @@ from torchrl_devicekit.testing.device import state
 
 
 def synchronize(device: Any = None) -> None:
-    """Stands in for each device-wide `synchronize`. It looks the simulation up, as TorchRL keeps the function."""
+    """Replace each device-wide ``synchronize``. TorchRL keeps this function, so it is not tied to one simulation."""
     __tracebackhide__ = True
     if state.current is not None:
         state.current.wait(device_wide=True)
@@ -46,7 +46,7 @@ class Event:
 
 
 class Stream:
-    """A name for the queue."""
+    """A stream. Every one is the device's single queue."""
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         self.device = state.current.device if state.current is not None else device

@@ -1,4 +1,4 @@
-"""The Python face of tensors: they report the simulated device, and `device=` arguments are led to the carrier.
+"""Patches to torch's Python API, so that tensors report the simulated device and ``device=`` means the carrier.
 
 The replacements pass straight through when no simulation runs, as a module may have imported one by name.
 """
@@ -13,13 +13,13 @@ import torch
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
 
-from torchrl_devicekit.testing.device import memory, rules, state
+from torchrl_devicekit.testing.device import memory, refusals, state
 from torchrl_devicekit.testing.device.memory import CARRIER, on_device, to_carrier, true_device
 from torchrl_devicekit.testing.device.patches import Patches
 
 _Base = torch._C.TensorBase
 
-# Kernels alone cannot serve these. The first three ask the device's guard for an index, all take `pin_memory`, and
+# Kernels alone cannot serve these. The first three ask the device's guard for an index, all take ``pin_memory``, and
 # C++ remembers for good that it has initialised CUDA once one of them has been given that device.
 _FACTORY_NAMES = (
     *("tensor", "as_tensor", "asarray", "scalar_tensor", "empty", "empty_strided", "zeros", "ones", "full", "eye"),
@@ -28,7 +28,7 @@ _FACTORY_NAMES = (
 )
 
 
-def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _wrap_factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(original)
     def factory(*args: Any, **kwargs: Any) -> torch.Tensor:
         __tracebackhide__ = True
@@ -38,9 +38,9 @@ def _factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
         if "device" in kwargs:
             kwargs["device"] = to_carrier(kwargs["device"])
         if kwargs.get("pin_memory"):
-            rules.check_pinning(sim)
+            refusals.check_pinning(sim)
             result = original(*args, **{**kwargs, "pin_memory": False})
-            if not isinstance(result, torch.Tensor):  # A TensorDict, from one of the `_like` functions.
+            if not isinstance(result, torch.Tensor):  # A TensorDict, from one of the ``_like`` functions.
                 return result.pin_memory()
             if on_device(result):
                 raise RuntimeError("Only dense CPU tensors can be pinned")
@@ -61,7 +61,7 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return _Base.to(self, *args, **kwargs)
     except NotImplementedError:
         # No kernel of ours is reached for a sparse tensor, and torch's error names the carrier.
-        rules.check_layout(self)
+        refusals.check_layout(self)
         raise
 
 
@@ -117,18 +117,20 @@ def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> A
 def _pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:
     __tracebackhide__ = True
     if state.current is not None:
-        rules.check_pinning(state.current)
+        refusals.check_pinning(state.current)
     if on_device(self):
         raise RuntimeError(f"cannot pin '{self.type()}' only dense CPU tensors can be pinned")
     return self if memory.is_pinned(self) else memory.pin(self.clone())
 
 
-_FACTORIES = {name: _factory(getattr(torch, name)) for name in _FACTORY_NAMES}
-_NEW_METHODS = {name: _factory(getattr(_Base, name)) for name in ("new_empty", "new_zeros", "new_ones", "new_full")}
+_FACTORIES = {name: _wrap_factory(getattr(torch, name)) for name in _FACTORY_NAMES}
+_NEW_METHODS = {
+    name: _wrap_factory(getattr(_Base, name)) for name in ("new_empty", "new_zeros", "new_ones", "new_full")
+}
 
 
 def install(patches: Patches, sim: state.Simulation) -> None:
-    # Both tables are built on first use, from whatever stands in `torch` at that time.
+    # Both tables are built on first use, from whatever stands in ``torch`` at that time.
     _device_constructors()
     script_builtins = torch.jit._builtins._get_builtin_table()
 

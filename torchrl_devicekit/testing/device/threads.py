@@ -11,7 +11,7 @@ import threading
 import time
 
 from torchrl_devicekit.testing.device.faults import Faults
-from torchrl_devicekit.testing.device.locations import running_line
+from torchrl_devicekit.testing.device.locations import find_running_line
 
 _PAUSE = 0.1
 # Threads that do take turns pay for each pause, so all pauses together take at most these seconds and this share.
@@ -33,7 +33,7 @@ class OneThreadAtATime:
     def __enter__(self) -> None:
         __tracebackhide__ = True
         if not self._inside.acquire(blocking=False):
-            self._run_into_another()
+            self._report_overlap()
             self._inside.acquire()
         now = (threading.current_thread(), threading.active_count())
         if now != self._last:
@@ -64,11 +64,11 @@ class OneThreadAtATime:
         """A run that keeps going lists one overlap, as every line of both threads would follow it."""
         return self._overlap is not None and self._faults.log is not None
 
-    def _run_into_another(self) -> None:
+    def _report_overlap(self) -> None:
         __tracebackhide__ = True
         if not self._is_known:
             frame = sys._current_frames().get(self._last[0].ident or 0)
-            here, there = running_line(), "an unknown line" if frame is None else running_line(frame)
+            here, there = find_running_line(), "an unknown line" if frame is None else find_running_line(frame)
             self._overlap = (f"Two threads use MPS at once, at {here} and {there}, which can crash the process.", here)
         self._overlapped.set()
         if self._overlap is not None:

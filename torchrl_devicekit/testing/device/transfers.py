@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from torchrl_devicekit.testing.device import hazards, locations, memory, rules, state
+from torchrl_devicekit.testing.device import hazards, locations, memory, refusals, state
 from torchrl_devicekit.testing.device.inflight import Download, Upload
 
 _aten = torch.ops.aten
 
 
 def copy_(destination: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
-    """The kernel of `aten::copy_`."""
+    """The kernel of ``aten::copy_``."""
     __tracebackhide__ = True
     if not isinstance(source, torch.Tensor):
         memory.host_view(destination).fill_(source)
@@ -36,14 +36,14 @@ def to_copy(
     non_blocking: bool = False,
     memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
-    """The kernel of `aten::_to_copy`."""
+    """The kernel of ``aten::_to_copy``."""
     __tracebackhide__ = True
-    rules.check_layout(source)
+    refusals.check_layout(source)
     from_device = memory.on_device(source)
     to_device = device is None or memory.to_carrier(device) == memory.CARRIER
     values = memory.host_view(source) if from_device else source
     if to_device and state.current is not None:
-        dtype = rules.holdable(state.current, dtype or source.dtype)
+        dtype = refusals.require_dtype(state.current, dtype or source.dtype)
     host = _aten.empty_like.default(
         values, dtype=dtype, device="cpu" if to_device else device, memory_format=memory_format
     )
@@ -86,7 +86,7 @@ def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: boo
         destination.copy_(source)
         return
     if sim.kind == "mps":
-        rules.holdable(sim, destination.dtype)  # MPS converts before it copies.
+        refusals.require_dtype(sim, destination.dtype)  # MPS converts before it copies.
         hazards.check_download(sim, destination, source)
     asynchronous = non_blocking and (sim.kind == "mps" or memory.is_pinned(destination))
     sim.record(downloads=1, bytes_down=destination.nbytes)

@@ -7,17 +7,17 @@ from torchrl.envs import ObservationNorm
 
 from torchrl_devicekit.check.observe.events import StepsEnded
 from torchrl_devicekit.check.report import ReportBuilder
-from torchrl_devicekit.check.rules.table import rule
+from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.dtypes import locate, to_array
 
 _FIX = "Use make_env(normalize_obs=True), or torchrl_devicekit.NormalizeObservation."
 _LEAST_STEPS = 40
 
 
-@rule(StepsEnded)
+@register_rule(StepsEnded)
 def check_spread(report: ReportBuilder, event: StepsEnded) -> None:
     """Report a ``VecNormV2`` whose output is far narrower than 1."""
-    for (transform, key), pairs in event.normalised.items():
+    for (transform, key), pairs in event.normalized.items():
         if len(pairs) < _LEAST_STEPS:
             continue
         given, made = map(np.stack, zip(*pairs, strict=True))
@@ -32,10 +32,10 @@ def check_spread(report: ReportBuilder, event: StepsEnded) -> None:
             report.add("bad-normaliser", key, found, expected, _FIX, severity="warning", transform=transform)
 
 
-@rule(StepsEnded)
+@register_rule(StepsEnded)
 def check_gain(report: ReportBuilder, event: StepsEnded) -> None:
     """Report an ``ObservationNorm`` that divides by its epsilon."""
-    for transform in event.chain:
+    for transform in event.transforms:
         if isinstance(transform, ObservationNorm) and transform.initialized:
             scale = np.abs(to_array(transform.scale))
             with np.errstate(divide="ignore"):

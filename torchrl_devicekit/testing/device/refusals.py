@@ -6,17 +6,15 @@ import functools
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 
 from torchrl_devicekit.errors import DeviceKitError
 
 if TYPE_CHECKING:
     from torchrl_devicekit.testing.device.state import Simulation
-
-#: An argument of a schema, its tensor, and whether that is on the device.
-Operand = tuple[Any, torch.Tensor, bool]
 
 _MPS_DTYPES = frozenset(
     getattr(torch, name)
@@ -29,10 +27,10 @@ _MPS_DTYPES = frozenset(
 # By the address of the C++ generator: a kernel is handed a new Python object for it.
 device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
 
-#: True in an operator that computes in float64 except on MPS, which torch's C++ knows by name.
-widening = ContextVar("widening", default=False)
+#: True inside an operator that computes in float64 on every device but MPS. Torch's C++ does not take ours for MPS.
+upcasting = ContextVar("widening", default=False)
 
-MOVE_IT = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
+MOVE_FIX = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
 
 INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"})
 
@@ -48,8 +46,20 @@ _WAIT = frozenset(
 )
 
 
-def dtypes(kind: str) -> set[torch.dtype]:
-    """The dtypes that a device of this kind can hold."""
+class Operand(NamedTuple):
+    """A tensor that is passed to an operator, with its argument in the operator's schema."""
+
+    argument: torch.Argument
+    tensor: torch.Tensor
+    on_device: bool
+
+    @property
+    def is_written(self) -> bool:
+        return self.argument.alias_info is not None and self.argument.alias_info.is_write
+
+
+def list_dtypes(kind: str) -> set[torch.dtype]:
+    """Return the dtypes that a device of this kind can hold."""
     wide = (torch.float64, torch.complex128, torch.float8_e4m3fn, torch.float8_e5m2)
     return {*_MPS_DTYPES, *(wide if kind == "cuda" else ())}
 
@@ -64,10 +74,10 @@ def check_process(sim: Simulation) -> None:
         sim.faults.refuse("unsupported-operation", error, "Start the workers with the 'spawn' method.")
 
 
-def holdable(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
-    """Refuse a dtype that the device lacks. Return the one that it would hold."""
+def require_dtype(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
+    """Return ``dtype`` if the device can hold it. If not, refuse it, and return the dtype that repairs it."""
     __tracebackhide__ = True
-    if sim.kind != "mps" or dtype in _MPS_DTYPES or _is_torchs_own_widening():
+    if sim.kind != "mps" or dtype in _MPS_DTYPES or _is_torch_upcasting():
         return dtype
     if dtype in (torch.float64, torch.complex128):
         error = TypeError(
@@ -83,9 +93,9 @@ def holdable(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
     return torch.complex64 if dtype.is_complex else torch.float32
 
 
-def _is_torchs_own_widening() -> bool:
+def _is_torch_upcasting() -> bool:
     node = torch._C._current_autograd_node()
-    return widening.get() or (node is not None and node.name() == "RenormBackward0")
+    return upcasting.get() or (node is not None and node.name() == "RenormBackward0")
 
 
 def check_layout(tensor: torch.Tensor) -> None:
@@ -124,8 +134,8 @@ def check_generator(sim: Simulation, generator: torch.Generator) -> None:
         sim.faults.refuse("wrong-device", error, "Make the generator with torch.Generator(device).")
 
 
-def family(op: Any) -> str:
-    """The name that an operator shares with its in-place and `out=` forms."""
+def get_family(op: OpOverload) -> str:
+    """Return the name that an operator shares with its in-place and ``out=`` forms."""
     name = op._schema.name.partition("::")[2]
     return name if name.endswith("__") else name.removesuffix("_")
 
@@ -137,53 +147,48 @@ def _is_pointwise(name: str) -> bool:
     return name.startswith("__") or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
-def always_waits(op: Any) -> bool:
-    return family(op) in _WAIT
+def always_waits(op: OpOverload) -> bool:
+    return get_family(op) in _WAIT
 
 
-def is_written(argument: Any) -> bool:
-    """Whether an operator writes into this argument of its schema."""
-    return argument.alias_info is not None and argument.alias_info.is_write
-
-
-def check_mixed(sim: Simulation, op: Any, operands: list[Operand]) -> bool:
-    """Refuse host operands that `op` does not take. Return whether the caller is to move them."""
+def check_mixed(sim: Simulation, op: OpOverload, operands: list[Operand]) -> bool:
+    """Refuse host operands that ``op`` does not take. Return whether the caller is to move them."""
     __tracebackhide__ = True
-    message = _mismatch(sim, op, operands)
+    message = _describe_mismatch(sim, op, operands)
     if message is None:
         return False
-    # Autograd has taken note of the operands already, so one that needs a gradient can only be moved above it.
+    # Autograd has recorded the operands already. One that needs a gradient is moved by ``repairs``, above autograd.
     retried = sim.retrying_thread is threading.current_thread() and torch.is_grad_enabled()
-    movable = [tensor for argument, tensor, there in operands if not there and not is_written(argument)]
+    movable = [operand.tensor for operand in operands if not operand.on_device and not operand.is_written]
     retried = retried and any(tensor.requires_grad for tensor in movable)
-    sim.faults.refuse("wrong-device", RuntimeError(message), MOVE_IT, mendable=not retried)
+    sim.faults.refuse("wrong-device", RuntimeError(message), MOVE_FIX, repairable=not retried)
     return True
 
 
-def _mismatch(sim: Simulation, op: Any, operands: list[Operand]) -> str | None:
-    name = family(op)
+def _describe_mismatch(sim: Simulation, op: OpOverload, operands: list[Operand]) -> str | None:
+    name = get_family(op)
     if name in INDEXING:
-        if not operands[0][2] and "put" not in name:
+        if not operands[0].on_device and "put" not in name:
             return "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
-        operands = [operand for operand in operands if operand[0].name != "indices"]
-        if not operands[0][2] and all(not there or tensor.dim() == 0 for _, tensor, there in operands):
+        operands = [operand for operand in operands if operand.argument.name != "indices"]
+        if not operands[0].on_device and all(not there or tensor.dim() == 0 for _, tensor, there in operands):
             return None  # A write takes its indices, and a 0-dim value, from anywhere.
-    elif name == "bernoulli" and op._schema.is_mutable and operands[0][2]:
+    elif name == "bernoulli" and op._schema.is_mutable and operands[0].on_device:
         return None
     iterates = name in INDEXING or name in _TAKE_A_SCALAR or _is_pointwise(name)
     scalars_left = (len(operands) if name == "where" else 1) if iterates else 0
-    for argument, tensor, there in operands:
-        if there:
-            continue
-        if tensor.dim() == 0 and scalars_left and not is_written(argument):
+    for tensor, is_written in ((each.tensor, each.is_written) for each in operands if not each.on_device):
+        if tensor.dim() == 0 and scalars_left and not is_written:
             scalars_left -= 1
         elif iterates or sim.kind == "mps":
-            first, second = (sim.device, tensor.device) if operands[0][2] else (tensor.device, sim.device)
+            first, second = (sim.device, tensor.device) if operands[0].on_device else (tensor.device, sim.device)
             return (
                 f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}!"
             )
         else:
-            odd, odd_tensor, odd_there = next(operand for operand in operands if operand[2] != operands[0][2])
+            odd, odd_tensor, odd_there = next(
+                operand for operand in operands if operand.on_device != operands[0].on_device
+            )
             found, common = (sim.device, tensor.device) if odd_there else (odd_tensor.device, sim.device)
             return (
                 f"Expected all tensors to be on the same device, but got {odd.name} is on {found}, different from "

@@ -1,4 +1,4 @@
-"""The table from each type of event to its rules."""
+"""The registry of rules, by the type of event that they look at."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ _Rule = TypeVar("_Rule", bound=Callable[[ReportBuilder, Any], None])
 RULES: defaultdict[type, list[Callable[[ReportBuilder, Any], None]]] = defaultdict(list)
 
 
-def rule(*kinds: type) -> Callable[[_Rule], _Rule]:
-    """Register a function of the report and an event, for events of these types. Rules run in this order."""
+def register_rule(*kinds: type) -> Callable[[_Rule], _Rule]:
+    """Return a decorator that registers ``rule(report, event)`` for these event types. Rules run in that order."""
 
     def register(function: _Rule) -> _Rule:
         for kind in kinds:
@@ -24,7 +24,7 @@ def rule(*kinds: type) -> Callable[[_Rule], _Rule]:
     return register
 
 
-def apply(report: ReportBuilder, event: object) -> None:
+def apply_rules(report: ReportBuilder, event: object) -> None:
     """Run the rules for ``event``."""
     for function in RULES[type(event)]:
         function(report, event)

@@ -1,4 +1,4 @@
-"""`torch.mps`, `torch.cuda` and `torch.accelerator`, answering as on a machine with one such device."""
+"""``torch.mps``, ``torch.cuda`` and ``torch.accelerator``, answering as on a machine with one such device."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ import torch
 
 from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.device import generators, memory, rules, streams
+from torchrl_devicekit.testing.device import generators, memory, refusals, streams
 from torchrl_devicekit.testing.device.patches import Patches
 from torchrl_devicekit.testing.device.state import Simulation
 
 _MEMORY = 16 * 2**30
 
 
-def _returns(value: Any) -> Callable[..., Any]:
+def _make_constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _refuses(what: str) -> Callable[..., NoReturn]:
+def _make_refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         __tracebackhide__ = True
         raise DeviceKitError(
@@ -33,23 +33,23 @@ def _refuses(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _compile(original: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     def compile(model: Any = None, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if kwargs.get("disable"):
             return original(model, **kwargs)
-        return _refuses("torch.compile")()
+        return _make_refusal("torch.compile")()
 
     return compile
 
 
-def _autocast(original: Callable[..., None], sim: Simulation) -> Callable[..., None]:
+def _wrap_autocast(original: Callable[..., None], sim: Simulation) -> Callable[..., None]:
     """Autocast would pass device tensors by, and leave everything in float32 without a word."""
 
     def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
         __tracebackhide__ = True
         if enabled and device_type == sim.kind:
-            _refuses("torch.autocast")()
+            _make_refusal("torch.autocast")()
         original(self, device_type, dtype, enabled, cache_enabled)
 
     return init
@@ -59,35 +59,35 @@ def install(patches: Patches, sim: Simulation) -> None:
     stream = streams.Stream()
     # The device draws from the CPU's generator. Seeding only the device must leave that alone, as it really does.
     shared = {
-        "is_available": _returns(True),
-        "device_count": _returns(1),
+        "is_available": _make_constant(True),
+        "device_count": _make_constant(1),
         "synchronize": streams.synchronize,
-        "empty_cache": _returns(None),
-        "manual_seed": _returns(None),
-        "seed": _returns(None),
+        "empty_cache": _make_constant(None),
+        "manual_seed": _make_constant(None),
+        "seed": _make_constant(None),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
-        "set_per_process_memory_fraction": _returns(None),
+        "set_per_process_memory_fraction": _make_constant(None),
         "Event": streams.Event,
     }
     gauges = {
-        **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _returns(0)),
-        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _returns(0)),
-        "reset_peak_memory_stats": _returns(None),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _make_constant(0)),
+        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _make_constant(0)),
+        "reset_peak_memory_stats": _make_constant(None),
     }
     patches.replace(
         torch.accelerator,
         **shared,
         **gauges,
-        current_accelerator=_returns(torch.device(sim.kind)),
-        current_device_index=_returns(0),
-        current_device_idx=_returns(0),
+        current_accelerator=_make_constant(torch.device(sim.kind)),
+        current_device_index=_make_constant(0),
+        current_device_idx=_make_constant(0),
         set_device_index=_select,
         set_device_idx=_select,
         device_index=_DeviceContext,
-        current_stream=_returns(stream),
-        set_stream=_returns(None),
-        get_device_capability=lambda device=None: {"supported_dtypes": rules.dtypes(sim.kind)},
+        current_stream=_make_constant(stream),
+        set_stream=_make_constant(None),
+        get_device_capability=lambda device=None: {"supported_dtypes": refusals.list_dtypes(sim.kind)},
     )
     if sim.kind == "mps":
         patches.replace(torch.mps, **shared)
@@ -96,8 +96,8 @@ def install(patches: Patches, sim: Simulation) -> None:
         patches.replace(torch.cuda, **shared, **gauges)
         _install_cuda(patches, sim, stream)
     patches.set(torch, Generator=generators.Generator, Event=streams.Event, Stream=streams.Stream)
-    patches.set(torch, compile=_compile(torch.compile))
-    patches.set(torch.autocast, __init__=_autocast(torch.autocast.__init__, sim))
+    patches.set(torch, compile=_wrap_compile(torch.compile))
+    patches.set(torch.autocast, __init__=_wrap_autocast(torch.autocast.__init__, sim))
 
     # TensorDict remembers the first answer that it got.
     tensordict = sys.modules["tensordict._td"]
@@ -105,7 +105,7 @@ def install(patches: Patches, sim: Simulation) -> None:
     if hasattr(torch.get_device_module, "cache_clear"):
         torch.get_device_module.cache_clear()
         patches.callback(torch.get_device_module.cache_clear)
-    accelerator = _returns(torch.device(sim.kind))
+    accelerator = _make_constant(torch.device(sim.kind))
     patches.set(torch._C, _get_accelerator=accelerator, _accelerator_getAccelerator=accelerator)
 
 
@@ -116,7 +116,7 @@ def _select(device: Any) -> None:
 
 
 class _DeviceContext:
-    """Stands in for `torch.cuda.device`, which is also used with `isinstance`."""
+    """Replaces ``torch.cuda.device``, which is also used with ``isinstance``."""
 
     def __init__(self, device: Any) -> None:
         _select(device)
@@ -143,56 +143,56 @@ def _install_mps(patches: Patches, sim: Simulation) -> None:
     patches.set(devices, mps_failure=mps_failure)
     patches.replace(
         torch.backends.mps,
-        is_available=_returns(True),
-        is_built=_returns(True),
-        is_macos_or_newer=_returns(True),
-        is_macos13_or_newer=_returns(True),
-        get_name=_returns("Simulated MPS device"),
-        get_core_count=_returns(1),
+        is_available=_make_constant(True),
+        is_built=_make_constant(True),
+        is_macos_or_newer=_make_constant(True),
+        is_macos13_or_newer=_make_constant(True),
+        get_name=_make_constant("Simulated MPS device"),
+        get_core_count=_make_constant(1),
     )
     patches.replace(
         torch.mps,
-        current_allocated_memory=_returns(0),
-        driver_allocated_memory=_returns(0),
-        recommended_max_memory=_returns(_MEMORY),
-        compile_shader=_refuses("A Metal shader"),
+        current_allocated_memory=_make_constant(0),
+        driver_allocated_memory=_make_constant(0),
+        recommended_max_memory=_make_constant(_MEMORY),
+        compile_shader=_make_refusal("A Metal shader"),
     )
     # A Mac has no CUDA, though the machine that simulates it may.
-    patches.set(torch.cuda, is_available=_returns(False), device_count=_returns(0))
+    patches.set(torch.cuda, is_available=_make_constant(False), device_count=_make_constant(0))
 
 
 def _install_cuda(patches: Patches, sim: Simulation, stream: streams.Stream) -> None:
     name = "Simulated CUDA device"
     properties = SimpleNamespace(name=name, major=8, minor=0, total_memory=_MEMORY, multi_processor_count=1)
-    patches.set(torch.backends.cuda, is_built=_returns(True))
+    patches.set(torch.backends.cuda, is_built=_make_constant(True))
     patches.replace(
         torch.cuda,
-        init=_returns(None),
-        _lazy_init=_returns(None),
+        init=_make_constant(None),
+        _lazy_init=_make_constant(None),
         is_initialized=lambda: sim.used,
-        current_device=_returns(0),
+        current_device=_make_constant(0),
         set_device=_select,
         device=_DeviceContext,
         device_of=lambda tensor: _DeviceContext(None),
-        get_device_name=_returns(name),
-        get_device_capability=_returns((properties.major, properties.minor)),
-        get_device_properties=_returns(properties),
-        is_bf16_supported=_returns(True),
-        mem_get_info=_returns((_MEMORY, _MEMORY)),
-        manual_seed_all=_returns(None),
-        seed_all=_returns(None),
+        get_device_name=_make_constant(name),
+        get_device_capability=_make_constant((properties.major, properties.minor)),
+        get_device_properties=_make_constant(properties),
+        is_bf16_supported=_make_constant(True),
+        mem_get_info=_make_constant((_MEMORY, _MEMORY)),
+        manual_seed_all=_make_constant(None),
+        seed_all=_make_constant(None),
         initial_seed=torch.initial_seed,
         get_rng_state_all=lambda: [torch.get_rng_state()],
         set_rng_state_all=lambda new_states: torch.set_rng_state(*new_states),
         Stream=streams.Stream,
         stream=lambda stream: contextlib.nullcontext(),
-        current_stream=_returns(stream),
-        default_stream=_returns(stream),
-        set_stream=_returns(None),
-        is_current_stream_capturing=_returns(False),
-        CUDAGraph=_refuses("A CUDA graph"),
+        current_stream=_make_constant(stream),
+        default_stream=_make_constant(stream),
+        set_stream=_make_constant(None),
+        is_current_stream_capturing=_make_constant(False),
+        CUDAGraph=_make_refusal("A CUDA graph"),
     )
-    patches.set(torch.backends.cudnn.m, is_acceptable=_returns(False))  # type: ignore[attr-defined]
-    patches.set(torch.Tensor, record_stream=_returns(None))
-    patches.set(torch.backends.mps, is_available=_returns(False))
-    patches.set(torch.mps, is_available=_returns(False), device_count=_returns(0))
+    patches.set(torch.backends.cudnn.m, is_acceptable=_make_constant(False))  # type: ignore[attr-defined]
+    patches.set(torch.Tensor, record_stream=_make_constant(None))
+    patches.set(torch.backends.mps, is_available=_make_constant(False))
+    patches.set(torch.mps, is_available=_make_constant(False), device_count=_make_constant(0))
