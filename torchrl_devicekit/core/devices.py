@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.core.host_only import stay_on_host as stay_on_host
+from torchrl_devicekit.core.host_only import stays_on_host
 from torchrl_devicekit.errors import DeviceKitError
 
 DEVICE_VARIABLE = "TORCHRL_DEVICEKIT_DEVICE"
@@ -33,7 +35,6 @@ _EVERYWHERE = frozenset(
 )
 _NAME = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 _NOTHING = contextlib.nullcontext()
-_host_only = False
 
 
 def detect_device() -> torch.device:
@@ -44,7 +45,7 @@ def detect_device() -> torch.device:
     >>> detect_device().type in ("cuda", "mps", "xpu", "cpu")
     True
     """
-    if _host_only:
+    if stays_on_host():
         return HOST
     name = os.environ.get(DEVICE_VARIABLE, "").strip()
     if name and name != "auto":
@@ -71,7 +72,7 @@ def available_devices() -> list[str]:
 
 def resolve_device(device: DeviceLike) -> torch.device:
     """Turn ``"auto"`` or a name into the device that tensors will report, or raise if it is not there."""
-    if _host_only or (isinstance(device, str) and device == "auto"):
+    if stays_on_host() or (isinstance(device, str) and device == "auto"):
         return detect_device()
     return _require(device, f"device={str(device)!r}")
 
@@ -103,12 +104,6 @@ def names_device(value: object) -> bool:
 def host_default() -> AbstractContextManager[object]:
     """A context in which ``torch.set_default_device`` cannot capture tensors that are meant for the host."""
     return HOST if torch_compat.default_device_may_be_set() else _NOTHING
-
-
-def stay_on_host() -> None:
-    """Make every device name mean the CPU from now on. Workers call this, so one env function serves both sides."""
-    global _host_only
-    _host_only = True
 
 
 def _mps_excuse() -> str:
