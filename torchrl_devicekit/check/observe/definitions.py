@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
+from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.testing.device.locations import is_user_code
 
 _TRANSFORM_HOOKS = ("_apply_transform", "_call", "_step", "_inv_apply_transform", "_inv_call", "_reset", "forward")
@@ -33,13 +33,8 @@ def locate_definition(thing: object, methods: Sequence[str] = _TRANSFORM_HOOKS) 
     return None
 
 
-def locate_gym_method(env: Any, method: str = "step") -> str | None:
+def locate_gym_method(env: object, method: str = "step") -> str | None:
     """Return the ``file:line`` of the outermost ``method`` that the user wrote in a Gymnasium env or its wrappers."""
-    layer = env
-    while layer is not None:
-        if found := locate_definition(
-            layer, ("observation", "reward", "action", method) if layer is not env.unwrapped else (method,)
-        ):
-            return found
-        layer = None if layer is env.unwrapped else getattr(layer, "env", None)
-    return None
+    *wrappers, base = list_gym_layers(env)
+    found = (locate_definition(wrapper, ("observation", "reward", "action", method)) for wrapper in wrappers)
+    return next(filter(None, found), None) or locate_definition(base, (method,))

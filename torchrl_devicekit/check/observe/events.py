@@ -18,7 +18,7 @@ from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import Branch
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.core.dtypes import Array, Arrays, Key
-from torchrl_devicekit.specs.spaces import Space
+from torchrl_devicekit.core.spaces import Space
 
 #: Hands an event to its rules.
 Emit = Callable[[object], None]

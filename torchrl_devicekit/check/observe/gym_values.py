@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from torchrl_devicekit.core.dtypes import Array, Key
 from torchrl_devicekit.core.flat import as_key
+from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, Space, get_parts, walk_space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import as_array
-from torchrl_devicekit.specs.spaces import Space, parts
 
-NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_ABSENT = object()
 _Code = Literal["dtype-mismatch", "shape-mismatch", "key-mismatch"]
 
 
@@ -28,7 +27,7 @@ class SpaceMismatch(Exception):
 
 def find_leaf_spaces(space: Space, name: str) -> dict[Key, Space]:
     """Return the numeric spaces inside ``space``, by their tensordict keys."""
-    return {key: leaf for key, leaf, _ in _walk(space, _root(space, name), name, _ABSENT)}
+    return {key: leaf for key, leaf, _ in _iter_leaves(space, name)}
 
 
 def find_env_spaces(env: Any) -> dict[Key, Space]:
@@ -36,17 +35,17 @@ def find_env_spaces(env: Any) -> dict[Key, Space]:
     return {**find_leaf_spaces(env.observation_space, "observation"), **find_leaf_spaces(env.action_space, "action")}
 
 
-def copy_leaves(space: Space, name: str, value: Any) -> dict[Key, Array]:
+def copy_leaves(space: Space, name: str, value: object) -> dict[Key, Array]:
     """Return a copy of each numeric part of ``value`` by its key, or raise ``SpaceMismatch``."""
-    return {key: copy_numbers(item, key) for key, _, item in _walk(space, _root(space, name), name, value)}
+    return {key: copy_numbers(item, key) for key, _, item in _iter_leaves(space, name, value)}
 
 
-def find_typed_keys(space: Space, name: str, value: Any) -> set[Key]:
+def find_typed_keys(space: Space, name: str, value: object) -> set[Key]:
     """Return the keys of those parts of ``value`` that have a dtype, unlike Python's numbers and lists."""
-    return {key for key, _, item in _walk(space, _root(space, name), name, value) if hasattr(item, "dtype")}
+    return {key for key, _, item in _iter_leaves(space, name, value) if hasattr(item, "dtype")}
 
 
-def copy_outcome(env: Any, key: str, value: Any) -> Array:
+def copy_outcome(env: gymnasium.Env[Any, Any], key: str, value: object) -> Array:
     """Return a copy of a reward or a done flag. It must be one number, unless the env has a ``reward_space``."""
     array = copy_numbers(value, key)
     declared = (
@@ -59,7 +58,7 @@ def copy_outcome(env: Any, key: str, value: Any) -> Array:
     return array
 
 
-def copy_numbers(value: Any, key: Key) -> Array:
+def copy_numbers(value: object, key: Key) -> Array:
     """Return a copy of ``value`` as an array of real numbers, or raise ``SpaceMismatch``."""
     try:
         array = np.array(as_array(value, key))
@@ -72,24 +71,15 @@ def copy_numbers(value: Any, key: Key) -> Array:
     return array
 
 
-def _root(space: Space, name: str) -> tuple[str, ...]:
-    return () if isinstance(space, spaces.Dict) else (name,)
-
-
-def _walk(space: Space, path: tuple[str, ...], name: str, value: Any) -> Iterator[tuple[Key, Space, Any]]:
-    children = parts(space)
-    if children is None:
-        if isinstance(space, NUMERIC):
-            yield as_key(path), space, value
-        return
-    named = dict(children)
-    if value is not _ABSENT:
-        if isinstance(space, spaces.Dict) and isinstance(value, Mapping):
-            if odd := [index for index in {**named, **value} if (index in named) != (index in value)]:
-                raise SpaceMismatch(
-                    "key-mismatch", as_key((*path, str(odd[0]))), f"the keys {list(value)}", f"{list(named)}"
-                )
-        elif isinstance(space, spaces.Dict) or not hasattr(value, "__len__") or len(value) != len(named):
-            raise SpaceMismatch("key-mismatch", as_key(path or (name,)), f"{value!r:.60}", f"the parts {list(named)}")
-    for index, child in named.items():
-        yield from _walk(child, (*path, str(index)), name, value if value is _ABSENT else value[index])
+def _iter_leaves(space: Space, name: str, value: object = NO_VALUE) -> Iterator[tuple[Key, Space, object]]:
+    """Yield the key, the space and the value of each numeric part. A Dict's own names take the place of ``name``."""
+    for path, part, item in walk_space(space, value, () if isinstance(space, spaces.Dict) else (name,)):
+        if isinstance(part, NUMERIC):
+            yield as_key(path), part, item
+        elif isinstance(part, CONTAINERS) and item is not NO_VALUE:
+            names = list(get_parts(part))
+            if isinstance(part, spaces.Dict) and isinstance(item, Mapping):
+                if odd := [str(index) for index in (*names, *item) if (index in names) != (index in item)]:
+                    raise SpaceMismatch("key-mismatch", as_key((*path, odd[0])), f"the keys {list(item)}", f"{names}")
+            elif isinstance(part, spaces.Dict) or not hasattr(item, "__len__") or len(item) != len(names):
+                raise SpaceMismatch("key-mismatch", as_key(path or (name,)), f"{item!r:.60}", f"the parts {names}")

@@ -20,8 +20,8 @@ from torchrl_devicekit.check.observe.intercept import intercept
 from torchrl_devicekit.check.observe.structure import Branch, GymEnvType, copy_to_arrays, find_gym_env
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.core.dtypes import Arrays, Key
+from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
-from torchrl_devicekit.specs.spaces import Space
 
 # A reused buffer is noticed if the env writes to it again within this many observations.
 _WINDOW = 32

@@ -11,8 +11,8 @@ from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_space, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.dtypes import REDECLARE, Array, Key, locate
+from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import SPACE_FIX
-from torchrl_devicekit.specs.spaces import Space
 
 
 @register_rule(SpacesDeclared)

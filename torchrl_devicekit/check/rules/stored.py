@@ -12,7 +12,7 @@ from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.dtypes import Array, Key, locate
 from torchrl_devicekit.core.flat import as_path
-from torchrl_devicekit.specs.spaces import Space
+from torchrl_devicekit.core.spaces import Space
 
 # A finding with one of these codes already says why a stored value differs.
 _CAUSES = ("reused-buffer", "action-mutated", "illegal-action", "overflow", "dtype-mismatch", "non-finite")
