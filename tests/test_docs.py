@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/envs.md", "docs/errors.md", "docs/spaces.md", "docs/collectors.md", "README.md"]
+    "page", ["docs/envs.md", "docs/errors.md", "docs/spaces.md", "docs/collectors.md", "docs/engine.md", "README.md"]
 )
 def test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
