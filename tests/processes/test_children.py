@@ -1,36 +1,169 @@
-"""What reaches a worker process, and when that ends."""
+"""How a child process starts, what it inherits, and when it ends."""
 
+import atexit
+import contextlib
+import multiprocessing
+import os
 import pickle
+import random
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
 
+import torchrl_devicekit as dk
 from tests.collect.workers.worker_checks import assert_gone
-from torchrl_devicekit.processes import pickling
+from torchrl_devicekit.processes import fork_server, pickling
+from torchrl_devicekit.processes.children import Processes
+
+LINUX_ONLY = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the fork server.")
+
+
+def run_in_children(function, count=1):
+    class Runner:
+        def run(self):
+            return function()
+
+        def close(self):
+            pass
+
+    with contextlib.closing(Processes([Runner] * count)) as children:
+        return children.call_all("run")
+
+
+def test_children_without_a_seed_draw_different_numbers():
+    def draw():
+        return random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()
+
+    assert len(np.unique(run_in_children(draw, 2) + run_in_children(draw))) == 9
+
+
+def test_a_child_has_the_path_folder_environment_and_streams_of_the_moment(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("OLD_SETTING", "1")
+    run_in_children(os.getpid)
+    (tmp_path / "late_module.py").write_text("import os; SETTING = os.environ['NEW_SETTING']")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OLD_SETTING")
+    monkeypatch.setenv("NEW_SETTING", "2")
+
+    def look():
+        print("to stdout"), print("to stderr", file=sys.stderr)
+        return __import__("late_module").SETTING, Path.cwd(), {name for name in os.environ if "_THREADS" not in name}
+
+    names = {name for name in os.environ if "_THREADS" not in name}
+    [(setting, folder, seen)] = run_in_children(look)
+    assert (setting, folder) == ("2", tmp_path.resolve())
+    assert seen == names or (sys.platform != "linux" and seen >= names)
+    printed = capfd.readouterr()
+    assert "to stdout" in printed.out and "to stderr" in printed.err
+
+
+def test_a_child_is_simulated_only_if_it_starts_during_a_simulation():
+    def look():
+        simulation = dk.testing.active()
+        return simulation and torch.ones(1, device=simulation.device).device.type, dk.detect_device().type
+
+    kind = "cuda" if dk.testing.is_present("mps") else "mps"
+    with dk.testing.simulate(kind):
+        assert run_in_children(look) == [(kind, "cpu")]
+    assert run_in_children(look) == [(None, "cpu")]
+
+
+def test_a_child_has_one_thread_and_runs_its_exit_handlers(tmp_path):
+    assert run_in_children(lambda: atexit.register((tmp_path / "ended").touch) and torch.get_num_threads()) == [1]
+    assert (tmp_path / "ended").exists()
+
+
+@LINUX_ONLY
+def test_children_are_forks_of_one_server_that_has_imported_torchrl_and_no_simulator():
+    [(server, loaded)] = set(
+        run_in_children(lambda: (os.getppid(), {"torchrl", "mujoco"} & sys.modules.keys() == {"torchrl"}), 2)
+    )
+    assert loaded and psutil.Process(server).ppid() == os.getpid()
+    assert "forkserver" in " ".join(psutil.Process(server).cmdline())
+
+
+@LINUX_ONLY
+@pytest.mark.parametrize("files, is_forked", [(1, True), (260, False)])
+def test_the_named_start_method_forks_unless_a_child_gets_too_many_files(files, is_forked):
+    context = multiprocessing.get_context(pickle.loads(pickle.dumps(fork_server.register_start_method())))
+    with contextlib.ExitStack() as stack:
+        ends = [stack.enter_context(end) for _ in range(files // 2 + 1) for end in context.Pipe()]
+        process = context.Process(target=multiprocessing.connection.wait, args=(ends,))
+        process.start()
+        assert (psutil.Process(process.pid).ppid() != os.getpid()) == is_forked
+        ends[0].send("end")
+        process.join()
+    assert process.exitcode == 0
+
+
+def run_script(folder, text, **options):
+    """In a process that imports no torch, and so takes no seconds."""
+    (folder / "script.py").write_text(text)
+    return subprocess.Popen([sys.executable, "script.py"], cwd=folder, stdout=subprocess.PIPE, text=True, **options)
+
 
 STUCK = """
-import os, time, torch, gymnasium, torchrl_devicekit as dk
+import multiprocessing, os, sys, time
+from torchrl_devicekit.processes.children import Processes
 
-class Stuck(gymnasium.Wrapper):
-    def step(self, action):
-        print(os.getpid(), flush=True)
+class Stuck:
+    def work(self):
+        print(os.getpid(), os.getppid(), flush=True)
         time.sleep(600)
 
 if __name__ == "__main__":
-    make = lambda: torch.backends.mps and Stuck(gymnasium.make("Pendulum-v1"))
-    dk.make_env(make, device="cpu", num_envs=1, parallel=True).rollout(1)
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["wave"])
+    children = Processes([Stuck])
+    with multiprocessing.Pool(1) as pool:
+        loaded = pool.apply(eval, ("[name for name in ('wave', 'torch') if name in __import__('sys').modules]",))
+    print(multiprocessing.get_start_method(), *loaded, flush=True)
+    if not os.fork():  # It holds all of the parent's pipes open, until the test closes its input.
+        sys.stdin.read()
+        os._exit(0)
+    children.call_all("work")
 """
 
 
-def test_a_busy_worker_ends_when_its_parent_is_killed(tmp_path):
-    (script := tmp_path / "train.py").write_text(STUCK)
-    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
-        worker = int(parent.stdout.readline())
-        parent.kill()
-    assert_gone([worker])
+def test_the_program_keeps_its_own_fork_server_and_ours_ends_when_it_is_killed(tmp_path):
+    with run_script(tmp_path, STUCK, stdin=subprocess.PIPE) as parent:
+        try:
+            assert parent.stdout.readline().split() == ["forkserver", "wave"]
+            child_and_server = [int(pid) for pid in parent.stdout.readline().split()]
+        finally:
+            parent.kill()
+        assert len(child_and_server) == 2
+        assert_gone(child_and_server)
+
+
+AS_ON_MACOS = """
+import sys
+from torchrl_devicekit.processes.children import Processes
+
+class Child:
+    def close(self):
+        print("torch" in sys.modules)
+
+sys.platform = "darwin"
+if __name__ == "__main__" or not {guarded}:
+    Processes([Child]).close()
+"""
+
+
+def test_a_spawned_child_imports_no_torch(tmp_path):
+    assert run_script(tmp_path, AS_ON_MACOS.format(guarded=True)).communicate()[0] == "False\n"
+
+
+def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
+    errors = run_script(tmp_path, AS_ON_MACOS.format(guarded=False), stderr=subprocess.PIPE).communicate()[1]
+    assert "died as it started" in errors and "put its work under" in errors.splitlines()[-1]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")

@@ -6,12 +6,10 @@ import importlib
 import io
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import torch
-from torch import nn
-from torch.nn.utils import parametrize
 
 
 class Pickler(cloudpickle.Pickler):
@@ -20,18 +18,30 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)  # cloudpickle fails on torch.backends, a subclass.
-        if isinstance(value, torch.jit.ScriptModule):
-            torch.jit.save(value, file := io.BytesIO())
-            return _load_script, (file.getvalue(),)
-        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
-            return _blank, (type(value),), vars(value)  # Its class has a __getstate__ that only refuses.
+        torch = sys.modules.get("torch")  # A process that has not imported torch has no networks.
+        if torch is not None and isinstance(value, torch.nn.Module):
+            if isinstance(value, torch.jit.ScriptModule):
+                torch.jit.save(value, file := io.BytesIO())
+                return torch.jit.load, (io.BytesIO(file.getvalue()), "cpu")
+            if torch.nn.utils.parametrize.is_parametrized(value):
+                return _make_empty, (type(value),), vars(value)  # Its class has a __getstate__ that only refuses.
         return super().reducer_override(value)
 
 
-def dumps(value: Any) -> bytes:
-    """``value`` for another process.
+class Call:
+    """Unpickling this calls ``function(*arguments)``, and gives the result."""
 
-    >>> import pickle
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def dumps(value: object) -> bytes:
+    """Pickle ``value`` for another process.
+
+    >>> import pickle, torch
     >>> pickle.loads(dumps(lambda: torch.backends.__name__))()
     'torch.backends'
     """
@@ -39,9 +49,5 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-def _load_script(data: bytes) -> nn.Module:
-    return torch.jit.load(io.BytesIO(data), map_location="cpu")
-
-
-def _blank(kind: type) -> Any:
+def _make_empty(kind: type) -> object:
     return object.__new__(kind)

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -49,7 +50,7 @@ def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
     batches = iter(pooled)
     for ours, theirs, _ in zip(batches, alone, range(2), strict=False):
         parts.assert_same(ours[0].exclude("collector"), theirs.exclude("collector"))
-    processes = [psutil.Process(), *psutil.Process().children()]
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
 
     def usage():
         return sum(process.num_fds() for process in processes), sum(process.memory_info().rss for process in processes)
@@ -67,11 +68,11 @@ def test_masks_hold_in_a_worker_and_shutdown_ends_it(accelerator):
     def make():
         return short_env(name="info_action_mask", info_keys=["action_mask"]).append_transform(ActionMask())
 
-    before = {child.pid for child in psutil.Process().children()}
+    before = {child.pid for child in multiprocessing.active_children()}
     collector = dk.make_collector(
         make, parts.epsilon_greedy(make()), frames_per_batch=40, total_frames=80, workers=1, init_random_frames=40
     )
-    workers = {child.pid for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())} - before
+    workers = {child.pid for child in multiprocessing.active_children()} - before
     assert [bool(batch["action_mask"][batch["action"].bool()].all()) for batch in collector] == [True, True]
     assert len(workers) == 1
     collector.shutdown()

@@ -1,4 +1,4 @@
-"""Other processes: spawned children join the simulation, and CUDA tensors can be sent to them."""
+"""Other processes: children that are not plain forks join the simulation, and CUDA tensors can be sent to them."""
 
 from __future__ import annotations
 
@@ -9,18 +9,9 @@ from typing import Any
 
 import torch
 
+from torchrl_devicekit.processes.pickling import Call
 from torchrl_devicekit.testing.device import memory, state
 from torchrl_devicekit.testing.device.patches import Patches
-
-
-class _Call:
-    """Makes a call in the process that unpickles it."""
-
-    def __init__(self, function: Any, *args: Any) -> None:
-        self.call = (function, args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.call
 
 
 def install(patches: Patches, sim: state.Simulation, join: Any) -> None:
@@ -28,7 +19,7 @@ def install(patches: Patches, sim: state.Simulation, join: Any) -> None:
     original = multiprocessing.spawn.get_preparation_data
 
     def get_preparation_data(name: str) -> dict[str, Any]:
-        return {**original(name), "devicekit_simulation": _Call(join, sim.kind, sim.faults.log)}
+        return {**original(name), "devicekit_simulation": Call(join, sim.kind, sim.faults.log)}
 
     patches.set(multiprocessing.spawn, get_preparation_data=get_preparation_data)
     if sim.kind == "cuda" or sim.faults.log is not None:
@@ -45,7 +36,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     if state.current is not None and state.current.kind == "mps":  # Only a run that keeps going comes here.
         error = RuntimeError("_share_filename_: only available on CPU")
         state.current.faults.refuse("unshareable", error, "Send its .cpu(): processes cannot share MPS tensors.")
-        host = _Call(pickle.loads, pickle.dumps(host))  # By value.
+        host = Call(pickle.loads, pickle.dumps(host))  # By value.
     return _rebuild_tensor, (type(tensor), host, tensor.requires_grad)
 
 

@@ -1,0 +1,126 @@
+"""How a child process starts: on Linux as a fork of a server that has imported torch, elsewhere by ``spawn``.
+
+Importing torch and TorchRL takes seconds and hundreds of megabytes, which the server's children share. The server is
+``multiprocessing``'s, but an instance of our own, so the program's start method, preload list and server are untouched.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import multiprocessing.context
+import os
+import signal
+import sys
+import threading
+from multiprocessing import forkserver, reduction, spawn, util
+from typing import Any
+
+from torchrl_devicekit.processes import preload
+from torchrl_devicekit.processes.pickling import Call
+
+_starting = threading.Lock()
+
+
+class Process(multiprocessing.context.SpawnProcess):
+    """A spawned process to the program: it imports the main module, and inherits none of the parent's objects."""
+
+    @staticmethod
+    def _Popen(process_obj: Any) -> Any:
+        if sys.platform == "linux":  # Forking is unsafe on macOS.
+            try:
+                return _Fork(process_obj)
+            except _ServerRefused:
+                pass
+        return multiprocessing.context.SpawnProcess._Popen(process_obj)
+
+
+def register_start_method() -> str:
+    """Return a start method's name that stands for :class:`Process`, for a library that takes only a name."""
+    contexts = multiprocessing.context._concrete_contexts  # type: ignore[attr-defined]
+    contexts.setdefault(__name__, _Context())
+    return _StartMethod(__name__)
+
+
+class _Context(multiprocessing.context.SpawnContext):
+    Process = Process
+
+
+class _StartMethod(str):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return register_start_method, ()  # The process that unpickles the name must know it too.
+
+
+class _ServerRefused(Exception):
+    """The server takes at most 250 files for a child, and needs a short path for its socket. ``spawn`` does not."""
+
+
+if sys.platform == "linux":
+    from multiprocessing import popen_forkserver
+
+    class _Fork(popen_forkserver.Popen):
+        """The stock class can only use the program's server."""
+
+        _fds: list[int]
+
+        def _launch(self, process: Process) -> None:
+            preparation = spawn.get_preparation_data(process.name)
+            multiprocessing.context.set_spawning_popen(self)
+            try:
+                streams = {number: reduction.DupFd(number) for number in (1, 2)}
+                # First, so that it runs before the child imports the main module.
+                first = {"catch_up": Call(_catch_up, dict(os.environ), streams, os.sched_getaffinity(0))}
+                message = b"".join(map(reduction.ForkingPickler.dumps, (first | preparation, process)))
+            finally:
+                multiprocessing.context.set_spawning_popen(None)
+            try:
+                with _starting:
+                    self.sentinel, pipe = _run_server().connect_to_new_process(self._fds)
+            except (OSError, ValueError) as error:
+                raise _ServerRefused from error
+            # The pipe stays open: its other end is the child's sentinel for this process.
+            self.finalizer = util.Finalize(self, util.close_fds, (pipe, self.sentinel))
+            with open(pipe, "wb", closefd=False) as file:
+                file.write(message)
+            self.pid = forkserver.read_signed(self.sentinel)
+
+
+@functools.cache
+def _get_server(pid: int) -> forkserver.ForkServer:
+    """One for each process, since a forked copy of the program cannot use its parent's."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([preload.__name__])
+    return server
+
+
+def _run_server() -> forkserver.ForkServer:
+    """Start the server unless it is running. Before Python 3.12.8, only its environment can give it our path."""
+    server = _get_server(os.getpid())
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    variables = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", **preload.VARIABLES}
+    try:
+        for name, value in variables.items():
+            os.putenv(name, value)  # Leaves os.environ as it is.
+        server.ensure_running()
+    finally:
+        for name in variables:
+            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+    return server
+
+
+def _catch_up(environment: dict[str, str], streams: dict[int, Any], cores: set[int]) -> None:
+    """Give a new fork what a spawned child would have. ``multiprocessing`` sets ``sys.path`` and the working folder."""
+    os.environ.clear()
+    os.environ.update(environment)
+    for number, stream in streams.items():
+        os.dup2(descriptor := stream.detach(), number)
+        os.close(descriptor)
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, cores)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    importlib.invalidate_caches()
+    # All forks have the server's state of these. Python reseeds its own generator.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
