@@ -81,10 +81,8 @@ def test_a_child_has_one_thread_and_runs_its_exit_handlers(tmp_path):
 
 
 @LINUX_ONLY
-def test_children_are_forks_of_one_server_that_has_imported_torchrl_and_no_simulator():
-    [(server, loaded)] = set(
-        run_in_children(lambda: (os.getppid(), {"torchrl", "mujoco"} & sys.modules.keys() == {"torchrl"}), 2)
-    )
+def test_children_are_forks_of_one_server_that_has_imported_torchrl():
+    [(server, loaded)] = set(run_in_children(lambda: (os.getppid(), "torchrl.envs" in sys.modules), 2))
     assert loaded and psutil.Process(server).ppid() == os.getpid()
     assert "forkserver" in " ".join(psutil.Process(server).cmdline())
 

@@ -11,7 +11,6 @@ _IS_SERVER = "TORCHRL_DEVICEKIT_FORK_SERVER"
 #: For the server's environment. A fork cannot use CUDA if an import has asked the CUDA driver for devices.
 VARIABLES = {_IS_SERVER: "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
-# No simulator is among these: MuJoCo, for one, reads MUJOCO_GL as it is imported.
 _MODULES = ("torchrl.envs", "torchrl.objectives", "torchrl_devicekit.factory", "torchrl_devicekit.collect")
 
 
