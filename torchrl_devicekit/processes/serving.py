@@ -32,6 +32,15 @@ def serve(pipe: Connection) -> None:
     atexit._run_exitfuncs()  # A fork would skip them, and an env may stop its simulator in one.
 
 
+def keep_to_one_cpu() -> None:
+    """Make every device name mean the CPU in this process, and give torch one thread, without importing it."""
+    stay_on_host()
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    else:
+        os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")  # Torch reads these, if the env imports it.
+
+
 def _answer_calls(pipe: Connection) -> None:
     served = None
     while message := pipe.recv_bytes():
@@ -55,11 +64,7 @@ def _set_up_child() -> None:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     # Lets an env start processes of its own.
     multiprocessing.current_process().daemon = False
-    stay_on_host()
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
-    else:
-        os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")  # Torch reads these, if the env imports it.
+    keep_to_one_cpu()
 
 
 def _end_with_parent(creator: int) -> None:

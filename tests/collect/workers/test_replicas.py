@@ -1,14 +1,16 @@
 """A worker's lasting replica: what follows the learner, and what goes on by itself."""
 
 import contextlib
+import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl import envs
-from torchrl.modules import AdditiveGaussianModule
+from torchrl.modules import AdditiveGaussianModule, ProbabilisticActor, RandomPolicy, TanhDelta
 
 import torchrl_devicekit as dk
 from tests.collect import parts
@@ -21,8 +23,8 @@ from torchrl_devicekit.processes import pickling
 class InProcess:
     """Workers that get all through the pickler, without the seconds that a process takes to start."""
 
-    def __init__(self, size, recipe, options):
-        self.workers = [Worker(self.sent(recipe), **options) for _ in range(size)]
+    def __init__(self, size, env_source, options):
+        self.workers = [Worker(self.sent(env_source), **options) for _ in range(size)]
 
     def sent(self, value):
         return pickling.cloudpickle.loads(pickling.dumps(value))
@@ -35,9 +37,7 @@ class InProcess:
 
 
 @pytest.fixture
-def pooled(monkeypatch):
-    monkeypatch.setattr("torchrl_devicekit.collect.workers.worker.stay_on_host", lambda: None)
-
+def pooled():
     def build(make, policy, workers=1, **options):
         return WorkerCollector(make(), make, policy, workers, InProcess, frames_per_batch=10 * workers, **options)
 
@@ -81,6 +81,106 @@ def test_an_annealed_buffer_a_setting_and_a_hook_arrive(pooled):
     assert next(batches)["extra"].min() == -49
     extra.draw = lambda net, x: 7
     assert (next(batches)["extra"] == 7).all()
+
+
+@pytest.mark.parametrize("values", [(np.nan, 0.5), (0.5, np.nan), ([np.nan, 1.0], [2.0, 1.0])])
+def test_a_buffer_arrives_when_it_changes_from_or_to_nan(pooled, values):
+    extra = Extra(None, lambda net, x: net.shift.nan_to_num(-1).sum())
+    extra.register_buffer("shift", torch.tensor(values[0]))
+    collector = pooled(on_cpu(), extra.on("cpu"))
+    collector.next()
+    extra.shift.copy_(torch.tensor(values[1]))
+    assert (collector.next()["extra"] == extra.shift.nan_to_num(-1).sum()).all()
+
+
+def test_a_worker_keeps_its_own_value_of_a_buffer_that_stays_nan_in_the_learner(pooled):
+    extra = Extra(None, lambda net, x: net.calls.nan_to_num_().add_(1).clone())
+    extra.register_buffer("calls", torch.tensor(np.nan))
+    collector = pooled(on_cpu(), extra.on("cpu"))
+    extra.calls.fill_(np.nan)
+    assert column(iter(collector), "extra").flatten().tolist() == list(range(1, 31))
+
+
+@pytest.mark.parametrize("place", ["policy", "transform"])
+def test_hooks_keep_their_order(pooled, place):
+    class Rewarding(envs.Transform):
+        def __init__(self):
+            super().__init__(in_keys=["reward"], out_keys=["reward"])
+            self.net = torch.nn.Identity()
+
+        def _apply_transform(self, reward):
+            return self.net(reward * 0)
+
+    extra = Extra(torch.nn.Identity(), lambda net, x: net.state(torch.zeros(1)))
+    collector = pooled(lambda: pendulum("cpu", transforms=[Rewarding()]), extra.on("cpu"))
+    network, key = (extra.state, "extra") if place == "policy" else (collector.env.transform[0].net, ("next", "reward"))
+    handles = []
+    for digit, prepend, expected in [(1, False, 1), (2, True, 21), (3, False, 213), (4, True, 4213)]:
+        handles.append(network.register_forward_hook(lambda m, x, y, d=digit: 10 * y + d, prepend=prepend))
+        assert (collector.next()[key] == expected).all()
+    handles[0].remove()
+    assert (collector.next()[key] == 423).all()
+
+
+def test_only_a_device_s_name_is_rewritten_in_the_replica(mps, pooled):
+    settings = {"device": "mps", "mps": 7, "out_keys": [("next", "mps")]}
+    extra = Extra(settings, lambda net, x: net.state == {"device": "cpu", "mps": 7, "out_keys": [("next", "mps")]})
+    assert pooled(on_cpu(), extra.on("mps")).next()["extra"].all()
+    assert settings["device"] == "mps"
+
+
+NETWORK = torch.nn.Linear(3, 1)
+
+
+def act(observation):
+    """Pickled by its name, so that a worker would import this module's network anew."""
+    return NETWORK(observation).tanh()
+
+
+def wrap(function, key="action"):
+    return TensorDictModule(function, ["observation"], [key])
+
+
+def over(weights):
+    return lambda data: data.set("action", (data["observation"] @ torch.as_tensor(weights)).tanh())
+
+
+def through(module):
+    return lambda data: data.set("action", module.NETWORK(data["observation"]).tanh())
+
+
+#: Each makes a policy from the action spec.
+WITHOUT_WEIGHTS = {
+    "an imported function": lambda spec: wrap(act),
+    "a lambda over a module's network": lambda spec: through(sys.modules[__name__]),
+    "with exploration": lambda spec: TensorDictSequential(wrap(act), AdditiveGaussianModule(spec)),
+    "with bounds": lambda spec: ProbabilisticActor(
+        wrap(act, "param"),
+        ["param"],
+        spec=spec,
+        distribution_class=TanhDelta,
+        distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
+    ),
+}
+NEED_NO_WARNING = {
+    "none": lambda spec: None,
+    "random": RandomPolicy,
+    "a module": lambda spec: wrap(NETWORK),
+    "a lazy module": lambda spec: wrap(torch.nn.LazyLinear(1)),
+    "a lambda over a network": lambda spec: wrap(lambda observation: NETWORK(observation)),
+    "a lambda over a tensor": lambda spec: over(torch.ones(3, 1)),
+    "a lambda over an array": lambda spec: over(np.ones((3, 1), np.float32)),
+}
+
+
+@pytest.mark.parametrize("name", [*WITHOUT_WEIGHTS, *NEED_NO_WARNING])
+def test_a_policy_in_which_no_weights_are_found_gets_a_warning(pooled, name):
+    policy = (WITHOUT_WEIGHTS | NEED_NO_WARNING)[name](pendulum("cpu").action_spec)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pooled(on_cpu(), policy, trust_policy=True).next()
+    found = [each for each in caught if "No weights were found" in str(each.message)]
+    assert len(found) == (name in WITHOUT_WEIGHTS)
 
 
 @pytest.mark.parametrize("learner_draws", [False, True])

@@ -17,12 +17,25 @@ from tests.collect.workers import worker_checks
 from tests.collect.workers.worker_checks import assert_gone
 from tests.runs import MPS_ONLY
 
-INTERRUPTED = """
-import multiprocessing, torchrl_devicekit as dk
+SCRIPT = """
+import multiprocessing, torch, torchrl_devicekit as dk
+from tensordict.nn import TensorDictModule
+
+GAIN = 1.0
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * GAIN
+
 if __name__ == "__main__":
-    collector = dk.make_collector(lambda: dk.make_env("Pendulum-v1"), None, frames_per_batch=10**6, workers=1)
+    policy = TensorDictModule(Scaled(3, 1), ["observation"], ["action"])
+    collector = dk.make_collector(lambda: dk.make_env("Pendulum-v1"), policy, frames_per_batch=2, workers=1)
+    first = collector.next()["action"].any().item()
+    GAIN = 0.0
+    print(first, collector.next()["action"].any().item(), flush=True)
     print(multiprocessing.active_children()[0].pid, flush=True)
-    list(collector)
+    for _ in collector:
+        pass
 """
 
 
@@ -80,13 +93,14 @@ def test_masks_hold_in_a_worker_and_shutdown_ends_it(accelerator):
     assert_gone(workers, seconds=0)
 
 
-def test_ctrl_c_leaves_no_process(tmp_path):
-    (script := tmp_path / "train.py").write_text(INTERRUPTED)
+def test_workers_follow_a_global_of_the_main_script_and_ctrl_c_ends_them(tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, script], start_new_session=True, **streams) as learner:
-        worker = int(learner.stdout.readline())
+        acted, worker = learner.stdout.readline().split(), int(learner.stdout.readline())
         os.killpg(learner.pid, signal.SIGINT)  # As a terminal does.
         assert "KeyboardInterrupt" in learner.communicate(timeout=30)[1]
+    assert acted == ["True", "False"]
     assert_gone([worker])
 
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.collect.host.choice import Choice, device_of
 from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.workers import settings, statistics
+from torchrl_devicekit.collect.workers import statistics, updates
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
-from torchrl_devicekit.collect.workers.pool import Backend, SharedPool
-from torchrl_devicekit.collect.workers.worker import Request
+from torchrl_devicekit.collect.workers.pool import Backend, PoolAccess
+from torchrl_devicekit.collect.workers.weights import warn_if_no_weights
+from torchrl_devicekit.collect.workers.worker import BatchRequest
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.engine import Batch
@@ -25,48 +26,50 @@ from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import iter_transforms
 
-_FOR_WORKERS = ("max_frames_per_traj", "reset_at_each_iter")
+_WORKER_OPTIONS = ("max_frames_per_traj", "reset_at_each_iter")
 
 
 class WorkerCollector(DeviceCollector):
     """Gives batches of shape ``[workers, *env.batch_size, time]``.
 
-    Its own ``env`` never steps. It has the specs, and the state and settings that the workers are given: the
-    statistics of all that they have seen are merged into it after each batch.
+    Its ``env`` is the learner's copy, which it never steps. The workers follow that env's state and the attributes of
+    its transforms, and the normalisation statistics of all that they have seen are merged into it after each batch.
     """
 
     def __init__(
         self, env: DeviceEnv, make: Callable[[], EnvBase], policy: Any, workers: int, backend: Backend, **kwargs: Any
     ) -> None:
         self.closed, self._pool, self.num_workers = True, None, workers
-        statistics.refuse_private(env)
+        statistics.refuse_unmergeable(env)
+        warn_if_no_weights(policy)
         self._seed: int | None = env.last_seed
         if self._seed is None:
             self._seed = int(torch.randint(2**31, (), device=HOST))
         _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
-        known, before = len(list(iter_transforms(env.transform, by_hooks=True))), copy.deepcopy(statistics.read(env))
+        transform_count = len(list(iter_transforms(env.transform, by_hooks=True)))
+        before = copy.deepcopy(statistics.read(env))
         super().__init__(env, policy, **kwargs)
         statistics.write(env, before)  # The stock constructor's reset is in no batch.
-        self._share_out(kwargs["frames_per_batch"])
+        self._divide_batch(kwargs["frames_per_batch"])
         self._restart = self._send_state = True
-        options = {name: value for name, value in kwargs.items() if name in _FOR_WORKERS}
+        options = {name: value for name, value in kwargs.items() if name in _WORKER_OPTIONS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
-        appended = [transform.clone() for transform in list(iter_transforms(env.transform, by_hooks=True))[known:]]
+        # Such as the primers that the stock constructor adds for a recurrent policy.
+        appended = [t.clone() for t in list(iter_transforms(env.transform, by_hooks=True))[transform_count:]]
         try:
-            self._sender, self._moves, self._epoch = settings.Sender(self.env), env.moves, env.cast.epoch
-            self._pool = SharedPool(
-                backend(workers, _recipe(make, appended), options), workers, sub_envs.reachable(env)
-            )
+            self._updates, self._moves, self._epoch = updates.UpdatePickler(self.env), env.moves, env.cast.epoch
+            pool = backend(workers, _pickle_env_source(make, appended), options)
+            self._pool = PoolAccess(pool, workers, sub_envs.reachable(env))
             setattr(env, sub_envs.STAND_IN, self._pool)
-            learner = self._sender.pack(None)
-            self._pool.ask("ready", {index: (index, learner) for index in range(workers)})
+            update = self._updates.dump(None)
+            self._pool.call_workers("prepare", [(index, update) for index in range(workers)])
         except BaseException:
             self.shutdown()
             raise
 
     @property
     def act_on(self) -> str:
-        """Workers stay on the host."""
+        """Always ``"cpu"``: workers stay on the host."""
         return "cpu"
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -114,19 +117,18 @@ class WorkerCollector(DeviceCollector):
             self._acting.call(policy, self._carrier.exclude("collector"))  # Or each would make weights of its own.
         with self.device_lock:
             request = partial(
-                Request,
-                self._sender.pack(self._given_policy),
+                BatchRequest,
+                self._updates.dump(self._given_policy),
                 self.exploration_type,
                 statistics.read(self.env),
                 at_random=policy is None,
                 state=env.state_dict() if self._send_state else None,
                 reset=self._restart,
-                moved=env.moves != self._moves,
+                learner_stepped=env.moves != self._moves,
                 new_specs=env.cast.epoch is not self._epoch,
             )
         seeds = [None if self._seed is None else self._seed + index * self.n_env for index in range(self.num_workers)]
-        given = self._pool.ask("collect", {index: (request(seed=seed),) for index, seed in enumerate(seeds)})
-        answers = [given[index] for index in range(self.num_workers)]
+        answers = self._pool.call_workers("collect", [(request(seed=seed),) for seed in seeds])
         statistics.merge(self.env, [answer.statistics for answer in answers])
         if answers[0].restarted or self.reset_at_each_iter:
             self._ids = self._new_ids()
@@ -134,7 +136,7 @@ class WorkerCollector(DeviceCollector):
         self._send_state = self._restart = False
         return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
 
-    def _share_out(self, frames: int) -> None:
+    def _divide_batch(self, frames: int) -> None:
         envs = self.num_workers * self.n_env
         self.frames_per_batch = -(-frames // envs)  # In the stock class this counts steps.
         self.requested_frames_per_batch = self.frames_per_batch * envs
@@ -146,8 +148,8 @@ class WorkerCollector(DeviceCollector):
             )
 
 
-def _recipe(make: Callable[[], EnvBase], appended: list[Any]) -> HostPickle:
+def _pickle_env_source(make: Callable[[], EnvBase], appended: list[Transform]) -> HostPickle:
     try:
         return HostPickle((make, appended))
     except Exception as error:
-        raise settings.unsendable("env function", error) from error
+        raise updates.cannot_send("env function", error) from error

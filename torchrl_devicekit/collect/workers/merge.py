@@ -1,121 +1,133 @@
-"""Brings the learner's changes into a worker's replica, and leaves the replica's own."""
+"""Brings the learner's changes into a worker's replica, and keeps the changes that the replica made itself."""
 
 from __future__ import annotations
 
 import types
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from torchrl_devicekit.collect.workers import graph
+from torchrl_devicekit.collect.workers import objects
 from torchrl_devicekit.processes import pickling
 
 
-class Merge:
-    """Goes through three versions of an object at once: the worker's own, and the learner's ``old`` and ``new``.
+class Merger:
+    """A three-way merge, as in version control, of objects.
 
-    The objects whose ids are ``shared`` are the worker's in all three.
+    ``own`` is the worker's replica, and ``old`` and ``new`` are the learner's object at the last batch and now. What
+    differs between ``old`` and ``new`` is written to ``own``, and so is every trainable parameter.
+
+    Args:
+        shared: The ids of objects that are the worker's own in all three versions, such as its env.
     """
 
     def __init__(self, shared: Container[int]) -> None:
         self._shared = shared
-        #: By the id of a part of ``new``: it, and the part of the replica that stands for it.
-        self._own: dict[int, tuple[Any, Any]] = {}
+        #: By the id of a part of ``new``: that part, held so that its id stays taken, and its counterpart in ``own``.
+        self._counterparts: dict[int, tuple[object, object]] = {}
         #: What the learner has changed, other than trainable parameters.
-        self.changes: list[Any] = []
+        self.changes: list[object] = []
 
-    def __call__(self, own: Any, old: Any, new: Any) -> Any:
-        """``own``, changed in place where it can be."""
+    def merge(self, own: Any, old: Any, new: Any) -> Any:
+        """Return ``own``, changed in place where it can be, or else ``new``."""
         if id(new) in self._shared:
             return new
-        if id(new) in self._own:
-            return self._own[id(new)][1]
+        if id(new) in self._counterparts:
+            return self._counterparts[id(new)][1]
         if all(isinstance(value, torch.Tensor) for value in (own, old, new)):
-            return self._tensor(own, old, new)
+            return self._merge_tensor(own, old, new)
         if type(own) is type(old) is type(new) and old is not new:
-            parts = [graph.members(value) for value in (own, old, new)]
-            if None not in parts and len(set(map(len, parts))) == 1:  # type: ignore[arg-type]
-                return graph.rebuilt(own, map(self, *parts))  # type: ignore[arg-type]
-            if graph.is_node(new) and self._node(own, old, new):
+            parts = [found for found in map(objects.get_parts, (own, old, new)) if found is not None]
+            if parts and len(set(map(len, parts))) == 1:
+                return objects.replace_parts(own, map(self.merge, *parts))
+            if objects.is_node(new) and self._merge_node(own, old, new):
                 return own
-        return own if _alike(old, new, set()) else self._taken(new)
+        return own if _are_equal(old, new, set()) else self._take(new)
 
     def finish(self) -> None:
-        """Make what has been taken whole refer to the replica."""
-        for node, content in graph.walk(self.changes, self._own):
-            for key, value in content.items():
-                if (own := self._translated(value)) is not value and key != "__closure__":
-                    graph.put(node, key, own)
+        """Point what was taken whole from ``new``, such as a new hook, at the replica's objects."""
+        for node, slots in objects.walk(self.changes, self._counterparts):
+            for key, value in slots.items():
+                if (own := self._translate(value)) is not value and key != "__closure__":
+                    objects.write_slot(node, key, own)
 
-    def _tensor(self, own: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        trained = isinstance(new, nn.Parameter) and new.requires_grad
-        if not trained and _alike(old, new, set()):
-            pass
-        elif nn.parameter.is_lazy(own) or (own.shape, own.dtype) != (new.shape, new.dtype):
-            own = self._taken(new)
-        elif not own.is_meta:
-            own.data = new.data
-            self.changes += [] if trained else [own]
-        self._own[id(new)] = new, own
+    def _merge_tensor(self, own: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        trainable = isinstance(new, nn.Parameter) and new.requires_grad
+        if trainable or not _are_equal(old, new, set()):
+            if nn.parameter.is_lazy(own) or (own.shape, own.dtype) != (new.shape, new.dtype):
+                own = self._take(new)
+            elif not own.is_meta:
+                own.data = new.data
+                self.changes += [] if trainable else [own]
+        self._counterparts[id(new)] = new, own
         return own
 
-    def _node(self, own: Any, old: Any, new: Any) -> bool:
-        mine, before, after = map(graph.slots, (own, old, new))
-        if isinstance(new, graph.SEQUENCES) and not len(mine) == len(before) == len(after):
+    def _merge_node(self, own: object, old: object, new: object) -> bool:
+        """Merge slot by slot. Return ``False``, and do nothing, if the slots cannot be matched by their keys."""
+        mine, before, after = map(objects.read_slots, (own, old, new))
+        if isinstance(new, objects.SEQUENCES) and not len(mine) == len(before) == len(after):
             return False
-        if not _same_code(old, new):
+        hashed_by_id = (object.__hash__, torch.Tensor.__hash__)
+        if not _have_same_code(old, new) or any(type(key).__hash__ in hashed_by_id for key in after):
             return False
-        if isinstance(new, dict) and any(
-            type(key).__hash__ in (object.__hash__, torch.Tensor.__hash__) for key in after
-        ):
-            return False
-        self._own[id(new)] = new, own
+        self._counterparts[id(new)] = new, own
         for key, value in after.items():
             if key in mine and key in before:
-                if (merged := self(mine[key], before[key], value)) is not mine[key]:
-                    graph.put(own, key, merged)
-            elif key not in before or not _alike(before[key], value, set()):
-                graph.put(own, key, self._taken(value))
+                if (merged := self.merge(mine[key], before[key], value)) is not mine[key]:
+                    objects.write_slot(own, key, merged)
+            elif key not in before or not _are_equal(before[key], value, set()):
+                objects.write_slot(own, key, self._take(value))
         for key in before.keys() - after.keys():
-            graph.remove(own, key)
+            objects.remove_slot(own, key)
+        if isinstance(own, dict) and list(before) != list(after):
+            _reorder(own, after)
         return True
 
-    def _taken(self, new: Any) -> Any:
+    def _take(self, new: object) -> Any:
         self.changes.append(new)
-        return self._translated(new)
+        return self._translate(new)
 
-    def _translated(self, value: Any) -> Any:
-        return graph.mapped(value, lambda leaf: self._own.get(id(leaf), (leaf, leaf))[1])
+    def _translate(self, value: object) -> object:
+        return objects.map_parts(value, lambda part: self._counterparts.get(id(part), (part, part))[1])
 
 
-def _alike(old: Any, new: Any, assumed: set[int]) -> bool:
-    """Whether two copies of an object have the same contents."""
-    if old is new or id(new) in assumed:
+def _reorder(entries: dict[Any, Any], order: Iterable[Any]) -> None:
+    """Put these keys in this order, ahead of any others. A module calls its hooks in the order of a dict."""
+    wanted = list(dict.fromkeys([*(key for key in order if key in entries), *entries]))
+    for key in wanted if wanted != list(entries) else ():
+        entries[key] = entries.pop(key)
+
+
+def _are_equal(old: Any, new: Any, visited: set[int]) -> bool:
+    """Whether two copies of an object have the same contents. NaN equals NaN here."""
+    if old is new or id(new) in visited:
         return True
     if type(old) is not type(new):
         return False
     if isinstance(new, torch.Tensor):
         if nn.parameter.is_lazy(new) or new.is_meta:
             return True
-        return (old.shape, old.dtype) == (new.shape, new.dtype) and bool(((old == new) | (old != old)).all())
+        same_kind = (old.shape, old.dtype) == (new.shape, new.dtype)
+        return same_kind and bool(((old == new) | (old.isnan() & new.isnan())).all())
     if isinstance(new, np.ndarray) and new.dtype != object:
         return (old.shape, old.dtype, old.tobytes()) == (new.shape, new.dtype, new.tobytes())
     if isinstance(new, (set, frozenset)):
-        return len(old) == len(new) if any(map(graph.is_node, new)) else old == new
-    if (parts := graph.members(new)) is not None:
-        before = graph.members(old) or ()
-        return len(before) == len(parts) and all(_alike(a, b, assumed) for a, b in zip(before, parts, strict=True))
-    if not graph.is_node(new):
+        return len(old) == len(new) if any(map(objects.is_node, new)) else old == new
+    if (after := objects.get_parts(new)) is not None:
+        before = objects.get_parts(old) or ()
+        return len(before) == len(after) and all(_are_equal(a, b, visited) for a, b in zip(before, after, strict=True))
+    if not objects.is_node(new):
         try:
             return pickling.dumps(old) == pickling.dumps(new)
-        except TypeError:  # A weak reference or a lock, which its holder made anew as it was opened.
+        except TypeError:  # A weak reference or a lock, which its holder made anew as it was unpickled.
             return True
-    assumed.add(id(new))
-    return _same_code(old, new) and _alike(tuple(graph.slots(old).items()), tuple(graph.slots(new).items()), assumed)
+    visited.add(id(new))
+    before, after = (tuple(objects.read_slots(node).items()) for node in (old, new))
+    return _have_same_code(old, new) and _are_equal(before, after, visited)
 
 
-def _same_code(old: Any, new: Any) -> bool:
+def _have_same_code(old: Any, new: object) -> bool:
     return type(new) is not types.FunctionType or new.__code__ == old.__code__

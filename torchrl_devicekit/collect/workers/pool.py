@@ -1,4 +1,4 @@
-"""A collector's workers as a group."""
+"""A collector's workers as a group, on this machine or on Ray."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Reachable, Task
-from torchrl_devicekit.processes.children import Processes
+from torchrl_devicekit.processes.children import Processes, shares
 
 
 class Pool(Protocol):
-    """Numbered workers."""
+    """Numbered workers. ``Processes`` and ``RayPool`` are the two kinds."""
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Call ``method`` in the listed workers at once. A failure or a death is a ``WorkerError``."""
@@ -24,35 +24,36 @@ class Pool(Protocol):
         """End the workers. Closing again does nothing."""
 
 
-#: Starts that many workers, from a worker's recipe and options.
+#: Starts a pool, from the number of workers and the two arguments of ``Worker``.
 Backend = Callable[[int, HostPickle, dict[str, Any]], Pool]
 
 
-def local_pool(size: int, recipe: HostPickle, options: dict[str, Any]) -> Pool:
+def local_pool(size: int, env_source: HostPickle, options: dict[str, Any]) -> Pool:
     """Workers in processes of this machine."""
-    return Processes([partial(Worker, recipe, **options)] * size)
+    return Processes([partial(Worker, env_source, **options)] * size)
 
 
-class SharedPool(Reachable):
-    """Serves the collector, and its env's ``call``, ``get_attr`` and ``set_attr``, which may come from another thread.
+class PoolAccess(Reachable):
+    """Lets the collector and its env's ``call``, ``get_attr`` and ``set_attr`` use one pool, from any thread.
 
-    ``example`` reaches the simulators of an env like each worker's.
+    ``example`` is the sub-envs of the learner's env, of which each worker has as many.
     """
 
     def __init__(self, pool: Pool, size: int, example: object) -> None:
         self._pool, self._size, self._example, self._lock = pool, size, example, threading.Lock()
 
-    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """As ``Pool.call``."""
+    def call_workers(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call ``method`` in every worker, each with its own arguments, and return the answers in order."""
         with self._lock:
-            return self._pool.call(method, arguments)
+            answers = self._pool.call(method, dict(enumerate(arguments)))
+        return [answers[index] for index in range(self._size)]
 
     def close(self) -> None:
-        """As ``Pool.close``."""
+        """End the workers."""
         self._pool.close()
 
     def count_envs(self) -> int:
-        """Those of all workers."""
+        """The number of sub-envs in all workers together."""
         if not isinstance(self._example, Reachable):
             raise DeviceKitError(
                 "The envs of a ParallelEnv that is built already cannot be reached in a collector's workers. "
@@ -61,7 +62,6 @@ class SharedPool(Reachable):
         return self._size * self._example.count_envs()
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
-        """In the order of a batch's rows."""
-        each = len(tasks) // self._size
-        answers = self.ask("run_tasks", {index: (tasks[index * each :][:each],) for index in range(self._size)})
-        return [result for index in range(self._size) for result in answers[index]]
+        """Run a task on each sub-env, in the order that they have in a batch."""
+        arguments = [(tasks[share.start : share.stop],) for share in shares(len(tasks), self._size)]
+        return [result for results in self.call_workers("run_tasks", arguments) for result in results]

@@ -11,6 +11,7 @@ from typing import Any
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
+from torchrl_devicekit.processes.serving import keep_to_one_cpu
 
 _START_SECONDS = 300.0
 
@@ -25,26 +26,38 @@ def require_ray() -> None:
         raise DeviceKitError("backend='ray' needs Ray, which is missing. Install the extra: torchrl-devicekit[ray].")
 
 
+class _RayWorker(Worker):
+    def __init__(self, env_source: HostPickle, policy: object = None, **options: Any) -> None:
+        keep_to_one_cpu()
+        super().__init__(env_source, **options)
+
+    def __repr__(self) -> str:
+        return "Worker"  # Ray starts each line that an actor prints with this.
+
+    def __bool__(self) -> bool:
+        return True  # Ray asks as it reports an error, and the stock __len__ raises for an endless collector.
+
+
 class RayPool:
     """``RayCollector`` starts, places and ends the actors. Its own loop would send them device tensors."""
 
     _started_ray = False
-    _open = 0
+    _open_pools = 0
 
     def __init__(
         self,
         size: int,
-        recipe: HostPickle,
+        env_source: HostPickle,
         options: dict[str, Any],
         *,
         address: str | None = None,
         ray_init_config: Mapping[str, Any] | None = None,
-        remote_configs: Any = None,
+        remote_configs: dict[str, Any] | list[dict[str, Any]] | None = None,
     ) -> None:
         import ray
         from torchrl.collectors.distributed import RayCollector
 
-        config = _init_config(size, address, ray_init_config or {})
+        config = _make_init_config(size, address, ray_init_config or {})
         if ray.is_initialized() and (address or ray_init_config):
             raise DeviceKitError("Ray is running already, so address and ray_init_config cannot apply. Leave them out.")
         if not ray.is_initialized():
@@ -54,15 +67,15 @@ class RayPool:
             except ConnectionError as error:
                 raise DeviceKitError(f"No Ray cluster answers at {config['address']!r}: {error}") from error
             RayPool._started_ray = True
-        RayPool._open += 1
+        RayPool._open_pools += 1
         self._collector: Any = None
         self._closed = False
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # It comes with each request.
                 self._collector = RayCollector(
-                    recipe,
-                    collector_class=Worker,
+                    env_source,
+                    collector_class=_RayWorker,
                     num_collectors=size,
                     sync=True,
                     remote_configs=remote_configs or {"num_cpus": 1},
@@ -81,7 +94,7 @@ class RayPool:
         actors = self._collector.remote_collectors
         try:
             pending = {getattr(actors[index], method).remote(*given): index for index, given in arguments.items()}
-            return _answers(pending, _START_SECONDS if method == "ready" else None)
+            return _wait_for_answers(pending, _START_SECONDS if method == "prepare" else None)
         except BaseException:
             self.close()
             raise
@@ -93,15 +106,15 @@ class RayPool:
         if self._closed:
             return
         self._closed = True
-        RayPool._open -= 1
+        RayPool._open_pools -= 1
         if self._collector is not None and ray.is_initialized():
             self._collector.shutdown()
-        if RayPool._started_ray and not RayPool._open:
+        if RayPool._started_ray and not RayPool._open_pools:
             RayPool._started_ray = False
             ray.shutdown()
 
 
-def _init_config(size: int, address: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def _make_init_config(size: int, address: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
     address = address or given.get("address") or os.environ.get("RAY_ADDRESS") or "local"
     if address != "local":
         return {**given, "address": address}
@@ -109,7 +122,7 @@ def _init_config(size: int, address: str | None, given: Mapping[str, Any]) -> di
     return {"include_dashboard": False, "num_cpus": max(size, os.cpu_count() or 1), **given, "address": address}
 
 
-def _answers(pending: dict[Any, int], timeout: float | None) -> dict[int, Any]:
+def _wait_for_answers(pending: dict[Any, int], timeout: float | None) -> dict[int, Any]:
     import ray
 
     answers = {}

@@ -17,29 +17,29 @@ Statistics = list[dict[Key, Moments]]
 
 
 def is_statistic(transform: object, attribute: str) -> bool:
-    """Whether an attribute stays out of a transform's settings: it travels by the functions here, or not at all."""
+    """Whether an attribute stays out of an update: it travels by the functions here, or not at all."""
     return isinstance(transform, Normaliser) and attribute in transform.running
 
 
 def read(env: EnvBase) -> Statistics:
-    """The live statistics."""
-    return [normaliser.moments for normaliser in _normalisers(env)]
+    """The statistics themselves, not a copy."""
+    return [normalizer.moments for normalizer in _list_normalizers(env)]
 
 
 def write(env: EnvBase, statistics: Statistics) -> None:
-    """Take a copy: Ray gives read-only arrays."""
-    for normaliser, moments in zip(_normalisers(env), statistics, strict=True):
-        normaliser.moments.update(copy.deepcopy(moments))
+    """Give the normalisers a copy of ``statistics``, since Ray's arrays are read-only."""
+    for normalizer, moments in zip(_list_normalizers(env), statistics, strict=True):
+        normalizer.moments.update(copy.deepcopy(moments))
 
 
-def merge(env: EnvBase, branches: Sequence[Statistics]) -> None:
+def merge(env: EnvBase, of_workers: Sequence[Statistics]) -> None:
     """Add what each worker has seen since it was given the statistics of ``env``."""
-    for normaliser, *parts in zip(_normalisers(env), *branches, strict=True):
-        for key, moments in normaliser.moments.items() if normaliser.training else ():
-            normaliser.moments[key] = moments.merged([part[key] for part in parts])
+    for normalizer, *parts in zip(_list_normalizers(env), *of_workers, strict=True):
+        for key, moments in normalizer.moments.items() if normalizer.training else ():
+            normalizer.moments[key] = moments.merged([part[key] for part in parts])
 
 
-def refuse_private(env: EnvBase) -> None:
+def refuse_unmergeable(env: EnvBase) -> None:
     """Raise if a transform has statistics that cannot be merged."""
     for module in env.modules():
         if isinstance(module, (VecNorm, VecNormV2)):
@@ -49,5 +49,5 @@ def refuse_private(env: EnvBase) -> None:
             )
 
 
-def _normalisers(env: EnvBase) -> list[Normaliser]:
+def _list_normalizers(env: EnvBase) -> list[Normaliser]:
     return [module for module in env.modules() if isinstance(module, Normaliser)]

@@ -1,50 +1,51 @@
-"""``Worker``: the collector in a worker process, which knows the host alone."""
+"""``Worker``: the collector that runs in a worker process, on the CPU."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torchrl.envs import ExplorationType
 
 from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.workers import settings, statistics
-from torchrl_devicekit.collect.workers.generators import Generators
+from torchrl_devicekit.collect.workers import statistics, updates
+from torchrl_devicekit.collect.workers.generators import WorkerGenerators
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
-from torchrl_devicekit.collect.workers.merge import Merge
+from torchrl_devicekit.collect.workers.merge import Merger
 from torchrl_devicekit.collect.workers.statistics import Statistics
-from torchrl_devicekit.core.devices import HOST, is_host, stay_on_host
+from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Task
 
 
 @dataclass
-class Request:
+class BatchRequest:
     """What a worker needs for one batch."""
 
-    #: What ``settings.Sender`` packs.
-    learner: HostPickle
-    exploration_type: Any
+    #: An ``updates.Update``.
+    update: HostPickle
+    exploration_type: ExplorationType
     statistics: Statistics
     at_random: bool
     #: The state of the learner's env, to start from.
-    state: Any = None
-    seed: int | None = None
-    reset: bool = False
-    #: Whether the learner's own env has stepped, so that changes in its transforms may be an episode's.
-    moved: bool = False
+    state: Mapping[str, Any] | None
+    seed: int | None
+    reset: bool
+    #: Whether the learner's own env has stepped, so that its transforms may hold another episode's state.
+    learner_stepped: bool
     #: Whether the learner's env has made its specs anew.
-    new_specs: bool = False
+    new_specs: bool
 
 
 @dataclass
-class Answer:
-    """What a worker gives for a request."""
+class BatchResult:
+    """A worker's answer to a ``BatchRequest``."""
 
     batch: TensorDictBase
     #: The request's, with the batch added.
@@ -53,48 +54,45 @@ class Answer:
 
 
 class Worker(DeviceCollector):
-    """Builds the host side of an env, and keeps one replica of the policy, into which it merges each request's."""
+    """Collects from an env of its own with a replica of the policy, into which it merges the learner's changes.
 
-    def __init__(self, recipe: HostPickle, policy: Any = None, **kwargs: Any) -> None:
-        self.closed = True
-        stay_on_host()
-        torch.set_num_threads(1)
-        make, transforms = recipe.open()
+    Args:
+        env_source: The env function, and the transforms that the learner's collector has appended to its result.
+        options: Those of ``DeviceCollector``.
+    """
+
+    def __init__(self, env_source: HostPickle, **options: Any) -> None:
+        self.closed = True  # For __del__, if the constructor raises.
+        make, transforms = env_source.load()
         env = make()
         if not is_host(env.device):
             raise DeviceKitError(
                 f"The env function builds its env on {env.device}, but workers stay on the host. "
-                "Build the simulator on the CPU and pass the device to make_env, or leave out workers."
+                "Build the base env on the CPU and pass the device to make_env, or leave out workers."
             )
         for transform in transforms:
             env = env.append_transform(transform)
-        super().__init__(env, **{**kwargs, "track_traj_ids": False})
+        super().__init__(env, **{**options, "track_traj_ids": False})
         self._replica = None
 
-    def __repr__(self) -> str:
-        return "Worker"  # Ray starts each line that an actor prints with this.
-
-    def __bool__(self) -> bool:
-        return True  # Ray asks as it reports an error, and the stock __len__ raises for an endless collector.
-
-    def ready(self, index: int, learner: HostPickle) -> None:
-        """Note how the learner's env started out. An answer shows that this one has been built."""
-        self._generators, self._learner = Generators(index), learner
-        self._generators.follow(learner.generator_states())
+    def prepare(self, index: int, update: HostPickle) -> None:
+        """Take this worker's number, and the first update, against which the learner's changes are found."""
+        self._generators, self._last_update = WorkerGenerators(index), update
+        self._generators.follow(update.get_generator_states())
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
-        """The result of each simulator's task."""
+        """Run a task on each sub-env, for the learner's ``call``, ``get_attr`` and ``set_attr``."""
         return sub_envs.reachable(self._given).run_tasks(tasks)
 
     @torch.no_grad()
-    def collect(self, request: Request) -> Answer:
-        """One batch."""
+    def collect(self, request: BatchRequest) -> BatchResult:
+        """Follow the learner, and collect one batch."""
         if request.new_specs:
             self._given.empty_cache()
             self.env.empty_cache()
         if request.state is not None:
             self._given.load_state_dict(request.state)
-        env_has_changed = self._follow(request.learner)
+        env_has_changed = self._apply(request.update)
         statistics.write(self.env, request.statistics)
         if request.seed is not None:
             self.set_seed(request.seed)
@@ -102,26 +100,26 @@ class Worker(DeviceCollector):
             torch.manual_seed(request.seed)
             random.seed(request.seed)
             np.random.seed(request.seed % 2**32)
-        if restart := request.reset or (request.moved and env_has_changed):
+        if restart := request.reset or (request.learner_stepped and env_has_changed):
             self._carrier = self.env.reset()
         self.exploration_type = request.exploration_type
         batch = self._gather(None if request.at_random else self._replica).on(HOST)
         self._interrupted = False
-        return Answer(batch, statistics.read(self.env), restart)
+        return BatchResult(batch, statistics.read(self.env), restart)
 
-    def _follow(self, learner: HostPickle) -> bool:
-        """Take what the learner has changed since its last request. Return whether any of that is the env's."""
-        self._generators.follow(learner.generator_states())
-        shared, generators = settings.shared_parts(self.env), self._generators.own
-        # The new one last: opening a class that came by value also sets the globals that its methods read.
-        old_policy, old_attributes, old_parameters = self._learner.open(shared, generators)
-        new_policy, new_attributes, new_parameters = learner.open(shared, generators)
-        merge = Merge({id(part) for part in (*shared.values(), *generators.values())})
-        own = map(vars, settings.transforms_of(self.env))
-        for versions in zip(own, old_attributes, new_attributes, strict=True):
-            merge(*versions)
-        merge(list(self.env.parameters()), old_parameters, new_parameters)
-        env_has_changed = bool(merge.changes)
-        self._replica, self._learner = merge(self._replica, old_policy, new_policy), learner
-        merge.finish()
+    def _apply(self, update: HostPickle) -> bool:
+        """Merge what the learner has changed since its last update. Return whether any of that is the env's."""
+        self._generators.follow(update.get_generator_states())
+        shared, generators = updates.find_shared_objects(self.env), self._generators.by_number
+        # The new one last: loading a class that came by value also sets the globals that its methods read.
+        old: updates.Update = self._last_update.load(shared, generators)
+        new: updates.Update = update.load(shared, generators)
+        merger = Merger({id(part) for part in (*shared.values(), *generators.values())})
+        own_attributes = map(vars, updates.list_transforms(self.env))
+        for versions in zip(own_attributes, old.attributes, new.attributes, strict=True):
+            merger.merge(*versions)
+        merger.merge(list(self.env.parameters()), old.env_parameters, new.env_parameters)
+        env_has_changed = bool(merger.changes)
+        self._replica, self._last_update = merger.merge(self._replica, old.policy, new.policy), update
+        merger.finish()
         return env_has_changed
