@@ -25,6 +25,8 @@ class Pickler(cloudpickle.Pickler):
                 return torch.jit.load, (io.BytesIO(file.getvalue()), "cpu")
             if torch.nn.utils.parametrize.is_parametrized(value):
                 return _make_empty, (type(value),), vars(value)  # Its class has a __getstate__ that only refuses.
+            if _hides_a_function(value):
+                return _make_empty, (type(value),), vars(value), None, None, _set_attributes
         return super().reducer_override(value)
 
 
@@ -47,6 +49,17 @@ def dumps(value: object) -> bytes:
     """
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def _hides_a_function(module: object) -> bool:
+    """A ``TensorDictModule`` turns its function into bytes, with a pickler that would not see the networks in it."""
+    stock = getattr(sys.modules.get("tensordict.nn"), "TensorDictModule", None)
+    inherits = stock is not None and getattr(type(module), "__getstate__", None) is stock.__getstate__
+    return inherits and "module" in vars(module)
+
+
+def _set_attributes(value: object, attributes: dict[str, object]) -> None:
+    vars(value).update(attributes)
 
 
 def _make_empty(kind: type) -> object:

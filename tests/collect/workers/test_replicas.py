@@ -1,6 +1,8 @@
 """A worker's lasting replica: what follows the learner, and what goes on by itself."""
 
+import argparse
 import contextlib
+import pickle
 import sys
 import threading
 import warnings
@@ -16,6 +18,7 @@ import torchrl_devicekit as dk
 from tests.collect import parts
 from tests.collect.stateful import NETWORKS, STATES, Extra, column, linear, pendulum
 from torchrl_devicekit.collect.workers.collector import WorkerCollector
+from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.processes import pickling
 
@@ -65,6 +68,18 @@ def test_these_networks_follow_a_learner_on_the_device(mps, pooled, network):
             torch.testing.assert_close(batch["action"], policy.module(batch["observation"].to("mps")).cpu())
             for parameter in policy.parameters():
                 parameter.mul_(0.5)
+
+
+def test_a_function_in_a_tensordict_module_follows_a_network_on_the_device(mps):
+    network = torch.nn.Linear(3, 1).to("mps")
+    policy = wrap(lambda observation: network(observation).tanh())
+    collector = dk.make_collector(lambda: dk.make_env("Pendulum-v1"), policy, frames_per_batch=4, workers=1)
+    for _ in range(2):
+        batch = collector.next()
+        with torch.no_grad():
+            torch.testing.assert_close(batch["action"], network(batch["observation"]).tanh())
+            network.weight.neg_()
+    collector.shutdown()
 
 
 def test_an_annealed_buffer_a_setting_and_a_hook_arrive(pooled):
@@ -120,6 +135,25 @@ def test_hooks_keep_their_order(pooled, place):
         assert (collector.next()[key] == expected).all()
     handles[0].remove()
     assert (collector.next()[key] == 423).all()
+
+
+def test_a_host_pickle_carries_nothing_of_the_device(accelerator):
+    module = torch.nn.Linear(3, 1, device=accelerator)
+    module.tied, module.plain = module.weight, torch.ones(1, device=accelerator)
+    module.device, module.name = accelerator, str(accelerator)
+    loaded = pickle.loads(pickle.dumps(HostPickle(module))).load()
+    assert (loaded.device, loaded.name, loaded.plain.device) == (torch.device("cpu"), "cpu", torch.device("cpu"))
+    assert loaded.tied is loaded.weight
+    torch.testing.assert_close(loaded.state_dict(), {name: value.cpu() for name, value in module.state_dict().items()})
+
+
+def test_names_that_only_look_like_devices_are_left_alone():
+    options = argparse.Namespace(cuda=True, device="cuda:0")
+
+    def describe():
+        return options.cuda, options.device, torch.backends.mps.__name__, torch.cuda.__name__
+
+    assert HostPickle(describe).load()() == (True, "cpu", "torch.backends.mps", "torch.cuda")
 
 
 def test_only_a_device_s_name_is_rewritten_in_the_replica(mps, pooled):

@@ -67,6 +67,8 @@ class HostPickle:
 
         return _HostUnpickler(io.BytesIO(self._data), list(map(resolve, self._items))).load()
 
+    open = load
+
 
 class _HostPickler(pickling.Pickler):
     """Keeps what must be replaced out of the pickle, in ``items``, and writes its index there instead."""

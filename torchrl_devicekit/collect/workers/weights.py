@@ -19,6 +19,8 @@ from torchrl_devicekit.collect.workers.generators import Generator
 from torchrl_devicekit.collect.workers.objects import get_library
 from torchrl_devicekit.processes import pickling
 
+_NO_WEIGHTS = TensorSpec | gymnasium.Space | gymnasium.Env | EnvBase | Generator
+
 
 def warn_if_no_weights(policy: object) -> None:
     """A function of an importable module is pickled by its name, so a worker imports an untrained network with it."""
@@ -54,6 +56,4 @@ class _WeightFinder(pickling.Pickler):
             self.found |= any(True for _ in value.parameters())
             for held in vars(value).values():
                 self._settings.update(map(id, held.values() if type(held) is dict else [held]))
-        return (
-            self.found or isinstance(value, TensorSpec | gymnasium.Space | gymnasium.Env | EnvBase | Generator) or None
-        )
+        return self.found or isinstance(value, _NO_WEIGHTS) or None
