@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
@@ -18,7 +19,8 @@ def _prepare_server() -> None:
     parent = os.getppid()
     gc.disable()
     for name in _MODULES:
-        importlib.import_module(name)
+        with contextlib.suppress(ImportError):  # A child that needs the module will report it.
+            importlib.import_module(name)
     gc.freeze()  # A collection in a child would write to every object, and so copy the pages that they share.
     gc.enable()
     # The stock server outlives its parent while any fork of that lives. A timer, since a thread makes forking unsafe.
