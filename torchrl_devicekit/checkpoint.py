@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.snapshot import copy_state
+from torchrl_devicekit.core.saved_state import copy_state, require_version
 from torchrl_devicekit.errors import DeviceKitError
 
 _HEADER = ("kind", "format_version")
@@ -83,11 +83,7 @@ def load(path: str | os.PathLike[str], *, kind: str, version: int) -> dict[str, 
         what = f"a {found} checkpoint" if isinstance(found, str) else "a torch file of another program"
         raise DeviceKitError(f"{path} is {what}, expected a {kind} checkpoint. {fix}")
     assert isinstance(state, dict)
-    number = state.get("format_version")
-    if type(number) is not int or not 1 <= number <= version:
-        raise DeviceKitError(
-            f"{path} has format version {number!r}, expected at most {version}. Open it with the release that wrote it."
-        )
+    require_version(state.get("format_version"), version, str(path))
     return state
 
 

@@ -12,9 +12,8 @@ from torchrl.envs import TrajCounter, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.snapshot import copy_state
+from torchrl_devicekit.core.saved_state import copy_state, require_version
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms.normaliser import require_version
 
 FORMAT_VERSION = 1
 
@@ -23,8 +22,8 @@ def save(env: TransformedEnv) -> OrderedDict[str, Any]:
     """A copy of the state of the env's transforms. Buffers that have no shape yet are left out."""
     state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device=HOST)}
     state.update(env.transform.state_dict(keep_vars=True))
-    state.update({name: counter.state_dict() for name, counter in _counters(env).items()})
-    state = _renamed(state, _labels(env))
+    state.update({name: counter.state_dict() for name, counter in _find_trajectory_counters(env).items()})
+    state = _rename_keys(state, _label_transforms(env))
     if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := env.base_env.state_dict()):
         state["base_env"] = inner
     return copy_state(OrderedDict(state), HOST, plain=True)
@@ -34,7 +33,7 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
     """Load what :func:`save` or ``env.transform.state_dict()`` gave; on an error the env keeps its state."""
     if not isinstance(state, Mapping):
         raise DeviceKitError(f"Got a {type(state).__name__} as the env's state, expected what env.state_dict() gave.")
-    require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "the env")
+    require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "The saved state of the env")
     before = save(env)
     try:
         _load(env, copy_state(state, HOST, plain=True), strict)
@@ -49,11 +48,11 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
 
 
 def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
-    labels = _labels(env)
-    state = _renamed(state, {label: name for name, label in labels.items()})
+    labels = _label_transforms(env)
+    state = _rename_keys(state, {label: name for name, label in labels.items()})
     state.pop("format_version", None)
     inner = state.pop("base_env", None)
-    counts = {name: state.pop(name) for name in _counters(env) if name in state}
+    counts = {name: state.pop(name) for name in _find_trajectory_counters(env) if name in state}
     still_lazy = set()
     for name, buffer in env.transform.named_buffers():
         if is_lazy(buffer) and name in state:
@@ -68,15 +67,17 @@ def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
     result = env.transform.load_state_dict(state, strict=False)
     missing = [name for name in result.missing_keys if name not in still_lazy]
     if strict and (missing or result.unexpected_keys):
-        lacking, excess = (list(_renamed(dict.fromkeys(keys), labels)) for keys in (missing, result.unexpected_keys))
+        lacking, excess = (
+            list(_rename_keys(dict.fromkeys(keys), labels)) for keys in (missing, result.unexpected_keys)
+        )
         raise DeviceKitError(f"it lacks {lacking}, and has {excess} in excess.")
     for name, count in counts.items():
-        _counters(env)[name].load_state_dict(count)
+        _find_trajectory_counters(env)[name].load_state_dict(count)
     if inner is not None:
         env.base_env.load_state_dict(inner)
 
 
-def _labels(env: TransformedEnv) -> dict[str, str]:
+def _label_transforms(env: TransformedEnv) -> dict[str, str]:
     """Each transform's name in a saved state: by class, so that adding a transform without state renames nothing."""
     seen: Counter[str] = Counter()
     labels = {}
@@ -87,13 +88,13 @@ def _labels(env: TransformedEnv) -> dict[str, str]:
     return labels
 
 
-def _renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def _rename_keys(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     """``state`` with the first two parts of each key replaced as ``names`` says."""
     heads = {key: ".".join(str(key).split(".")[:2]) for key in state}
     return {names.get(head, head) + str(key)[len(head) :]: state[key] for key, head in heads.items()}
 
 
-def _counters(env: TransformedEnv) -> dict[str, TrajCounter]:
+def _find_trajectory_counters(env: TransformedEnv) -> dict[str, TrajCounter]:
     """Inside a Compose, TrajCounter's own state dict goes nowhere."""
     return {name: module for name, module in env.transform.named_modules() if isinstance(module, TrajCounter)}
 

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.core.dtypes import downloadable
+from torchrl_devicekit.errors import DeviceKitError
 
 
 def copy_state(value: Any, device: torch.device, *, plain: bool = False, share: bool = False) -> Any:
@@ -22,7 +23,7 @@ def copy_state(value: Any, device: torch.device, *, plain: bool = False, share: 
     tensors that have no shape yet are left out. ``share`` does not copy a tensor that is in place already.
     """
 
-    def copied(item: Any) -> Any:
+    def copy_item(item: Any) -> Any:
         if isinstance(item, torch.Tensor) and not is_lazy(item) and not item.is_meta:
             dense = item.layout == torch.strided and not item.is_nested
             return (downloadable(item.detach()) if dense else item.detach()).to(device, copy=not share)
@@ -35,8 +36,17 @@ def copy_state(value: Any, device: torch.device, *, plain: bool = False, share: 
             tensordict_compat.forget_devices(result)
             for key, entry in item.items():
                 if not (plain and is_lazy(entry)):
-                    result[key] = copied(entry)  # Not update(), which adds in a Counter.
+                    result[key] = copy_item(entry)  # Not update(), which adds in a Counter.
             return result
-        return type(item)(map(copied, item)) if type(item) in (list, tuple, set) else copy.deepcopy(item)
+        return type(item)(map(copy_item, item)) if type(item) in (list, tuple, set) else copy.deepcopy(item)
 
-    return copied(value)
+    return copy_item(value)
+
+
+def require_version(found: object, newest: float, what: str) -> None:
+    """Raise unless ``found``, the format version that ``what`` was saved with, is from 1 to ``newest``."""
+    number = found.item() if isinstance(found, torch.Tensor) and found.numel() == 1 else found
+    if type(number) is not int or not 1 <= number <= newest:
+        raise DeviceKitError(
+            f"{what} has format version {number!r}, expected at most {newest}. Open it with the release that wrote it."
+        )
