@@ -18,6 +18,7 @@ from torchrl.envs import (
 
 from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host, resolve_device
+from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.env.device_env import flatten_transforms
 from torchrl_devicekit.errors import DeviceKitError
@@ -30,7 +31,7 @@ from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
 
 def make_env(
-    env: Any,
+    env: object,
     *,
     device: DeviceLike = "auto",
     transforms: Iterable[Transform] | Transform = (),
@@ -84,8 +85,8 @@ def make_env(
             make_kwargs=make_kwargs,
         )
         given = open_env(request)
-        base, before, after = _take_apart(given)
-        base = _with_device(base)
+        base, before, after = _unwrap(given)
+        base = _declare_device(base)
         # The outer device, where the env had a cast of its own.
         own = base.device if is_host(given.device) else given.device
         if isinstance(device, str) and device == "auto" and not is_host(own):
@@ -115,21 +116,21 @@ def make_env(
         return made
 
 
-def _take_apart(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]]:
+def _unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]]:
     """The base env, and clones of the transforms on each side of any cast: nested envs lose state and samplers."""
     chain: list[Transform] = []
-    while type(env) in (TransformedEnv, DeviceEnv):
-        chain[:0] = [transform.clone() for transform in iter_transforms(env.transform, by_hooks=True)]
-        env = env.base_env
-        if chain and isinstance(chain[0], FrameSkip):
-            break  # Nested on purpose: see families._skipping.
+    for layer in list_layers(env):
+        # A subclass has behaviour of its own, and a FrameSkip is nested on purpose, to repeat its own parent alone.
+        if type(layer) not in (TransformedEnv, DeviceEnv) or (chain and isinstance(chain[0], FrameSkip)):
+            break
+        chain[:0] = [transform.clone() for transform in iter_transforms(layer.transform, by_hooks=True)]
     casts = [index for index, transform in enumerate(chain) if is_env_cast(transform)]
     if not casts:
-        return env, chain, []
-    return env, chain[: casts[0]], [t for i, t in enumerate(chain) if i > casts[0] and i not in casts]
+        return layer, chain, []
+    return layer, chain[: casts[0]], [t for i, t in enumerate(chain) if i > casts[0] and i not in casts]
 
 
-def _with_device(env: EnvBase) -> EnvBase:
+def _declare_device(env: EnvBase) -> EnvBase:
     """Have an env without a device declare that of its specs: transforms would take torch's default for it."""
     devices = {spec.device for spec in env.specs.values(True, True) if spec is not None} - {None}
     return env.to(devices.pop()) if env.device is None and len(devices) == 1 else env
