@@ -1,4 +1,4 @@
-"""Envs for the normalisers' tests."""
+"""Envs for the normalizers' tests."""
 
 import gymnasium
 import numpy as np

@@ -134,4 +134,4 @@ def test_merged_branches_have_the_statistics_of_all_their_data(shared):
     branches = [Moments.from_fields(common.fields()) for _ in range(3)]
     for branch, part in zip(branches, np.split(rows[shared:], [0, 10]), strict=True):
         branch.add(part, "x")
-    np.testing.assert_allclose(common.merged(branches).standardise(rows, "x"), standard(rows, rows), atol=1e-5)
+    np.testing.assert_allclose(common.merged(branches).standardize(rows, "x"), standard(rows, rows), atol=1e-5)

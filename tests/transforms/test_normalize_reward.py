@@ -63,10 +63,10 @@ def test_on_the_device_side_it_is_lean_and_gives_the_same_through_a_collector(ac
 
 @MPS_ONLY
 def test_workers_share_one_set_of_statistics_and_keep_their_own_returns(accelerator):
-    observations, normaliser = dk.NormalizeObservation(), dk.NormalizeReward(gamma=0.9)
+    observations, normalizer = dk.NormalizeObservation(), dk.NormalizeReward(gamma=0.9)
 
     def make():
-        return dk.make_env(partial(Pays, 7, 1e-3), transforms=[observations.clone(), normaliser.clone()])
+        return dk.make_env(partial(Pays, 7, 1e-3), transforms=[observations.clone(), normalizer.clone()])
 
     collector = dk.make_collector(make, None, frames_per_batch=10, workers=2)
     try:
@@ -75,7 +75,7 @@ def test_workers_share_one_set_of_statistics_and_keep_their_own_returns(accelera
             next(batches)
         expected = peer([7, 7], 15, 1e-3, gamma=0.9)[1]
         assert collector.env.state_dict()["NormalizeReward.0.reward.count"].item() == pytest.approx(30.0001, abs=1e-9)
-        assert normaliser.std().item() ** 2 == pytest.approx(expected.ret_rms.var, rel=1e-9)
+        assert normalizer.std().item() ** 2 == pytest.approx(expected.ret_rms.var, rel=1e-9)
         assert observations.mean().item() == pytest.approx(100 + np.mean([*range(8), *range(8), 0, 1]))
         collector.env.eval()
         frozen = next(batches)["next", "reward"].cpu()[..., 0]
@@ -116,9 +116,9 @@ def test_its_statistics_are_saved_and_frozen(accelerator, path):
 
 @PATHS
 def test_a_clone_in_another_env_and_a_copy_of_the_env_leave_its_returns_alone(path):
-    normaliser = dk.NormalizeReward()
-    other = ours([3], normaliser.clone().eval(), device="cpu")
-    env = path(ours([50], normaliser, device="cpu"))
+    normalizer = dk.NormalizeReward()
+    other = ours([3], normalizer.clone().eval(), device="cpu")
+    env = path(ours([50], normalizer, device="cpu"))
     start = env.step_mdp(env.rollout(5)[-1])
     roll(other)
     for going_on in (copy.deepcopy(env), env):
@@ -150,10 +150,10 @@ def test_each_element_of_a_vector_reward_has_its_own_scale(num_envs):
 
 @PATHS
 def test_an_absent_agent_s_padding_is_not_counted(accelerator, path):
-    normaliser = dk.NormalizeReward(gamma=1)
-    roll(path(dk.make_env(two_agents([]), transforms=[normaliser])), steps=20)
+    normalizer = dk.NormalizeReward(gamma=1)
+    roll(path(dk.make_env(two_agents([]), transforms=[normalizer])), steps=20)
     expected = [variance_of([*range(1, 1 + length)] * 2) for length in (10, 3)]
-    np.testing.assert_allclose(normaliser.std()[:, 0] ** 2, expected)
+    np.testing.assert_allclose(normalizer.std()[:, 0] ** 2, expected)
 
 
 def test_a_reward_sum_after_it_keeps_to_its_spec():
@@ -163,17 +163,17 @@ def test_a_reward_sum_after_it_keeps_to_its_spec():
 
 
 def test_a_nan_passes_through_and_spoils_nothing():
-    normaliser = dk.NormalizeReward(gamma=1)
-    found = [normaliser.normalise("reward", np.array([value]), 0).item() for value in (1, np.nan, 2, 4)]
+    normalizer = dk.NormalizeReward(gamma=1)
+    found = [normalizer._step(TensorDict(), TensorDict(reward=r))["reward"].item() for r in (1.0, np.nan, 2.0, 4.0)]
     assert np.isnan(found[1])
     assert found[-1] == pytest.approx(4 / variance_of([1, 3, 7]) ** 0.5)
 
 
 def test_on_stored_data_it_scales_and_counts_nothing():
-    normaliser, raw = dk.NormalizeReward(), torch.tensor([[1.0], [-900.0]])
-    roll(ours([7], normaliser, device="cpu"), steps=20)
+    normalizer, raw = dk.NormalizeReward(), torch.tensor([[1.0], [-900.0]])
+    roll(ours([7], normalizer, device="cpu"), steps=20)
     for _ in range(2):
-        found = normaliser.clone()(TensorDict({("next", "reward"): raw}, [2]))["next", "reward"]
+        found = normalizer.clone()(TensorDict({("next", "reward"): raw}, [2]))["next", "reward"]
         np.testing.assert_allclose(found, peer([7], 20)[1].normalize_reward(raw.numpy()), rtol=1e-5)
 
 

@@ -52,10 +52,10 @@ def test_a_state_of_the_first_release_brings_back_its_keys(accelerator, name, so
 
 @pytest.mark.parametrize("path", [lambda env: env, general], ids=["lean", "general"])
 def test_an_absent_agent_s_padding_is_not_counted(accelerator, path):
-    log, normaliser = [], dk.NormalizeObservation()
-    data = roll(path(dk.make_env(two_agents(log), transforms=[normaliser])), steps=25)
-    np.testing.assert_allclose(normaliser.mean()[:, 0], np.nanmean(log, 0))
-    np.testing.assert_allclose(normaliser.std()[:, 0], np.nanstd(log, 0))
+    log, normalizer = [], dk.NormalizeObservation()
+    data = roll(path(dk.make_env(two_agents(log), transforms=[normalizer])), steps=25)
+    np.testing.assert_allclose(normalizer.mean()[:, 0], np.nanmean(log, 0))
+    np.testing.assert_allclose(normalizer.std()[:, 0], np.nanstd(log, 0))
     last = (log[-1][0] - np.nanmean(log, 0)[0]) / np.nanstd(log, 0)[0]
     assert data["next", "a", "observation"][-1, 0].item() == pytest.approx(last, rel=1e-5)
     assert data["a", "info", "cost"][0].flatten().tolist() == [5, 5]
@@ -64,6 +64,6 @@ def test_an_absent_agent_s_padding_is_not_counted(accelerator, path):
 def test_a_mask_among_one_agent_s_observations_hides_nothing():
     space = spaces.Dict(arm=spaces.Dict(angle=zoo.box(shape=(2,)), mask=zoo.box(np.bool_, 0, 1, (2,))))
     simulator = zoo.Obs(lambda env, _: {"arm": {"angle": [env.t, env.t], "mask": [True, False]}}, space)
-    normaliser = dk.NormalizeObservation()
-    dk.make_env(simulator, device="cpu", transforms=[normaliser]).rollout(2)
-    assert normaliser.mean().tolist() == [1, 1]
+    normalizer = dk.NormalizeObservation()
+    dk.make_env(simulator, device="cpu", transforms=[normalizer]).rollout(2)
+    assert normalizer.mean().tolist() == [1, 1]

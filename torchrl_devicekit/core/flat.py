@@ -4,25 +4,54 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from torchrl_devicekit.compat import tensordict_compat
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.dtypes import Array, to_array
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import as_key as as_key
+from torchrl_devicekit.core.keys import as_path as as_path
 
+#: Entries by key. A value on the host is a NumPy array where an array can hold it, and any other value is a tensor.
+#: Non-tensor data and lazy stacks stay as the TensorDict held them.
 Flat = dict[Key, Any]
+#: What a transform's own hooks and its fast path, respectively, read and write.
+Entries = TensorDictBase | Flat
+Value = Array | torch.Tensor
 #: The batch size of each nested TensorDict, by its path without ``"next"``. One that is not listed has its parent's.
 Groups = dict[tuple[str, ...], torch.Size]
 
 
-def as_path(key: Key) -> tuple[str, ...]:
-    """``key`` as a tuple."""
-    return (key,) if isinstance(key, str) else key
+def as_tensor(value: Any) -> Any:
+    """Return a tensor that shares an array's memory. Anything but an array is returned as it is."""
+    return torch.from_numpy(value) if type(value) is np.ndarray else value
 
 
-def as_key(path: tuple[str, ...]) -> Key:
-    """``path`` as TensorDict spells it."""
-    return path[0] if len(path) == 1 else path
+def as_value(value: Any) -> Any:
+    """Return an array that shares a tensor's memory, if an array can hold that tensor, and else ``value`` itself."""
+    if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
+        try:
+            return value.numpy()
+        except (TypeError, RuntimeError):  # bfloat16, sparse and the like.
+            pass
+    return value
+
+
+def as_array(value: Value) -> Array:
+    """Return ``value`` as an array, downloading it if it is on a device."""
+    return value if isinstance(value, np.ndarray) else to_array(value)
+
+
+def set_entry(entries: Entries, key: Key, value: Value, like: Value) -> None:
+    """Store ``value`` on the device of ``like``, as an array where a flat dict takes one, and else as a tensor."""
+    if not isinstance(like, np.ndarray) and not like.is_cpu:
+        value = as_tensor(value).to(like.device)
+    if type(entries) is dict:
+        entries[key] = value if type(value) is np.ndarray else as_value(value)
+    else:
+        entries.set(key, as_tensor(value))  # type: ignore[union-attr]
 
 
 def flatten(tensordict: TensorDict, groups: Groups, path: tuple[str, ...] = ()) -> Flat:

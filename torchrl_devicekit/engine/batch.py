@@ -11,9 +11,9 @@ from tensordict import TensorDictBase
 
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import Key
-from torchrl_devicekit.core.flat import Flat, Groups, nest
+from torchrl_devicekit.core.flat import Flat, Groups, as_tensor, nest
 from torchrl_devicekit.core.transfer import move, move_tensordict
-from torchrl_devicekit.engine.placement import WHOLE, as_tensor
+from torchrl_devicekit.engine.placement import WHOLE
 
 
 class Batch:

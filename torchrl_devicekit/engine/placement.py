@@ -20,6 +20,8 @@ from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import Key, numpy_dtype
 from torchrl_devicekit.core.flat import Flat, Groups, as_path, flatten, nest
+from torchrl_devicekit.core.flat import as_tensor as as_tensor
+from torchrl_devicekit.core.flat import as_value as as_value
 from torchrl_devicekit.core.transfer import UploadCache, move_tensordict
 
 #: The one key of a flat dict that stands for a tensordict which cannot be taken apart, such as a lazy stack.
@@ -31,21 +33,6 @@ Hook = Callable[..., None]
 Guard = Callable[[Any, Hook, Callable[["Placement"], Hook], "Placement"], Hook]
 
 _ARRAY, _from_numpy = np.ndarray, torch.from_numpy
-
-
-def as_tensor(value: Any) -> Any:
-    """A tensor over an array's memory. Anything else is returned as it is."""
-    return torch.from_numpy(value) if type(value) is _ARRAY else value
-
-
-def as_value(value: Any) -> Any:
-    """An array over a tensor's memory, where an array can stand for it."""
-    if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
-        try:
-            return value.numpy()
-        except (TypeError, RuntimeError):  # bfloat16, sparse and the like.
-            pass
-    return value
 
 
 class Placement:

@@ -12,8 +12,8 @@ from torchrl.envs import StepCounter, Transform
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.dtypes import Key
-from torchrl_devicekit.core.flat import Flat
-from torchrl_devicekit.engine.placement import Hook, Placement, as_tensor, as_value
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
+from torchrl_devicekit.engine.placement import Hook, Placement
 from torchrl_devicekit.engine.registry import register
 
 HOOKS = ("inverse", "step", "before_reset", "reset", "after_step_mdp")

@@ -8,9 +8,9 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_devicekit.core.dtypes import Key
-from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.flat import Flat, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.placement import Placement, as_value
+from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import Step, policy_fast_path
 from torchrl_devicekit.env.masks import Mask, Masks
 from torchrl_devicekit.env.own_sampler import OwnSampler, has_own_sampler

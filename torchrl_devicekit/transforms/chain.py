@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -21,6 +22,56 @@ T = TypeVar("T")
 #: The attributes in which our transforms cache what they have worked out from their env. A copy or a pickle of a
 #: transform leaves them out, and the transform fills them again when it needs them.
 CACHE_ATTRIBUTES = ("_derived",)
+
+
+class PlannedTransform(Transform, Generic[T]):
+    """A transform that works out a plan from the specs before it, such as which keys to convert, and caches it."""
+
+    def get_plan(self) -> T | None:
+        """Return what the transform does in its env, or ``None`` outside an env."""
+        parent = self.parent
+        if parent is None:
+            return None
+        # TorchRL builds a new parent after any change to the env, so the plan is good for as long as the parent is.
+        cached = self.__dict__.get("_derived")
+        if cached is None or cached[0] is not parent:
+            cached = self.__dict__["_derived"] = parent, self._make_plan(parent)
+        return cached[1]
+
+    def _make_plan(self, parent: EnvBase) -> T:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, holder = _drop_caches(super().__getstate__()), torchrl_compat.holder(self)
+        if isinstance(holder, Compose) and isinstance(holder.transforms, TransformList):
+            state[torchrl_compat.HOLDER] = None
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_drop_caches(state))  # Earlier releases pickled the caches too.
+
+
+class TransformList(nn.ModuleList):
+    """The list in a Compose, which links our transforms to that Compose again when it is unpickled or deep-copied.
+
+    So they can leave that link out of their own state. With it, pickling one transform would pickle its whole env.
+    """
+
+    def __getstate__(self) -> dict[str, Any]:
+        holders = [torchrl_compat.holder(part) if isinstance(part, PlannedTransform) else None for part in self]
+        return {**vars(self), "holders": holders}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        holders = state.pop("holders", ())
+        super().__setstate__(state)
+        for part, holder in zip(self, holders, strict=False):
+            if holder is not None:
+                vars(part)[torchrl_compat.HOLDER] = weakref.ref(holder)
+
+
+def _drop_caches(state: dict[str, Any]) -> dict[str, Any]:
+    """Both our plan and TorchRL's cached ``parent`` refer to the base env, and would keep it alive."""
+    return {name: value for name, value in state.items() if name not in CACHE_ATTRIBUTES} | {"_parent": None}
 
 
 def iter_transforms(transform: Transform, by_hooks: bool = False) -> Iterator[Transform]:
@@ -41,7 +92,7 @@ def is_env_cast(transform: object) -> bool:
     return isinstance(transform, DeviceCastTransform) and not (transform.in_keys or transform.in_keys_inv)
 
 
-def outermost(transform: Transform) -> Transform:
+def find_root(transform: Transform) -> Transform:
     """The outermost Compose around ``transform``, or else itself."""
     while isinstance(holder := torchrl_compat.holder(transform), Transform):
         transform = holder
@@ -50,21 +101,10 @@ def outermost(transform: Transform) -> Transform:
 
 def find_neighbors(transform: Transform) -> tuple[EnvBase | None, list[Transform], list[Transform]]:
     """The env that holds ``transform``, if any, and the transforms before and after it."""
-    root = outermost(transform)
+    root = find_root(transform)
     chain = list(iter_transforms(root))
     index = next((index for index, other in enumerate(chain) if other is transform), len(chain))
     return torchrl_compat.holder(root), chain[:index], chain[index + 1 :]
-
-
-def from_parent(transform: Transform, derive: Callable[[EnvBase], T]) -> T | None:
-    """``derive(parent)``, kept for just as long as TorchRL keeps that parent, which any change to the env drops."""
-    parent = transform.parent
-    if parent is None:
-        return None
-    known = transform.__dict__.get("_derived")
-    if known is None or known[0] is not parent:
-        known = transform.__dict__["_derived"] = parent, derive(parent)
-    return known[1]
 
 
 def leaf_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
@@ -96,13 +136,13 @@ def place(transform: Transform, device: torch.device, narrow: bool) -> Transform
     """Move a transform's state to ``device``; with ``narrow``, its float64 buffers and parameters as float32."""
     for module in transform.modules():
         if narrow:
-            _narrow(module)
+            _downcast_state(module)
         if isinstance(module, VecNormV2):
-            _place_statistics(module, device, narrow)
+            _move_statistics(module, device, narrow)
     return transform.to(device)
 
 
-def _place_statistics(transform: VecNormV2, device: torch.device, narrow: bool) -> None:
+def _move_statistics(transform: VecNormV2, device: torch.device, narrow: bool) -> None:
     """Its own ``to`` leaves them behind. Those in shared memory stay: other processes write to them."""
     for name, value in list(vars(transform).items()):
         if isinstance(value, TensorDictBase) and not any(t.is_cpu and t.is_shared() for t in value.values(True, True)):
@@ -115,8 +155,8 @@ def downcast(key: Key, value: torch.Tensor) -> torch.Tensor:
     return convert_tensor(value, DOWNCAST.get(value.dtype, value.dtype), key)
 
 
-def _narrow(module: nn.Module) -> None:
-    state: Iterable[tuple[str, Any]] = [*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)]
+def _downcast_state(module: nn.Module) -> None:
+    state = [*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)]
     for name, tensor in state:
         if tensor.dtype == torch.float64 and not nn.parameter.is_lazy(tensor):
             single = convert_tensor(tensor.detach(), torch.float32, f"{type(module).__name__}.{name}")

@@ -21,17 +21,22 @@ from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.transfer import UploadCache, move, move_tensordict, require_dtype
 from torchrl_devicekit.specs import move_spec
 from torchrl_devicekit.transforms.chain import (
+    PlannedTransform,
+    TransformList,
     downcast,
     find_neighbors,
-    from_parent,
+    find_root,
     is_env_cast,
     iter_transforms,
     leaf_specs,
-    outermost,
     place,
     read_only_keys,
     require_keys,
 )
+
+# What empty_cache() makes, with "mirror" as the releases' name for the upload cache. "_sync_device" is a function that
+# only the stock class's hooks call, and under `simulate` it is one of the simulated device's.
+_UNPICKLED = ("epoch", "upload_cache", "mirror", "_input", "_sync_device")
 
 
 @dataclass
@@ -39,13 +44,15 @@ class _Sides:
     """What the cast needs to know of its env at each step."""
 
     host: torch.device
-    #: The keys that need not come back if they show no change.
+    #: The keys that need no download if they have not changed since their upload.
     read_only: set[Key]
+    #: Whether any transform comes after the cast.
     followed: bool
+    #: The specs of the counts that the host side's StepCounters keep.
     counters: dict[Key, TensorSpec]
 
 
-class DeviceCast(stock.DeviceCastTransform):
+class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
     """Moves data and specs to ``device`` and inputs and reset masks back; keeps each transform's state on its side.
 
     The arguments are those of the stock ``DeviceCastTransform``. Tensors cross in one copy a dtype, and those that
@@ -83,9 +90,10 @@ class DeviceCast(stock.DeviceCastTransform):
     def empty_cache(self) -> None:
         """Forget what it knew of its env; TorchRL calls this whenever the env's transforms change."""
         super().empty_cache()
-        #: A new object after each such change.
+        #: A new object after each such change, by which others tell that their own caches are out of date.
         self.epoch = object()
         self.upload_cache = UploadCache()
+        #: The device's input of the running step or reset, for the transforms after the cast.
         self._input: TensorDictBase | None = None
 
     def clone(self) -> DeviceCast:
@@ -98,7 +106,7 @@ class DeviceCast(stock.DeviceCastTransform):
         """Join a Compose or an env. TorchRL has just put all its transforms on the base env's device."""
         super().set_container(container)
         self.empty_cache()
-        root = outermost(self)
+        root = find_root(self)
         if isinstance(root, stock.Compose) and type(root.transforms) is nn.ModuleList:
             root.transforms = _Chain(root.transforms)
         self.place_state()
@@ -128,7 +136,7 @@ class DeviceCast(stock.DeviceCastTransform):
         return self.forward(next_tensordict)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        sides = from_parent(self, self._find_sides)
+        sides = self.get_plan()
         host = (self.orig_device or HOST) if sides is None else sides.host
         if not self.whole:
             pairs = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
@@ -140,19 +148,23 @@ class DeviceCast(stock.DeviceCastTransform):
         return self.upload_cache.fetch_tensordict(tensordict, host, sides.read_only)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        self._hand_across(tensordict, with_additions=True)
+        self._switch_input_to_device(tensordict, with_additions=True)
         return self._call(next_tensordict)
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
-        sides = from_parent(self, self._find_sides)
+        sides = self.get_plan()
         self._input = None
         if sides is None:
             return tensordict
         if tensordict is not None:
             tensordict = self._inv_call(tensordict)
-        return self._with_counts(tensordict, sides.counters) if self.whole and sides.counters else tensordict
+        return self._add_zero_counts(tensordict, sides.counters) if self.whole and sides.counters else tensordict
 
-    def _with_counts(self, tensordict: TensorDictBase | None, counters: dict[Key, Any]) -> TensorDictBase | None:
+    def _add_zero_counts(
+        self,
+        tensordict: TensorDictBase | None,
+        counters: dict[Key, TensorSpec],
+    ) -> TensorDictBase | None:
         """StepCounter would make its zeros on the device and download them without waiting.
 
         A partial reset then reads garbage. A full one frees the copy's destination, which only MPS minds.
@@ -170,7 +182,7 @@ class DeviceCast(stock.DeviceCastTransform):
 
     def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
         if tensordict is not None:
-            self._hand_across(tensordict, with_additions=False)
+            self._switch_input_to_device(tensordict, with_additions=False)
         return self._call(tensordict_reset)
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
@@ -184,7 +196,11 @@ class DeviceCast(stock.DeviceCastTransform):
         return super().transform_output_spec(output_spec) if moved is None else moved
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_input": None}
+        return {name: value for name, value in super().__getstate__().items() if name not in _UNPICKLED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name not in _UNPICKLED})
+        self.empty_cache()
 
     def __repr__(self) -> str:
         names = () if self.whole else ("in_keys", "out_keys", "in_keys_inv", "out_keys_inv")
@@ -201,7 +217,7 @@ class DeviceCast(stock.DeviceCastTransform):
                 require_dtype(key, leaf.dtype, self.device)
         return None
 
-    def _find_sides(self, parent: EnvBase) -> _Sides:
+    def _make_plan(self, parent: EnvBase) -> _Sides:
         self.place_state()
         _, before, after = find_neighbors(self)
         outputs = leaf_specs(parent.full_observation_spec)
@@ -211,9 +227,9 @@ class DeviceCast(stock.DeviceCastTransform):
             parent.device or self.orig_device or HOST, read_only_keys(parent, parent.base_env), bool(after), zeros
         )
 
-    def _hand_across(self, tensordict: TensorDictBase, with_additions: bool) -> None:
+    def _switch_input_to_device(self, tensordict: TensorDictBase, with_additions: bool) -> None:
         """Turn the host's input into the device's, in place: TorchRL gives every transform that one object."""
-        sides = from_parent(self, self._find_sides)
+        sides = self.get_plan()
         if sides is None or not self.whole or not sides.followed:
             return
         outer, self._input = self._input, None
@@ -227,7 +243,7 @@ class DeviceCast(stock.DeviceCastTransform):
         tensordict_compat.declare_device(tensordict, self.device)
 
 
-class _Chain(nn.ModuleList):
+class _Chain(TransformList):
     """The list in a Compose that holds a cast.
 
     A stock env puts an inserted transform on the outer device, whatever its side, and tells no other transform.

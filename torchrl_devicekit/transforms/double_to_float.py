@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,16 +22,17 @@ from torchrl_devicekit.core.dtypes import (
     convert_tensor,
     float32_bounds,
     numpy_dtype,
-    to_array,
 )
-from torchrl_devicekit.core.flat import as_key
+from torchrl_devicekit.core.flat import Entries, Value, as_array, as_path, as_tensor, set_entry
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds
-from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys
-from torchrl_devicekit.transforms.exact_state import ROUNDED, ExactState
+from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
+from torchrl_devicekit.transforms.exact_state import ROUNDED_DTYPES, ExactState
 
 _DOUBLE = {torch.float64: torch.float32}
+#: The torch dtype of each array dtype that may have to be downcast. NumPy has no bfloat16.
+_TORCH_DTYPES = {numpy_dtype(dtype): dtype for dtype in PORTABLE if dtype is not torch.bfloat16}
 
 
 @dataclass
@@ -44,33 +45,46 @@ class Plan:
     inputs: dict[Key, torch.dtype]
     #: The state among them that float32 rounds.
     rounded: list[Key] = field(default_factory=list)
-    #: Bounds so close that no float32 lies between them: the float32 that stands for them, and the legal value.
+    #: The actions whose bounds are so close that no float32 lies between them. Each has the float32 value that the
+    #: spec shows, and the legal float64 value that the env gets in its place.
     pinned: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
 
-    def restore(self, key: Key, array: Array) -> Array:
-        """An action or state in the env's dtype."""
-        restored = convert(array, numpy_dtype(self.inputs[key]), key)
-        if key in self.pinned:
-            shown, legal = self.pinned[key]
-            return np.where(array == shown, legal, restored)
-        return restored
+    def restore(self, key: Key, value: Value) -> Value:
+        """Convert an action or a state value to the env's dtype."""
+        if key not in self.pinned:
+            return _convert(value, self.inputs[key], key)
+        array, (shown, legal) = as_array(value), self.pinned[key]
+        return np.where(array == shown, legal, _convert(array, self.inputs[key], key))
 
 
-def _keys(name: str, default: str) -> property:
+def _convert(value: Value, dtype: torch.dtype, key: Key) -> Value:
+    if isinstance(value, np.ndarray) and dtype is not torch.bfloat16:
+        return convert(value, numpy_dtype(dtype), key)
+    return convert_tensor(as_tensor(value), dtype, key)
+
+
+def _unstack(node: TensorDictBase) -> list[TensorDictBase]:
+    """Return the tensordicts that really hold the tensors of ``node``: the parts of a lazy stack, or ``node``."""
+    if isinstance(node, LazyStackedTensorDict) and not is_non_tensor(node):
+        return [inner for part in node.tensordicts for inner in _unstack(part)]
+    return [] if is_non_tensor(node) else [node]
+
+
+def _make_key_property(name: str, default: str) -> property:
     """A key list that is inferred anew whenever the env changes; the stock class keeps its first answer."""
 
     def get(self: DoubleToFloat) -> list[Key] | None:
         given = self.__dict__.get(f"_{name}")
         return getattr(self, default) if given is None else given
 
-    def put(self: DoubleToFloat, keys: Any) -> None:
+    def put(self: DoubleToFloat, keys: Key | Sequence[Key] | None) -> None:
         listed = [keys] if isinstance(keys, (str, tuple)) else keys
         self.__dict__[f"_{name}"] = None if keys is None else [unravel_key(key) for key in listed]
 
     return property(get, put)
 
 
-class DoubleToFloat(torchrl.envs.DoubleToFloat):
+class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
     """Shows float64 observations, rewards, state and actions as float32, and hands the env its own dtype back.
 
     The arguments are the stock class's. A finite value that overflows is an error, and so is a key that the specs
@@ -83,10 +97,10 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
     torch.float32
     """
 
-    in_keys = _keys("in_keys", "_inferred")
-    out_keys = _keys("out_keys", "in_keys")
-    in_keys_inv = _keys("in_keys_inv", "_inferred_inv")
-    out_keys_inv = _keys("out_keys_inv", "in_keys_inv")
+    in_keys = _make_key_property("in_keys", "_inferred")
+    out_keys = _make_key_property("out_keys", "in_keys")
+    in_keys_inv = _make_key_property("in_keys_inv", "_inferred_inv")
+    out_keys_inv = _make_key_property("out_keys_inv", "in_keys_inv")
 
     def __init__(
         self,
@@ -107,11 +121,6 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
                 raise DeviceKitError(f"in_{name} is {given} and out_{name} is {targets}, expected equal lengths.")
 
     @property
-    def plan(self) -> Plan | None:
-        """What it converts in its env; ``None`` outside one."""
-        return from_parent(self, self._make_plan)
-
-    @property
     def has_keys(self) -> bool:
         """Whether it was given any keys, as opposed to finding them in the specs."""
         return any(
@@ -120,13 +129,17 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
 
     @property
     def _inferred(self) -> list[Key] | None:
-        return None if self.plan is None else list(self.plan.outputs)
+        return None if (plan := self.get_plan()) is None else list(plan.outputs)
 
     @property
     def _inferred_inv(self) -> list[Key] | None:
-        if self.plan is None:
+        if (plan := self.get_plan()) is None:
             return None if self.__dict__.get("_in_keys") is None else []
-        return list(self.plan.inputs)
+        return list(plan.inputs)
+
+    @property
+    def _inverse_keys(self) -> dict[Key, Key]:
+        return dict(zip(self.in_keys_inv, self.out_keys_inv, strict=True))
 
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -135,8 +148,9 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         if self.__dict__.get("_in_keys") is None and self.__dict__.get("_out_keys") is None:
-            # By the data, not the specs: a stock transform can turn float32 into float64 without saying so.
-            self.narrow_all(next_tensordict, ())
+            # Look at the data, not the specs: a stock transform can turn float32 into float64 without saying so.
+            for node in _unstack(next_tensordict):
+                self.downcast_outputs(node)
             return next_tensordict
         if self.in_keys is None:
             raise DeviceKitError("DoubleToFloat has out_keys but no in_keys, and no env to find them in. Pass both.")
@@ -149,43 +163,49 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
         return next_tensordict
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        if (plan := self.plan) is not None:
+        if (plan := self.get_plan()) is not None:
             self.exact.keep(plan.rounded, next_tensordict)
         return self._call(next_tensordict)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if (plan := self.plan) is not None:
+        if (plan := self.get_plan()) is not None:
             self.exact.keep(plan.rounded, tensordict_reset, {} if tensordict is None else tensordict)
         return super()._reset(tensordict, tensordict_reset)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        plan = self.plan
-        return super()._inv_call(tensordict) if plan is None else self._widen(tensordict, plan, plan.rounded)
+        if (plan := self.get_plan()) is None:
+            return super()._inv_call(tensordict)
+        self.restore_inputs(plan, self._inverse_keys, plan.rounded, tensordict)
+        return tensordict
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
-        if tensordict is None or (plan := self.plan) is None:
-            return tensordict
-        # Without a mask this is no auto-reset, and its state is the caller's choice even if it looks like the env's.
-        automatic = any(key in tensordict for key in self.parent.reset_keys)
-        return self._widen(tensordict, plan, plan.rounded if automatic else [])
-
-    def _widen(self, tensordict: TensorDictBase, plan: Plan, rounded: list[Key]) -> TensorDictBase:
-        keys = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
-        given = {in_key: value for in_key, out_key in keys if (value := tensordict.get(out_key, None)) is not None}
-        given |= self.exact.restore({key: given[key] for key in rounded if key in given})
-        for key, value in given.items():
-            if key in plan.pinned:
-                tensordict.set(key, torch.from_numpy(plan.restore(key, to_array(value))).to(value.device))
-            else:
-                tensordict.set(key, convert_tensor(value, plan.inputs[key], key))
+        if tensordict is not None and (plan := self.get_plan()) is not None:
+            # Without a mask this is no auto-reset, and its state is the caller's choice even if it equals the env's.
+            automatic = any(key in tensordict for key in self.parent.reset_keys)
+            self.restore_inputs(plan, self._inverse_keys, plan.rounded if automatic else [], tensordict)
         return tensordict
+
+    def restore_inputs(self, plan: Plan, sources: Mapping[Key, Key], rounded: Sequence[Key], inputs: Entries) -> None:
+        """Convert actions and state back to the env's dtypes, in place. The transform and its fast path call this.
+
+        Args:
+            plan: What ``get_plan()`` returns.
+            sources: Each key that the env reads, with the key that holds its float32 value.
+            rounded: The state keys that get their saved float64 value back, unless the caller has edited them.
+            inputs: The inputs of a step or a reset.
+        """
+        given = {key: value for key, source in sources.items() if (value := inputs.get(source, None)) is not None}
+        if rounded:
+            given |= self.exact.restore({key: given[key] for key in rounded if key in given})
+        for key, value in given.items():
+            set_entry(inputs, key, plan.restore(key, value), like=value)
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
         """Narrow actions, with bounds rounded inward, and state."""
         input_spec = input_spec.clone()
         for name, inward in (("full_action_spec", True), ("full_state_spec", False)):
             if input_spec[name] is not None:
-                input_spec[name] = self._narrow_spec(input_spec[name], "keys_inv", inward)
+                input_spec[name] = self._downcast_spec(input_spec[name], "keys_inv", inward)
         return input_spec
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
@@ -197,58 +217,70 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         """Narrow a group of outputs, with bounds rounded as the data is."""
-        return self._narrow_spec(observation_spec, "keys", inward=False)
+        return self._downcast_spec(observation_spec, "keys", inward=False)
 
-    def narrow_all(self, tensordict: TensorDictBase, path: tuple[str, ...]) -> None:
-        """Convert, in place, each entry of the node at ``path`` that has one of its dtypes."""
-        if is_non_tensor(tensordict):
-            return
-        if isinstance(tensordict, LazyStackedTensorDict):
-            for part in tensordict.tensordicts:
-                self.narrow_all(part, path)
-            return
-        for name, value in list(tensordict.items()):
-            if not isinstance(value, torch.Tensor):
-                self.narrow_all(value, (*path, name))
-            elif value.dtype in self.dtypes:
-                tensordict.set(name, convert_tensor(value, self.dtypes[value.dtype], as_key((*path, name))))
+    def downcast_outputs(self, outputs: Entries, path: tuple[str, ...] = ()) -> None:
+        """Downcast every float64 entry in place, whatever its key. The transform and its fast path call this.
+
+        Args:
+            outputs: The outputs of a step or a reset, or one nested node of them.
+            path: The key of that node, for error messages.
+        """
+        for key, value in list(outputs.items()):
+            if type(value) is np.ndarray:
+                dtype = _TORCH_DTYPES.get(value.dtype)
+            elif isinstance(value, torch.Tensor):
+                dtype = value.dtype
+            else:
+                for node in _unstack(value):
+                    self.downcast_outputs(node, (*path, *as_path(key)))
+                continue
+            if dtype in self.dtypes:
+                result = _convert(value, self.dtypes[dtype], (*path, *as_path(key)) if path else key)
+                set_entry(outputs, key, result, like=value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"exact": ExactState(), **state})  # The first release had no such attribute.
 
     def __repr__(self) -> str:
         if self.has_keys:
             return super().__repr__()
         return f"DoubleToFloat({'portable=True' if self.dtypes != _DOUBLE else ''})"
 
-    def _narrow_spec(self, spec: Composite, keys: str, inward: bool) -> Composite:
-        def narrow(key: Key, leaf: TensorSpec) -> TensorSpec:
+    def _downcast_spec(self, spec: Composite, keys: str, inward: bool) -> Composite:
+        def downcast(key: Key, leaf: TensorSpec) -> TensorSpec:
             return retype(leaf, self.dtypes[leaf.dtype], key, inward=inward) if leaf.dtype in self.dtypes else leaf
 
         if not self.has_keys and self.container is not None:
-            # Not by the plan: each transform that asks its parent for specs doubles the time to build them.
-            return map_spec(spec, narrow)
+            # No plan here: each transform that asks its parent for specs doubles the time to build them.
+            return map_spec(spec, downcast)
         in_keys, out_keys = getattr(self, f"in_{keys}"), getattr(self, f"out_{keys}")
         if in_keys is None:
             raise NotImplementedError(f"DoubleToFloat needs an env or in_{keys} to transform a spec.")
         targets = dict(zip(in_keys, out_keys, strict=True))
-        result = map_spec(spec, lambda key, leaf: narrow(key, leaf) if targets.get(key) == key else leaf)
+        result = map_spec(spec, lambda key, leaf: downcast(key, leaf) if targets.get(key) == key else leaf)
         for key, leaf in leaf_specs(spec).items():
             if targets.get(key, key) != key:
-                result[targets[key]] = narrow(key, leaf).clone()
+                result[targets[key]] = downcast(key, leaf).clone()
         return result
 
     def _make_plan(self, parent: EnvBase) -> Plan:
         outputs = leaf_specs(parent.full_observation_spec, parent.full_reward_spec)
         actions, state = leaf_specs(parent.full_action_spec), leaf_specs(parent.full_state_spec)
-        out_keys = self._choose("in_keys", outputs)
+        out_keys = self._choose_keys("in_keys", outputs)
         # A state key that is also an output must have one dtype in both specs.
         paired = {key: spec for key, spec in state.items() if key in out_keys or key not in outputs}
         inputs = {**state, **actions}
         given = self.__dict__.get("_in_keys_inv") is not None
         plan = Plan(
             {key: self.dtypes.get(outputs[key].dtype, torch.float32) for key in out_keys},
-            {key: inputs[key].dtype for key in self._choose("in_keys_inv", inputs if given else {**paired, **actions})},
+            {
+                key: inputs[key].dtype
+                for key in self._choose_keys("in_keys_inv", inputs if given else {**paired, **actions})
+            },
         )
-        plan.rounded = [key for key, dtype in plan.inputs.items() if key not in actions and dtype in ROUNDED]
-        self.exact = self.exact.of(parent.base_env)
+        plan.rounded = [key for key, dtype in plan.inputs.items() if key not in actions and dtype in ROUNDED_DTYPES]
+        self.exact = self.exact.claim(parent.base_env)
         for key in plan.inputs.keys() & actions.keys():
             if isinstance(actions[key], Bounded) and actions[key].dtype == torch.float64:
                 low, high = bounds(actions[key])
@@ -257,7 +289,7 @@ class DoubleToFloat(torchrl.envs.DoubleToFloat):
                     plan.pinned[key] = np.where(outside, shown, np.nan), low
         return plan
 
-    def _choose(self, argument: str, specs: dict[Key, TensorSpec]) -> list[Key]:
+    def _choose_keys(self, argument: str, specs: dict[Key, TensorSpec]) -> list[Key]:
         given = self.__dict__.get(f"_{argument}")
         if given is None:
             return [key for key, spec in specs.items() if spec.dtype in self.dtypes]

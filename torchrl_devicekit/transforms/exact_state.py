@@ -9,13 +9,10 @@ import numpy as np
 import torch
 
 from torchrl_devicekit.core.dtypes import Key
-from torchrl_devicekit.core.flat import as_key, as_path
-
-#: By key, arrays or tensors.
-Values = dict[Key, Any]
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_key, as_path, as_tensor
 
 #: The dtypes whose values are rounded on their way out.
-ROUNDED = (torch.float64, torch.complex128)
+ROUNDED_DTYPES = (torch.float64, torch.complex128)
 
 
 class ExactState:
@@ -26,12 +23,12 @@ class ExactState:
     """
 
     def __init__(self) -> None:
-        self._latest: Values = {}
+        self._latest: Flat = {}
         #: What the last step started from, so that a second step from the same data starts there too.
-        self._previous: Values = {}
+        self._previous: Flat = {}
         self._owner: int | None = None
 
-    def of(self, env: object) -> ExactState:
+    def claim(self, env: object) -> ExactState:
         """This, unless it is another env's. TorchRL's clones of a transform share it, in its env and in others."""
         state = self if self._owner in (None, id(env)) else ExactState()
         state._owner = id(env)
@@ -40,73 +37,64 @@ class ExactState:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_owner": None}
 
-    def keep(self, keys: Iterable[Key], outputs: Any, reset_inputs: Any = None) -> None:
+    def keep(self, keys: Iterable[Key], outputs: Entries, reset_inputs: Entries | None = None) -> None:
         """Note the state in a step's or a reset's ``outputs``; of a partial reset, only that of the envs it marks."""
         for key in keys:
             if (value := outputs.get(key, None)) is None:
                 continue
-            mask, old = None if reset_inputs is None else _reset_mask(key, reset_inputs), self._latest.get(key)
+            mask, old = None if reset_inputs is None else _find_reset_mask(key, reset_inputs), self._latest.get(key)
             if mask is not None and old is not None and old.shape == value.shape:
-                value, mask = _tensor(value), _tensor(mask).any(-1)
+                value, mask = as_tensor(value), as_tensor(mask).any(-1)
                 mask = mask.reshape(*mask.shape, *[1] * (value.ndim - mask.ndim))
-                value = torch.where(mask.to(value.device), value, _tensor(old))
+                value = torch.where(mask.to(value.device), value, as_tensor(old))
             self._latest[key] = _copy(value)
         if reset_inputs is not None:
             self._previous = {}
 
-    def restore(self, shown: Values) -> Values:
+    def restore(self, shown: Flat) -> Flat:
         """The env's own values for those of ``shown`` that it has kept. Each is of the type that it came in."""
         shown = {key: value for key, value in shown.items() if key in self._latest}
         for known in (self._latest, self._previous):
-            if all(_looks_like(known.get(key), value) for key, value in shown.items()):
+            if all(_is_unchanged(known.get(key), value) for key, value in shown.items()):
                 self._previous = {key: known[key] for key in shown}
-                return {key: _like(value, known[key].copy()) for key, value in shown.items()}
-        latest = self._latest
-        exact = {key: _merged(latest[key], value) for key, value in shown.items() if _fits(latest[key], value)}
+                return {key: known[key].copy() for key in shown}
+        pairs = {key: (as_tensor(self._latest[key]), as_tensor(value)) for key, value in shown.items()}
+        exact = {key: _merge(*pair) for key, pair in pairs.items() if _fits(*pair)}
         self._previous = {key: _copy(value) for key, value in exact.items()}
         return exact
 
 
-def _reset_mask(key: Key, inputs: Any) -> Any:
+def _find_reset_mask(key: Key, inputs: Entries) -> Value | None:
     """As in TorchRL, the outermost mask above ``key`` decides."""
     path = as_path(key)
     masks = (inputs.get(as_key((*path[:depth], "_reset")), None) for depth in range(len(path)))
     return next((mask for mask in masks if mask is not None), None)
 
 
-def _copy(value: Any) -> Any:
-    if type(value) is np.ndarray:
+def _copy(value: Value) -> Value:
+    if isinstance(value, np.ndarray):
         return value.copy()
     return value.numpy(force=True).copy() if value.is_cpu else value.detach().clone()
 
 
-def _like(model: Any, array: Any) -> Any:
-    return array if type(model) is np.ndarray else torch.from_numpy(array)
-
-
-def _looks_like(exact: Any, shown: Any) -> bool:
+def _is_unchanged(exact: Value | None, shown: Value) -> bool:
     """The usual case, which needs no arithmetic. It is not looked for where that would be a wait or lose a gradient."""
-    if type(shown) is not np.ndarray:
+    if not isinstance(shown, np.ndarray):
         if not shown.is_cpu or shown.requires_grad or shown.dtype != torch.float32:
             return False
         shown = shown.numpy()
-    fits = type(exact) is np.ndarray and exact.shape == shown.shape and shown.dtype == np.float32
-    return fits and exact.astype(np.float32).tobytes() == shown.tobytes()
+    if not isinstance(exact, np.ndarray) or exact.shape != shown.shape or shown.dtype != np.float32:
+        return False
+    return exact.astype(np.float32).tobytes() == shown.tobytes()
 
 
-def _fits(exact: Any, shown: Any) -> bool:
-    exact, shown = _tensor(exact), _tensor(shown)
-    narrow = torch.complex64 if exact.is_complex() else torch.float32
-    return (shown.shape, shown.device, shown.dtype) == (exact.shape, exact.device, narrow)
+def _fits(exact: torch.Tensor, shown: torch.Tensor) -> bool:
+    single = torch.complex64 if exact.is_complex() else torch.float32
+    return (shown.shape, shown.device, shown.dtype) == (exact.shape, exact.device, single)
 
 
-def _merged(exact: Any, shown: Any) -> Any:
-    exact, given = _tensor(exact), _tensor(shown)
-    wide = given.to(exact.dtype)
+def _merge(exact: torch.Tensor, shown: torch.Tensor) -> torch.Tensor:
+    """Take each element from ``exact`` if it rounds to the one in ``shown``, and else from ``shown``."""
+    wide = shown.to(exact.dtype)
     # A sum, so that a gradient passes. It is exact, since its first term is the rounding of its result.
-    result = torch.where((exact.to(given.dtype) == given) & (exact != wide), wide + (exact - wide.detach()), wide)
-    return result.numpy() if type(shown) is np.ndarray else result
-
-
-def _tensor(value: Any) -> torch.Tensor:
-    return torch.from_numpy(value) if type(value) is np.ndarray else value
+    return torch.where((exact.to(shown.dtype) == shown) & (exact != wide), wide + (exact - wide.detach()), wide)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite, TensorSpec
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.dtypes import Array, Key, refuse_nan, to_action, to_array
+from torchrl_devicekit.core.dtypes import Array, Key, refuse_nan, to_action
+from torchrl_devicekit.core.flat import Entries, as_array, set_entry
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds, is_box
-from torchrl_devicekit.transforms.chain import from_parent, leaf_specs, require_keys
+from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
 
-Limits = dict[Key, tuple[Array, Array]]
+#: Each action key, with the env's bounds and dtype for it, or with ``None`` if the action needs no conversion.
+ActionPlan = dict[Key, tuple[Array, Array, torch.dtype] | None]
 
 
-class FloatAction(Transform):
+class FloatAction(PlannedTransform[ActionPlan]):
     """Shows integer, bool and half-float Box actions as float32; the env gets the nearest legal value in its dtype.
 
     What is stored stays the policy's own float. A NaN is an error. ``in_keys_inv`` limits it to some action keys.
@@ -34,25 +37,13 @@ class FloatAction(Transform):
     def __init__(self, in_keys_inv: Sequence[Key] | None = None) -> None:
         super().__init__(in_keys_inv=in_keys_inv, out_keys_inv=in_keys_inv)
 
-    @property
-    def limits(self) -> Limits:
-        """The bounds of each action that it converts, in the env's dtype. Outside an env there are none."""
-        return from_parent(self, self._find_limits) or {}
-
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        parent, limits = self.parent, self.limits
-        for key in () if parent is None else parent.action_keys:
-            action = tensordict.get(key, None)
-            if action is not None and key in limits:
-                legal = torch.from_numpy(legal_action(to_array(action), limits, key))
-                tensordict.set(key, legal.to(action.device, parent.full_action_spec[key].dtype))
-            elif isinstance(action, torch.Tensor) and action.is_cpu and action.is_floating_point():
-                refuse_nan(to_array(action), key)  # Only where it is free: on a device it would be a wait.
+        convert_actions(self.get_plan() or {}, tensordict)
         return tensordict
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         """Make the converted actions float32, with bounds rounded inward."""
-        keys = self._choose(leaf_specs(action_spec))
+        keys = self._choose_keys(leaf_specs(action_spec))
         return map_spec(
             action_spec, lambda key, leaf: retype(leaf, torch.float32, key, inward=True) if key in keys else leaf
         )
@@ -60,11 +51,12 @@ class FloatAction(Transform):
     def __repr__(self) -> str:
         return f"FloatAction({f'in_keys_inv={self.in_keys_inv}' if self.in_keys_inv else ''})"
 
-    def _find_limits(self, parent: EnvBase) -> Limits:
+    def _make_plan(self, parent: EnvBase) -> ActionPlan:
         specs = leaf_specs(parent.full_action_spec)
-        return {key: bounds(specs[key]) for key in self._choose(specs)}
+        limits = {key: (*bounds(specs[key]), specs[key].dtype) for key in self._choose_keys(specs)}
+        return {key: limits.get(key) for key in parent.action_keys}
 
-    def _choose(self, specs: dict[Key, TensorSpec]) -> list[Key]:
+    def _choose_keys(self, specs: dict[Key, TensorSpec]) -> list[Key]:
         require_keys(self, "in_keys_inv", self.in_keys_inv, specs)
         for key in self.in_keys_inv:
             if not is_box(specs[key]):
@@ -77,9 +69,22 @@ class FloatAction(Transform):
         return [key for key in self.in_keys_inv or specs if _needs_float(specs[key])]
 
 
-def legal_action(action: Array, limits: Limits, key: Key) -> Array:
-    """The env's action for the policy's."""
-    low, high = limits[key]
+def convert_actions(plan: ActionPlan, inputs: Entries) -> None:
+    """Replace the policy's actions in ``inputs`` with the nearest ones that the env takes. A NaN is an error."""
+    for key, limits in plan.items():
+        action = inputs.get(key, None)
+        if limits is not None and action is not None:
+            low, high, dtype = limits
+            legal = torch.from_numpy(_round_action(as_array(action), low, high, key))
+            set_entry(inputs, key, legal.to(dtype), like=action)
+        elif type(action) is np.ndarray:
+            if action.dtype.kind == "f":
+                refuse_nan(action, key)
+        elif isinstance(action, torch.Tensor) and action.is_cpu and action.is_floating_point():
+            refuse_nan(as_array(action), key)  # Only on the host: on a device the check would have to wait for it.
+
+
+def _round_action(action: Array, low: Array, high: Array, key: Key) -> Array:
     if action.size == low.size:
         action = action.reshape(low.shape) if action.squeeze().shape == low.squeeze().shape else action
     # Clamping would broadcast a wrong shape into a right one.

@@ -29,7 +29,7 @@ class Moments:
         self.origin, self.mean, self.m2 = (np.full(shape, value, FLOAT64) for value in (0, 0, prior))
 
     @property
-    def centre(self) -> Array:
+    def center(self) -> Array:
         """The mean of what it has seen."""
         return np.asarray(self.origin + self.mean)
 
@@ -40,7 +40,7 @@ class Moments:
 
     @property
     def scale(self) -> Array:
-        """What :meth:`standardise` divides by: the standard deviation, or 1 for an element that never varied."""
+        """What :meth:`standardize` divides by: the standard deviation, or 1 for an element that never varied."""
         deviation = np.sqrt(self.variance)
         return np.where(deviation > 0, deviation, 1)
 
@@ -53,38 +53,38 @@ class Moments:
                 self.count += 1 if single else len(delta)
                 shift = (delta if single else delta.sum(0)) / self.count
                 self.mean += shift
-                centred = delta - shift
-                self.m2 += delta * centred if single else (delta * centred).sum(0)
+                centered = delta - shift
+                self.m2 += delta * centered if single else (delta * centered).sum(0)
                 # A sample that is part of the statistics lies within sqrt(count) deviations: it cannot overflow.
-                return np.asarray(centred / np.sqrt(self.m2 / self.count + _TINY), FLOAT32)
+                return np.asarray(centered / np.sqrt(self.m2 / self.count + _TINY), FLOAT32)
         self.add(values.reshape(-1, *self.mean.shape), key)
-        return self.standardise(values, key)
+        return self.standardize(values, key)
 
-    def add(self, rows: Array, key: Key, counted: Array | bool = True) -> None:
+    def add(self, samples: Array, key: Key, counted: Array | bool = True) -> None:
         """Add a batch of samples, leaving out the values that are not finite or not ``counted``."""
-        if not len(rows):
+        if not len(samples):
             return
-        rows = rows.astype(FLOAT64)
-        finite = np.isfinite(rows) & counted
-        first = np.take_along_axis(rows, finite.argmax(0)[None], 0)[0]
+        samples = samples.astype(FLOAT64)
+        finite = np.isfinite(samples) & counted
+        first = np.take_along_axis(samples, finite.argmax(0)[None], 0)[0]
         origin = np.where((self.count == 0) & finite.any(0), first, self.origin)
         count = self.count + finite.sum(0)
         with np.errstate(over="ignore", invalid="ignore"):
-            delta = np.where(finite, rows - origin - self.mean, 0)
+            delta = np.where(finite, samples - origin - self.mean, 0)
             shift = delta.sum(0) / np.maximum(count, 1)
             m2 = self.m2 + (delta * (delta - shift)).sum(0)
         if not np.isfinite(m2).all():
             raise DeviceKitError(
-                f"{key!r} holds {locate(rows[-1], ~np.isfinite(m2))}, and its variance overflows float64; "
+                f"{key!r} holds {locate(samples[-1], ~np.isfinite(m2))}, and its variance overflows float64; "
                 "expected a spread below 1e150. Rescale it in the env.",
                 code="overflow",
                 key=key,
             )
         self._set(count, origin, self.mean + shift, m2)
 
-    def standardise(self, values: Array, key: Key, clip: float | None = None) -> Array:
+    def standardize(self, values: Array, key: Key, clip: float | None = None) -> Array:
         """``values`` in deviations from the mean, at most ``clip`` of them, as float32."""
-        scaled = clipped((values - self.origin - self.mean) / self.scale, clip)
+        scaled = clip_values((values - self.origin - self.mean) / self.scale, clip)
         fix = "It is far outside what the statistics have seen: gather them with env.train() first."
         return convert(scaled, FLOAT32, key, fix)
 
@@ -111,8 +111,8 @@ class Moments:
             for weight, part in weighted
         ]
         count = sum(n for n, _, _ in terms)
-        mean = sum(n * centre for n, centre, _ in terms) / np.maximum(count, 1)
-        m2 = sum(squares + n * (centre - mean) ** 2 for n, centre, squares in terms)
+        mean = sum(n * center for n, center, _ in terms) / np.maximum(count, 1)
+        m2 = sum(squares + n * (center - mean) ** 2 for n, center, squares in terms)
         return Moments.from_fields(
             {"count": np.asarray(count), "origin": origin, "mean": np.asarray(mean), "m2": np.maximum(m2, 0)}
         )
@@ -123,6 +123,6 @@ class Moments:
         self.origin, self.mean, self.m2 = (np.array(value, FLOAT64) for value in (origin, mean, m2))
 
 
-def clipped(values: Array, clip: float | None) -> Array:
+def clip_values(values: Array, clip: float | None) -> Array:
     """``values`` within ``clip`` of zero. A NaN stays."""
     return np.asarray(values if clip is None else np.minimum(np.maximum(values, -clip), clip))

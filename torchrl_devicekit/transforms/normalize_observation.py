@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -16,16 +16,16 @@ from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
-from torchrl_devicekit.core.dtypes import FLOAT32, Array, Key, to_array
-from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.core.dtypes import FLOAT32, Array, Key
+from torchrl_devicekit.core.flat import Entries, as_array, as_path, set_entry
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import find_neighbors, leaf_specs, require_keys
-from torchrl_devicekit.transforms.moments import Moments, clipped
-from torchrl_devicekit.transforms.normaliser import Normaliser, both, rows_marked, saved_name, spread
-from torchrl_devicekit.transforms.observation_keys import first_release_s_observations, observations, presence_key
+from torchrl_devicekit.transforms.moments import Moments, clip_values
+from torchrl_devicekit.transforms.normalizer import Normalizer, Target, expand_mask, format_key, intersect_masks
+from torchrl_devicekit.transforms.observation_keys import list_first_release_keys, list_observation_keys
 
-#: The living tensors that a normaliser wrote into stored data, each with its ``moments`` and the tensor's version. A
-#: caller may pass ``data["next"]`` by itself, after ``data`` or before it, and yet it is normalised once.
+#: The tensors that a normaliser wrote into stored data, each with its ``moments`` and the tensor's version. With them,
+#: ``data["next"]`` is normalised once even if the caller passes both it and ``data``, in either order.
 _WRITTEN_AS_NEXT, _WRITTEN_AT_ROOT = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 #: The normalisers that chose their keys in an env, and choose again when a loaded state changes them.
 _CHOOSERS: WeakSet[NormalizeObservation] = WeakSet()
@@ -33,12 +33,12 @@ _CHOOSERS: WeakSet[NormalizeObservation] = WeakSet()
 _EXPORT_TOLERANCE = 1e-5
 
 
-class NormalizeObservation(Normaliser):
+class NormalizeObservation(Normalizer):
     """Standardises observations by running statistics, then clips them to ``clip``; the result is float32.
 
     A NaN passes through and is not counted, nor is an absent agent's padding. Without ``in_keys`` it takes the env's
     numeric observations: not info, masks, state, counters, flags or categories, nor byte images if there is anything
-    else. On stored data, ``("next", key)`` gets the statistics of ``key``. See :class:`Normaliser` for the rest.
+    else. On stored data, ``("next", key)`` gets the statistics of ``key``. See :class:`Normalizer` for the rest.
 
     >>> from torchrl_devicekit import GymnasiumEnv
     >>> env = GymnasiumEnv("Pendulum-v1", seed=0).append_transform(NormalizeObservation())
@@ -53,12 +53,18 @@ class NormalizeObservation(Normaliser):
     ) -> None:
         super().__init__(in_keys, out_keys, clip)
 
-    def normalise(self, key: Key, values: Array, batch_dims: int, mask: Array | None = None) -> Array:
-        """Standardise ``values``, after counting them unless it is frozen.
+    def process_step(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
+        for in_key, out_key, presence in targets:
+            value = outputs[in_key]
+            mask = envs if presence is None else intersect_masks(envs, as_array(outputs[presence]))
+            set_entry(outputs, out_key, self._standardize(in_key, as_array(value), batch_dims, mask), like=value)
 
-        ``mask`` covers their first dimensions, those of the batch at least, and marks what to count.
+    def _standardize(self, key: Key, values: Array, batch_dims: int, mask: Array | None) -> Array:
+        """Count ``values``, unless the statistics are frozen, and return them standardised.
+
+        ``mask`` marks what to count. It covers the first dimensions of ``values``, at least those of the batch.
         """
-        moments = self._moments_for(key, values.shape[batch_dims:])
+        moments = self._get_moments(key, values.shape[batch_dims:])
         if not self.training:
             self._warn_if_empty(key)
         elif mask is None or mask.all():
@@ -66,11 +72,11 @@ class NormalizeObservation(Normaliser):
                 result = moments.observe(values, key)
             else:
                 result = moments.observe(values.reshape(-1, *moments.mean.shape), key).reshape(values.shape)
-            return result if self.clip is None else clipped(result, self.clip)
+            return result if self.clip is None else clip_values(result, self.clip)
         elif mask.any():
-            counted = np.broadcast_to(spread(mask, values.ndim), values.shape)
+            counted = np.broadcast_to(expand_mask(mask, values.ndim), values.shape)
             moments.add(values.reshape(-1, *moments.mean.shape), key, counted.reshape(-1, *moments.mean.shape))
-        return moments.standardise(values, key, self.clip)
+        return moments.standardize(values, key, self.clip)
 
     def to_observation_norm(self) -> Compose:
         """Stock transforms that do what this one would do if it were frozen now, for ``torch.export``.
@@ -80,7 +86,7 @@ class NormalizeObservation(Normaliser):
         parts: list[Transform] = []
         targets = self.targets
         for in_key, out_key in targets.items():
-            parts.append(_observation_norm(self._statistics(in_key), in_key, out_key))
+            parts.append(_make_observation_norm(self._require_moments(in_key), in_key, out_key))
             self._warn_if_empty(in_key)
             if self.clip is not None:
                 parts.append(ClipTransform([out_key], low=-self.clip, high=self.clip))
@@ -92,7 +98,7 @@ class NormalizeObservation(Normaliser):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         """Make the standardised entries float32, bounded by ``clip`` alone."""
-        return self._with_results(observation_spec, self.clip)
+        return self._set_result_specs(observation_spec, self.clip)
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         """See :meth:`transform_observation_spec`."""
@@ -101,30 +107,18 @@ class NormalizeObservation(Normaliser):
         return output_spec
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalise_all(next_tensordict, None)
+        self.process_step(next_tensordict, self._find_targets_in(next_tensordict), next_tensordict.ndim, None)
+        return next_tensordict
 
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalise_all(next_tensordict, rows_marked(tensordict, "_step"))
+    def _find_targets_in(self, tensordict: TensorDictBase) -> Iterator[Target]:
+        found = super()._find_targets_in(tensordict)
+        return (target for target in found if not self._was_written(tensordict, target[0], _WRITTEN_AS_NEXT))
 
-    def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        return self._normalise_all(tensordict_reset, self._reset_rows(tensordict))
-
-    def _normalise_all(self, tensordict: TensorDictBase, rows: Array | None) -> TensorDictBase:
-        # The rows that a partial reset or step leaves alone have been counted already.
-        for in_key, out_key in self.targets.items():
-            value = self._read(tensordict, in_key)
-            if value is not None and not self._wrote(tensordict, in_key, _WRITTEN_AS_NEXT):
-                presence = presence_key(tensordict, in_key)
-                mask = both(rows, None if presence is None else to_array(tensordict.get(presence)))
-                result = self.normalise(in_key, to_array(value), tensordict.ndim, mask)
-                tensordict.set(out_key, torch.from_numpy(result).to(value.device))
-        return tensordict
-
-    def _normalise_data(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._normalise_all(tensordict, None)
+    def _normalize_data(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._call(tensordict)
         targets = self.targets
         for out_key in targets.values():
-            self._note(tensordict, out_key, _WRITTEN_AT_ROOT)
+            self._note_written(tensordict, out_key, _WRITTEN_AT_ROOT)
         if "next" not in tensordict.keys() or self._is_called_by_its_network():  # noqa: SIM118
             return tensordict
         _, before, after = find_neighbors(self)
@@ -133,21 +127,21 @@ class NormalizeObservation(Normaliser):
         for key, out_key in targets.items():
             source, destination = ("next", *as_path(key)), ("next", *as_path(out_key))
             value = tensordict.get(source, None)
-            is_left = not named.isdisjoint((source, destination)) or value is None
-            if not is_left and not self._wrote(tensordict, source, _WRITTEN_AT_ROOT):
-                moments = self._moments_for(key, tuple(value.shape[tensordict.ndim :]))
-                result = moments.standardise(to_array(value), source, self.clip)
-                tensordict.set(destination, torch.from_numpy(result).to(value.device))
-                self._note(tensordict, destination, _WRITTEN_AS_NEXT)
+            is_skipped = not named.isdisjoint((source, destination)) or value is None
+            if not is_skipped and not self._was_written(tensordict, source, _WRITTEN_AT_ROOT):
+                moments = self._get_moments(key, tuple(value.shape[tensordict.ndim :]))
+                result = moments.standardize(as_array(value), source, self.clip)
+                set_entry(tensordict, destination, result, like=value)
+                self._note_written(tensordict, destination, _WRITTEN_AS_NEXT)
         return tensordict
 
-    def _note(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> None:
-        for tensor in _stored(tensordict, key):
+    def _note_written(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> None:
+        for tensor in _find_tensors(tensordict, key):
             written[tensor] = self.moments, torch_compat.version(tensor)
 
-    def _wrote(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> bool:
+    def _was_written(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> bool:
         """Whether ``key`` still holds what it wrote there: a collector may have filled the same tensor anew."""
-        notes = [(tensor, *written.get(tensor, (None, None))) for tensor in _stored(tensordict, key)]
+        notes = [(tensor, *written.get(tensor, (None, None))) for tensor in _find_tensors(tensordict, key)]
         return all(
             moments is self.moments and version == torch_compat.version(tensor) for tensor, moments, version in notes
         )
@@ -163,7 +157,7 @@ class NormalizeObservation(Normaliser):
             frame = frame.f_back
         return False
 
-    def _find_targets(self, parent: EnvBase) -> dict[Key, Key]:
+    def _make_plan(self, parent: EnvBase) -> dict[Key, Key]:
         specs, state = leaf_specs(parent.full_observation_spec), leaf_specs(parent.full_state_spec)
         require_keys(self, "in_keys", self.in_keys, specs)
         targets = self._named
@@ -177,22 +171,22 @@ class NormalizeObservation(Normaliser):
                 )
         if not targets:
             _CHOOSERS.add(self)
-            earlier = first_release_s_observations(parent)
+            earlier = list_first_release_keys(parent)
             loaded = earlier and self.moments.keys() >= set(earlier)
-            targets = {key: key for key in (earlier if loaded else observations(parent))}
+            targets = {key: key for key in (earlier if loaded else list_observation_keys(parent))}
         if not targets:
             warnings.warn(f"NormalizeObservation finds no numeric observation among {list(specs)}.", stacklevel=1)
         for key in targets:
             self.moments.setdefault(key, Moments(tuple(specs[key].shape[parent.ndim :])))
         return targets
 
-    def _keys_saved_as(self, names: Collection[str]) -> list[Key]:
+    def _choose_keys_to_load(self, names: Collection[str]) -> list[Key]:
         """A policy needs its inputs as it was trained on them, so a state of the first release brings back its keys."""
-        keys = super()._keys_saved_as(names)
-        if self.parent is not None and not self.in_keys and set(names) != set(map(saved_name, keys)):
+        keys = super()._choose_keys_to_load(names)
+        if self.parent is not None and not self.in_keys and set(names) != set(map(format_key, keys)):
             specs, batch_dims = self.parent.full_observation_spec, self.parent.ndim
-            for choice in (observations(self.parent), first_release_s_observations(self.parent)):
-                if set(names) == set(map(saved_name, choice)):
+            for choice in (list_observation_keys(self.parent), list_first_release_keys(self.parent)):
+                if set(names) == set(map(format_key, choice)):
                     self.moments.clear()
                     self.moments.update({key: Moments(tuple(specs[key].shape[batch_dims:])) for key in choice})
                     for clone in list(_CHOOSERS):
@@ -202,21 +196,21 @@ class NormalizeObservation(Normaliser):
         return keys
 
 
-def _stored(tensordict: TensorDictBase, key: Key) -> list[torch.Tensor]:
+def _find_tensors(tensordict: TensorDictBase, key: Key) -> list[torch.Tensor]:
     """The tensors that hold ``key``: a lazy stack's ``get`` makes a new one each time."""
     if isinstance(tensordict, LazyStackedTensorDict):
-        return [tensor for part in tensordict.tensordicts for tensor in _stored(part, key)]
+        return [tensor for part in tensordict.tensordicts for tensor in _find_tensors(part, key)]
     value = tensordict.get(key, None)
     return [] if value is None else [value]
 
 
-def _observation_norm(moments: Moments, in_key: Key, out_key: Key) -> ObservationNorm:
+def _make_observation_norm(moments: Moments, in_key: Key, out_key: Key) -> ObservationNorm:
     """The stock transform, in float32 where that changes no result."""
-    loc, scale = moments.centre, moments.scale
+    loc, scale = moments.center, moments.scale
     with np.errstate(over="ignore"):
-        narrow_loc, narrow_scale = loc.astype(FLOAT32), scale.astype(FLOAT32)
-    if (np.abs(narrow_loc - loc) + np.abs(narrow_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
-        loc, scale = narrow_loc, narrow_scale
+        single_loc, single_scale = loc.astype(FLOAT32), scale.astype(FLOAT32)
+    if (np.abs(single_loc - loc) + np.abs(single_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
+        loc, scale = single_loc, single_scale
     norm = ObservationNorm(torch.from_numpy(loc), torch.from_numpy(scale), [in_key], [out_key], standard_normal=True)
     if torchrl_compat.TORCHRL < (0, 15):
         # These releases branch on the flag's tensor, which torch.export cannot follow.

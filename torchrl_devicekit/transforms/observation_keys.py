@@ -8,32 +8,34 @@ from weakref import WeakKeyDictionary
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.specs.box import is_box
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 _INFO_OF_WORKERS: WeakKeyDictionary[ParallelEnv, set[Key]] = WeakKeyDictionary()
 
 
-def observations(env: EnvBase) -> list[Key]:
+def list_observation_keys(env: EnvBase) -> list[Key]:
     """The keys that hold what ``env`` observes, as numbers."""
-    keys = [key for key in _numbers(env) if not any("action_mask" in name for name in as_path(key))]
+    keys = [key for key in _list_numeric_keys(env) if not is_action_mask(key)]
     if keys != ["observation"]:
-        info = _info_keys(env)
+        info = _find_info_keys(env)
         keys = [key for key in keys if key not in info and not _is_agent_info(env.full_observation_spec, key)]
-    return _without_images(env, keys)
+    return _drop_images(env, keys)
 
 
-def first_release_s_observations(env: EnvBase) -> list[Key]:
+def list_first_release_keys(env: EnvBase) -> list[Key]:
     """The keys in a state that release 0.1 saved, which took masks and a stock env's info for observations."""
     info = vars(env.base_env).get("info_keys", ())
-    return _without_images(env, [key for key in _numbers(env) if key not in info])
+    return _drop_images(env, [key for key in _list_numeric_keys(env) if key not in info])
 
 
-def presence_key(tree: Composite | TensorDictBase, key: Key) -> Key | None:
+def find_presence_key(tree: Composite | TensorDictBase, key: Key) -> Key | None:
     """The bool ``"mask"`` that says which agents of the group around ``key`` are present, if there is one."""
     path = as_path(key)
     for depth in range(len(path) - 1, 0, -1):
@@ -43,7 +45,7 @@ def presence_key(tree: Composite | TensorDictBase, key: Key) -> Key | None:
     return None
 
 
-def _numbers(env: EnvBase) -> list[Key]:
+def _list_numeric_keys(env: EnvBase) -> list[Key]:
     state, own = leaf_specs(env.full_state_spec), leaf_specs(env.base_env.full_observation_spec)
     return [
         key
@@ -55,7 +57,7 @@ def _numbers(env: EnvBase) -> list[Key]:
     ]
 
 
-def _without_images(env: EnvBase, keys: Collection[Key]) -> list[Key]:
+def _drop_images(env: EnvBase, keys: Collection[Key]) -> list[Key]:
     """Byte images stay bytes, unless there is nothing else."""
     specs = env.full_observation_spec
     return [key for key in keys if specs[key].dtype != torch.uint8 or specs[key].ndim - env.ndim < 3] or list(keys)
@@ -66,15 +68,15 @@ def _is_agent_info(specs: Composite, key: Key) -> bool:
     return "info" in path[1:] and specs[path[: path.index("info", 1)]].shape != specs.shape
 
 
-def _info_keys(env: EnvBase) -> set[Key]:
+def _find_info_keys(env: EnvBase) -> set[Key]:
     """The keys that ``env`` fills from its simulator's ``info``."""
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
+    env = list_layers(env)[-1]
     if isinstance(env, ParallelEnv):
         # A worker that is asked for an attribute that it lacks dies. So build one env here, as ParallelEnv does too.
         if env not in _INFO_OF_WORKERS:
             make = env.create_env_fn[0]
-            _INFO_OF_WORKERS[env] = _info_keys(make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0]))
+            sub_env = make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0])
+            _INFO_OF_WORKERS[env] = _find_info_keys(sub_env)
         return _INFO_OF_WORKERS[env]
     if isinstance(env, SerialEnv):
         if env.is_closed:

@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase, VecNorm, VecNormV2
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.moments import Moments
-from torchrl_devicekit.transforms.normaliser import Normaliser
+from torchrl_devicekit.transforms.normalizer import Normalizer
 
 #: The statistics of each normaliser of an env.
 Statistics = list[dict[Key, Moments]]
@@ -18,7 +18,7 @@ Statistics = list[dict[Key, Moments]]
 
 def is_statistic(transform: object, attribute: str) -> bool:
     """Whether an attribute stays out of an update: it travels by the functions here, or not at all."""
-    return isinstance(transform, Normaliser) and attribute in transform.running
+    return isinstance(transform, Normalizer) and attribute in transform.running
 
 
 def read(env: EnvBase) -> Statistics:
@@ -49,5 +49,5 @@ def refuse_unmergeable(env: EnvBase) -> None:
             )
 
 
-def _list_normalizers(env: EnvBase) -> list[Normaliser]:
-    return [module for module in env.modules() if isinstance(module, Normaliser)]
+def _list_normalizers(env: EnvBase) -> list[Normalizer]:
+    return [module for module in env.modules() if isinstance(module, Normalizer)]

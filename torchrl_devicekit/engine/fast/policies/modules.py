@@ -19,10 +19,10 @@ from torchrl import modules
 from torchrl.envs.utils import exploration_type
 
 from torchrl_devicekit.compat import tensordict_compat
-from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.fast.policies.networks import function_of
-from torchrl_devicekit.engine.placement import Placement, as_tensor, as_value
+from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import Step, adapter, policy_fast_path, steps_for
 
 _OPERATORS = (modules.ActorCriticOperator, modules.ActorCriticWrapper, modules.ActorValueOperator)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torchrl.envs import CatTensors
 
-from torchrl_devicekit.core.flat import Flat
-from torchrl_devicekit.engine.placement import Placement, as_tensor, as_value
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
+from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stages import Stage, transform_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs
 

@@ -1,4 +1,4 @@
-"""A normaliser after training and outside its env: evaluation, export and stored data."""
+"""A normalizer after training and outside its env: evaluation, export and stored data."""
 
 import copy
 
@@ -27,9 +27,9 @@ def offline():
 
 
 def fitted(**options):
-    normaliser = dk.NormalizeObservation(**options)
-    normaliser(offline())
-    return normaliser.eval()
+    normalizer = dk.NormalizeObservation(**options)
+    normalizer(offline())
+    return normalizer.eval()
 
 
 def test_clipping_comes_after_normalising_and_spares_the_statistics(accelerator):
@@ -53,20 +53,20 @@ def test_a_bad_clip_is_refused(clip):
 
 
 def test_the_true_mean_and_deviation_can_be_read():
-    log, normaliser = [], dk.NormalizeObservation()
+    log, normalizer = [], dk.NormalizeObservation()
     with pytest.raises(dk.DeviceKitError, match="no statistics yet"):
-        normaliser.mean()
-    roll(dk.make_env(Noisy("mean_100", log), device="cpu", seed=0, transforms=[normaliser]))
-    np.testing.assert_allclose(normaliser.mean(), np.mean(log, 0))
-    np.testing.assert_allclose(normaliser.std("observation"), np.std(log, 0))
+        normalizer.mean()
+    roll(dk.make_env(Noisy("mean_100", log), device="cpu", seed=0, transforms=[normalizer]))
+    np.testing.assert_allclose(normalizer.mean(), np.mean(log, 0))
+    np.testing.assert_allclose(normalizer.std("observation"), np.std(log, 0))
     with pytest.raises(dk.DeviceKitError, match=r"'typo', expected one of \['observation'\]"):
-        normaliser.std("typo")
+        normalizer.std("typo")
 
 
 def test_a_frozen_clone_follows_the_statistics_and_changes_nothing(accelerator):
-    log, normaliser = [], dk.NormalizeObservation()
-    training = dk.make_env(Noisy("mean_100", log), seed=0, transforms=[normaliser])
-    evaluation = dk.make_env(Noisy("mean_100", seen := []), seed=1, transforms=[normaliser.clone().eval()])
+    log, normalizer = [], dk.NormalizeObservation()
+    training = dk.make_env(Noisy("mean_100", log), seed=0, transforms=[normalizer])
+    evaluation = dk.make_env(Noisy("mean_100", seen := []), seed=1, transforms=[normalizer.clone().eval()])
     for _ in range(2):
         roll(training)
         found = roll(evaluation)["next", "observation"][-1].cpu()
@@ -84,11 +84,11 @@ def test_frozen_statistics_that_saw_nothing_give_a_warning(kind, recwarn):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_policy_exports_with_its_normaliser(kind):
-    log, normaliser = [], dk.NormalizeObservation(clip=1.2)
-    roll(dk.make_env(Noisy(kind, log), device="cpu", seed=0, transforms=[normaliser]))
+def test_a_policy_exports_with_its_normalizer(kind):
+    log, normalizer = [], dk.NormalizeObservation(clip=1.2)
+    roll(dk.make_env(Noisy(kind, log), device="cpu", seed=0, transforms=[normalizer]))
     policy, raw = TensorDictModule(nn.Linear(3, 2), ["observation"], ["action"]), torch.tensor(np.array(log))
-    whole = TensorDictSequential(normaliser.to_observation_norm(), policy).select_out_keys("action")
+    whole = TensorDictSequential(normalizer.to_observation_norm(), policy).select_out_keys("action")
     assert not any(type(module).__module__.startswith("torchrl_devicekit") for module in whole.modules())
     exported = torch.export.export(whole, (), kwargs={"observation": torch.ones_like(raw)}).module()
     expected = policy.module(torch.tensor(standard(np.array(log, float), log)).clamp(-1.2, 1.2).float())
@@ -97,10 +97,10 @@ def test_a_policy_exports_with_its_normaliser(kind):
 
 @pytest.mark.parametrize("side", ["host", "device"])
 def test_the_stock_form_stands_in_for_it_in_an_env(accelerator, side):
-    normaliser = dk.NormalizeObservation(["observation"], ["scaled"], clip=1)
-    training = dk.make_env(Pays(), transforms=[normaliser])
+    normalizer = dk.NormalizeObservation(["observation"], ["scaled"], clip=1)
+    training = dk.make_env(Pays(), transforms=[normalizer])
     roll(training)
-    frozen, expected = normaliser.to_observation_norm(), roll(training.eval())
+    frozen, expected = normalizer.to_observation_norm(), roll(training.eval())
     roll(training.train(), steps=3)
     env = dk.make_env(Pays(), transforms=[frozen]) if side == "host" else dk.make_env(Pays()).append_transform(frozen)
     check_env_specs(env)
@@ -108,12 +108,12 @@ def test_the_stock_form_stands_in_for_it_in_an_env(accelerator, side):
 
 
 class Wrapped(nn.Module):
-    def __init__(self, normaliser):
+    def __init__(self, normalizer):
         super().__init__()
-        self.normaliser = normaliser
+        self.normalizer = normalizer
 
     def forward(self, observation):
-        return self.normaliser(TensorDict(observation=observation))["observation"]
+        return self.normalizer(TensorDict(observation=observation))["observation"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -126,7 +126,7 @@ class Wrapped(nn.Module):
         lambda module, given: make_fx(module)(*given),
     ],
 )
-def test_tracing_the_normaliser_itself_is_an_error_that_names_the_remedy(trace):
+def test_tracing_the_normalizer_itself_is_an_error_that_names_the_remedy(trace):
     with pytest.raises(Exception, match="to_observation_norm"):
         trace(Wrapped(fitted()), (torch.ones(1),))
 
@@ -152,37 +152,37 @@ def test_stored_data_is_normalised_by_one_set_of_statistics(accelerator):
 
 @pytest.mark.parametrize("given", ["at_once", "appended", "inserted"])
 def test_a_replay_buffer_freezes_it_until_it_is_told_to_train(given):
-    normaliser = fitted().train()
-    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), transform=normaliser if given == "at_once" else None)
+    normalizer = fitted().train()
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), transform=normalizer if given == "at_once" else None)
     if given != "at_once":
-        buffer.append_transform(normaliser) if given == "appended" else buffer.insert_transform(0, normaliser)
+        buffer.append_transform(normalizer) if given == "appended" else buffer.insert_transform(0, normalizer)
     buffer.extend(offline())
     expected = torch.tensor(standard(STATES.numpy(), STATES[:-1].numpy())).float()
     torch.testing.assert_close(buffer[torch.arange(3)]["next", "observation"], expected[1:4])
-    normaliser.train()
+    normalizer.train()
     buffer[torch.arange(3)]
-    torch.testing.assert_close(normaliser.mean(), torch.cat([STATES[:-1], STATES[:3]]).mean(0))
+    torch.testing.assert_close(normalizer.mean(), torch.cat([STATES[:-1], STATES[:3]]).mean(0))
 
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("next_first", [False, True])
 def test_next_is_normalised_once_for_a_caller_who_passes_it_too(lazy, next_first):
-    normaliser, data = fitted(), lazy_stack(list(offline())) if lazy else offline()
+    normalizer, data = fitted(), lazy_stack(list(offline())) if lazy else offline()
     for part in (data["next"], data) if next_first else (data, data["next"]):
-        normaliser(part)
+        normalizer(part)
     expected = torch.tensor(standard(STATES.numpy(), STATES[:-1].numpy())).float()
     torch.testing.assert_close([data["observation"], data["next", "observation"]], [expected[:-1], expected[1:]])
 
 
 def test_a_tensor_that_is_filled_anew_is_normalised_anew():
-    normaliser = fitted()
-    data = normaliser(offline())
+    normalizer = fitted()
+    data = normalizer(offline())
     expected = data["next", "observation"].clone()
-    torch.testing.assert_close(normaliser(data.update_(offline())["next"])["observation"], expected)
+    torch.testing.assert_close(normalizer(data.update_(offline())["next"])["observation"], expected)
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_next_key_that_another_normaliser_of_the_chain_names_is_left_to_it(order):
+def test_a_next_key_that_another_normalizer_of_the_chain_names_is_left_to_it(order):
     other = dk.NormalizeObservation([("next", "observation")])
     data = Compose(*[dk.NormalizeObservation(), other][::order])(offline())
     torch.testing.assert_close(data["next", "observation"], data["observation"])
@@ -190,14 +190,14 @@ def test_a_next_key_that_another_normaliser_of_the_chain_names_is_left_to_it(ord
 
 
 def test_a_next_key_that_is_named_keeps_statistics_of_its_own():
-    normaliser = dk.NormalizeObservation(["observation", ("next", "observation")])
-    data = normaliser(offline())
+    normalizer = dk.NormalizeObservation(["observation", ("next", "observation")])
+    data = normalizer(offline())
     torch.testing.assert_close(data["next", "observation"], data["observation"])
-    assert normaliser.state_dict()["next.observation.count"].item() == 10
+    assert normalizer.state_dict()["next.observation.count"].item() == 10
 
 
 @pytest.mark.filterwarnings("ignore:No target network updater")
-def test_a_normaliser_inside_a_network_is_applied_once_to_each_state():
+def test_a_normalizer_inside_a_network_is_applied_once_to_each_state():
     head = QValueActor(nn.Linear(1, 2), spec=OneHot(2))
     data = offline().update({"action": torch.eye(2)[[0, 1] * 5], ("next", "reward"): torch.ones(10, 1)})
     data["next", "done"] = data["next", "terminated"] = torch.zeros(10, 1, dtype=torch.bool)
@@ -215,15 +215,15 @@ def test_a_group_of_entries_is_refused_with_its_fix():
 def test_a_frozen_clone_follows_the_keys_that_a_loaded_state_brings_back():
     source = dk.make_env(Masked(), device="cpu", transforms=[dk.NormalizeObservation(["action_mask", "observation"])])
     roll(source)
-    normaliser = dk.NormalizeObservation()
-    envs = [dk.make_env(Masked(), device="cpu", transforms=[part]) for part in (normaliser, normaliser.clone().eval())]
+    normalizer = dk.NormalizeObservation()
+    envs = [dk.make_env(Masked(), device="cpu", transforms=[part]) for part in (normalizer, normalizer.clone().eval())]
     for env in envs:
         roll(env)
     envs[0].load_state_dict(source.state_dict())
     assert_same(roll(envs[1]), roll(source.eval()))
 
 
-def test_statistics_load_into_a_normaliser_that_has_no_env():
+def test_statistics_load_into_a_normalizer_that_has_no_env():
     source, alone = dk.NormalizeObservation(["action_mask"]), dk.NormalizeObservation()
     roll(dk.make_env(Masked(), device="cpu", transforms=[source]))
     alone.load_state_dict(copy.deepcopy(source.state_dict()))
