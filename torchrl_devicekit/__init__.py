@@ -3,9 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchrl_devicekit.compat.old_names import register_old_modules
 from torchrl_devicekit.errors import DeviceKitError
 
 if TYPE_CHECKING:
+    from torchrl_devicekit import checkpoint as checkpoint
+    from torchrl_devicekit import testing as testing
     from torchrl_devicekit.check import Report, check_env
     from torchrl_devicekit.collect import make_collector
     from torchrl_devicekit.core.devices import detect_device, supported_dtypes
@@ -55,10 +58,13 @@ _HOMES = {
     "specs": ("safe_spec", "spec_from_space"),
     "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),
 }
+_SUBMODULES = ("checkpoint", "testing")
+
+register_old_modules()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "testing"):
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
@@ -68,4 +74,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_SUBMODULES})
