@@ -29,10 +29,16 @@ _EXPECTED = "expected tensors, numbers, strings, lists and dicts. Save state dic
 
 
 def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, version: int) -> None:
-    """Write ``state``, with its tensors on the host. If that fails or is interrupted, ``path`` stays as it was.
+    """Write a checkpoint, with its tensors on the host. If that fails or is interrupted, the old file stays whole.
 
-    ``kind`` names the program whose file this is, and ``version`` the layout of ``state``. What :func:`load` could
-    not open is refused. A symbolic link stays, and the file that it points to is written.
+    Args:
+        path: The file to write. If it is a symbolic link, the file that it points to is written.
+        state: Tensors, numbers and strings, in dicts and lists. State dicts qualify.
+        kind: A name for the program whose file this is. :func:`load` refuses a file of another kind.
+        version: The version of the layout of ``state``, from 1.
+
+    Raises:
+        DeviceKitError: If the file cannot be written, or if ``weights_only=True`` could not load ``state``.
     """
     if not isinstance(kind, str):
         raise DeviceKitError(f"kind is {kind!r:.60}, expected a string that names the program.")
@@ -61,7 +67,19 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, v
 
 
 def load(path: str | os.PathLike[str], *, kind: str, version: int) -> dict[str, Any]:
-    """Read onto the host what :func:`save` wrote for ``kind``, at ``version`` or before; see its ``format_version``."""
+    """Read a checkpoint that :func:`save` wrote, with its tensors on the host. It runs no code from the file.
+
+    Args:
+        path: The file to read.
+        kind: The ``kind`` that the file must have been saved with.
+        version: The newest ``version`` to accept.
+
+    Returns:
+        The saved state, with the file's ``"kind"`` and ``"format_version"`` added.
+
+    Raises:
+        DeviceKitError: If the file is missing, damaged, of another kind, or newer than ``version``.
+    """
     if not isinstance(version, Real):
         raise DeviceKitError(f"version is {version!r:.60}, expected the number of the latest version to accept.")
     fix = "The file is left as it is. Name another checkpoint, or start a new run."

@@ -37,10 +37,15 @@ Code = Literal[
 class DeviceKitError(Exception):
     """Base of the package's errors. The message says what was found, what was expected and the fix.
 
-    ``code`` is the kind of error and ``key`` the tensordict key that it is about, or ``None``.
+    Args:
+        message: The text of the error.
+        *args: Further arguments of ``Exception``.
+        code: The kind of error, for programs that tell errors apart. The default is ``"refused"``.
+        key: The tensordict key that the error is about, or ``None``.
 
-    >>> DeviceKitError("'reward' holds 1e+39, which overflows float32.", code="overflow", key="reward").code
-    'overflow'
+    Example:
+        >>> DeviceKitError("'reward' holds 1e+39, which overflows float32.", code="overflow", key="reward").code
+        'overflow'
     """
 
     code: Code = "refused"

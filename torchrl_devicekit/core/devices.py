@@ -40,10 +40,14 @@ _NOTHING = contextlib.nullcontext()
 def detect_device() -> torch.device:
     """Return the first of CUDA, MPS and XPU that this machine has, else the CPU.
 
-    The variable ``TORCHRL_DEVICEKIT_DEVICE`` overrides the choice; naming an absent device there is an error.
+    The environment variable ``TORCHRL_DEVICEKIT_DEVICE`` overrides the choice.
 
-    >>> detect_device().type in ("cuda", "mps", "xpu", "cpu")
-    True
+    Raises:
+        DeviceKitError: If that variable names a device that this machine lacks.
+
+    Example:
+        >>> detect_device().type in ("cuda", "mps", "xpu", "cpu")
+        True
     """
     if stays_on_host():
         return HOST
@@ -51,8 +55,8 @@ def detect_device() -> torch.device:
     if name and name != "auto":
         return _require(name, f"{DEVICE_VARIABLE}={name}")
     kind = next((kind for kind, present in _PROBES.items() if present()), "cpu")
-    if kind == "cpu" and (excuse := _mps_excuse()):
-        warnings.warn(f"Using the CPU.{excuse} Set {DEVICE_VARIABLE}=cpu to choose it yourself.", stacklevel=2)
+    if kind == "cpu" and (reason := _explain_mps_failure()):
+        warnings.warn(f"Using the CPU.{reason} Set {DEVICE_VARIABLE}=cpu to choose it yourself.", stacklevel=2)
     return _require(kind, kind)
 
 
@@ -78,10 +82,14 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def supported_dtypes(device: DeviceLike) -> frozenset[torch.dtype]:
-    """Return the dtypes that ``device`` can hold. The device need not be present.
+    """Return the dtypes that a device can hold.
 
-    >>> torch.float64 in supported_dtypes("mps")
-    False
+    Args:
+        device: A device, which this machine need not have, or ``"auto"``.
+
+    Example:
+        >>> torch.float64 in supported_dtypes("mps")
+        False
     """
     device = detect_device() if device == "auto" else _parse(device, f"device={str(device)!r}")
     if device.type == "mps":
@@ -106,7 +114,7 @@ def host_default() -> AbstractContextManager[object]:
     return HOST if torch_compat.default_device_may_be_set() else _NOTHING
 
 
-def _mps_excuse() -> str:
+def _explain_mps_failure() -> str:
     failure = mps_failure() if torch.backends.mps.is_available() else None
     return "" if failure is None else f" Torch reports MPS, but cannot allocate on it ({failure})."
 
@@ -129,7 +137,7 @@ def _require(device: DeviceLike, asked: str) -> torch.device:
         raise DeviceKitError(
             f"{asked} is not available: this machine has {', '.join(present)}. Name one of those or 'auto'; "
             "torchrl_devicekit.testing.simulate imitates MPS and CUDA without the hardware."
-            + (_mps_excuse() if device.type == "mps" else ""),
+            + (_explain_mps_failure() if device.type == "mps" else ""),
             code="absent-device",
         )
     backend = getattr(torch, device.type)

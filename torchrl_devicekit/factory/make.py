@@ -49,14 +49,31 @@ def make_env(
 ) -> DeviceEnv:
     """Return a ``TransformedEnv`` that simulates on the host and gives float32 data on ``device``.
 
-    ``env`` is an id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, or a callable that returns
-    one. ``transforms`` run on the host at full precision; ``append_transform`` adds to the device side. ``max_steps``
-    adds a StepCounter. ``info_keys`` lists names in ``info``, or maps each to its value for when it is absent. Env
-    ``i`` of a batch is seeded with ``seed + i``. Other keywords go to ``gymnasium.make``.
+    Args:
+        env: A Gymnasium id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, or a function that
+            returns one.
+        device: Where the data goes. ``"auto"`` is the device that ``detect_device`` returns.
+        transforms: Transforms that run on the host, at full precision. ``append_transform`` adds to the device side.
+        num_envs: Makes a batch of that many envs, from an id or a function.
+        parallel: ``True`` steps each env of the batch in a process of its own. A number shares the envs among that
+            many processes.
+        max_steps: Adds a ``StepCounter`` that truncates episodes at that length.
+        normalize_obs: Whether to add a ``NormalizeObservation`` after ``transforms``.
+        info_keys: The names in ``info`` to put in the data, or a dict from each name to its value when it is absent.
+        seed: Seeds the next reset. Env ``i`` of a batch gets ``seed + i``.
+        frame_skip: How many times each action is repeated. The rewards are summed.
+        categorical_action_encoding: Whether discrete spaces are indices from 0, and not one-hot vectors.
+        from_pixels: Whether to add rendered frames as ``"pixels"``, as TorchRL's ``GymEnv`` does.
+        pixels_only: Whether those frames replace the other observations.
+        **make_kwargs: Keywords for ``gymnasium.make``.
 
-    >>> env = make_env("Pendulum-v1", device="cpu", num_envs=2, normalize_obs=True, seed=0)
-    >>> env.rollout(5)["next", "observation"].shape
-    torch.Size([2, 5, 3])
+    Raises:
+        DeviceKitError: If the device is absent, an argument does not suit the env, or a space has no layout in tensors.
+
+    Example:
+        >>> env = make_env("Pendulum-v1", device="cpu", num_envs=2, normalize_obs=True, seed=0)
+        >>> env.rollout(5)["next", "observation"].shape
+        torch.Size([2, 5, 3])
     """
     target = resolve_device(device)
     for name, value, least in (("max_steps", max_steps, 1), ("seed", seed, 0)):

@@ -22,13 +22,19 @@ _REACH = np.float64(FLOAT32_MAX)
 
 
 def safe_spec(spec: TensorSpec, device: DeviceLike) -> TensorSpec:
-    """Return a copy of ``spec`` on ``device``, narrowed on the host first.
+    """Downcast a spec on the host, and then move it to a device. TorchRL's ``spec.to`` moves first, and fails on MPS.
 
-    On every device float64 becomes float32, and uint16 and wider become signed. Bounds round inward, so that a
-    sample is legal in the original; those that float32 cannot reach count as absent.
+    Args:
+        spec: Any TorchRL spec. It is not changed.
+        device: A device, or ``"auto"``.
 
-    >>> safe_spec(Bounded(-0.1, 0.1, (1,), dtype=torch.float64), "cpu").space.high.item() < 0.1
-    True
+    Returns:
+        A copy in which, on every device, float64 is float32, and uint16 and wider are signed. Bounds are rounded
+        inward, so that a sample is legal in the original. A bound beyond float32's range counts as absent.
+
+    Example:
+        >>> safe_spec(Bounded(-0.1, 0.1, (1,), dtype=torch.float64), "cpu").space.high.item() < 0.1
+        True
     """
     if not isinstance(spec, TensorSpec):
         raise DeviceKitError(f"safe_spec got a {type(spec).__name__}, expected a TorchRL spec. See spec_from_space.")

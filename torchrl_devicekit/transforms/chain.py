@@ -77,7 +77,7 @@ def _drop_caches(state: dict[str, Any]) -> dict[str, Any]:
 def iter_transforms(transform: Transform, by_hooks: bool = False) -> Iterator[Transform]:
     """The transforms in ``transform`` in the order that data meets them, however the Composes nest.
 
-    ``by_hooks`` leaves whole a Compose with hooks of its own, unless there is a crossing in it.
+    With ``by_hooks``, a Compose that has hooks of its own stays in one piece, unless there is a device cast in it.
     """
     whole = by_hooks and isinstance(transform, Compose) and torchrl_compat.composes_its_own_way(transform)
     if not isinstance(transform, Compose) or (whole and not any(map(is_env_cast, iter_transforms(transform)))):
@@ -114,7 +114,7 @@ def leaf_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
 
 
 def read_only_keys(env: EnvBase, base: EnvBase) -> set[Key]:
-    """The outputs that steer nothing: observations and flags, as opposed to counters and state."""
+    """Return the outputs that a step never reads back: observations and flags, but not counters or state."""
     outputs = leaf_specs(base.full_observation_spec, base.full_done_spec)
     return outputs.keys() - leaf_specs(env.full_state_spec).keys()
 

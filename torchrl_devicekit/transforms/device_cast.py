@@ -1,4 +1,4 @@
-"""``DeviceCast``: the one place where data crosses between the host and a device."""
+"""``DeviceCast``: the one place where data is transferred between the host and a device."""
 
 from __future__ import annotations
 
@@ -53,14 +53,24 @@ class _Sides:
 
 
 class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
-    """Moves data and specs to ``device`` and inputs and reset masks back; keeps each transform's state on its side.
+    """Moves an env's outputs and specs to a device, and its actions, state and reset masks back to the host.
 
-    The arguments are those of the stock ``DeviceCastTransform``. Tensors cross in one copy a dtype, and those that
-    are in place already are not copied. A dtype that the device lacks is an error that names the key.
+    The transforms before it keep their state on the host, and those after it on the device. Tensors are transferred
+    in one copy for each dtype. A dtype that the device lacks is an error that names the key, so put a
+    ``DoubleToFloat`` first. It replaces TorchRL's ``DeviceCastTransform``, and takes the same arguments.
 
-    >>> from torchrl_devicekit import GymnasiumEnv
-    >>> GymnasiumEnv("Pendulum-v1").append_transform(DeviceCast("cpu")).reset().device
-    device(type='cpu')
+    Args:
+        device: The device to move to, or ``"auto"``.
+        orig_device: Where inputs go back to, if the env before the cast has no device. The default is the CPU.
+        in_keys: The outputs to move. Without this and ``in_keys_inv``, it moves everything.
+        out_keys: The keys to write the moved outputs to. The default is ``in_keys``.
+        in_keys_inv: The inputs to move back, by the keys that the env reads.
+        out_keys_inv: The keys that the policy writes those inputs to. The default is ``in_keys_inv``.
+
+    Example:
+        >>> from torchrl_devicekit import GymnasiumEnv
+        >>> GymnasiumEnv("Pendulum-v1").append_transform(DeviceCast("cpu")).reset().device
+        device(type='cpu')
     """
 
     def __init__(

@@ -85,16 +85,25 @@ def _make_key_property(name: str, default: str) -> property:
 
 
 class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
-    """Shows float64 observations, rewards, state and actions as float32, and hands the env its own dtype back.
+    """Downcasts float64 observations, rewards, state and actions to float32, and gives the env its own dtype back.
 
-    The arguments are the stock class's. A finite value that overflows is an error, and so is a key that the specs
-    lack. ``portable`` also turns half floats into float32 and wide unsigned integers into signed ones.
-    State that comes back as it was shown keeps the env's own precision. With no env around it, as in a replay buffer,
-    it picks its keys as the stock class does.
+    A finite value that overflows is an error, and so is a key that the specs lack. State that comes back unedited
+    keeps its float64 value, so rounding errors do not add up. Outside an env, as in a replay buffer, it picks its
+    keys as TorchRL's ``DoubleToFloat`` does.
 
-    >>> from torchrl_devicekit import GymnasiumEnv
-    >>> GymnasiumEnv("Pendulum-v1", reward_dtype=torch.float64).append_transform(DoubleToFloat()).reward_spec.dtype
-    torch.float32
+    Args:
+        in_keys: The outputs to downcast. The default is every float64 output.
+        out_keys: The keys to write them to. The default is ``in_keys``.
+        in_keys_inv: The actions and state to convert back, by the keys that the env reads. The default is every
+            float64 one.
+        out_keys_inv: The keys that hold their float32 values. The default is ``in_keys_inv``.
+        portable: Whether to also turn half floats into float32, and wide unsigned integers into signed ones.
+
+    Example:
+        >>> from torchrl_devicekit import GymnasiumEnv
+        >>> env = GymnasiumEnv("Pendulum-v1", reward_dtype=torch.float64)
+        >>> env.append_transform(DoubleToFloat()).reward_spec.dtype
+        torch.float32
     """
 
     in_keys = _make_key_property("in_keys", "_inferred")
@@ -201,7 +210,7 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
             set_entry(inputs, key, plan.restore(key, value), like=value)
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
-        """Narrow actions, with bounds rounded inward, and state."""
+        """Downcast actions, with bounds rounded inward, and state."""
         input_spec = input_spec.clone()
         for name, inward in (("full_action_spec", True), ("full_state_spec", False)):
             if input_spec[name] is not None:
@@ -209,14 +218,14 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
         return input_spec
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
-        """Narrow observations and rewards."""
+        """Downcast observations and rewards."""
         output_spec = output_spec.clone()
         for name in ("full_observation_spec", "full_reward_spec"):
             output_spec[name] = self.transform_observation_spec(output_spec[name])
         return output_spec
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        """Narrow a group of outputs, with bounds rounded as the data is."""
+        """Downcast a group of outputs, with bounds rounded as the data is."""
         return self._downcast_spec(observation_spec, "keys", inward=False)
 
     def downcast_outputs(self, outputs: Entries, path: tuple[str, ...] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The digits of an env's float64 state that float32 does not show."""
+"""Keeps an env's float64 state exact while the caller sees it as float32."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ ROUNDED_DTYPES = (torch.float64, torch.complex128)
 
 
 class ExactState:
-    """State that lives in the data leaves as float32 and comes back so. Rounded at every step, it would drift or stall.
+    """The float64 state that an env last gave, for envs whose state lives in the data.
 
-    This keeps what the env last gave. An element that comes back as it was shown is the env's own again, and any
-    other is the caller's.
+    That state leaves as float32 and comes back as the next step's input. Rounded at every step, it would drift or
+    stall. So each element that comes back unedited gets its float64 value again. If the caller edits an element, or
+    passes state to ``reset``, the env uses the caller's float32 value.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,7 @@ class ExactState:
         self._owner: int | None = None
 
     def claim(self, env: object) -> ExactState:
-        """This, unless it is another env's. TorchRL's clones of a transform share it, in its env and in others."""
+        """Return this object for the first env that asks, and a new one for any other: clones share it at first."""
         state = self if self._owner in (None, id(env)) else ExactState()
         state._owner = id(env)
         return state
@@ -52,7 +53,7 @@ class ExactState:
             self._previous = {}
 
     def restore(self, shown: Flat) -> Flat:
-        """The env's own values for those of ``shown`` that it has kept. Each is of the type that it came in."""
+        """Return the saved float64 values for the float32 ones in ``shown``, with the caller's edits applied."""
         shown = {key: value for key, value in shown.items() if key in self._latest}
         for known in (self._latest, self._previous):
             if all(_is_unchanged(known.get(key), value) for key, value in shown.items()):
@@ -78,7 +79,7 @@ def _copy(value: Value) -> Value:
 
 
 def _is_unchanged(exact: Value | None, shown: Value) -> bool:
-    """The usual case, which needs no arithmetic. It is not looked for where that would be a wait or lose a gradient."""
+    """Whether ``shown`` is ``exact`` rounded. Says no if comparing would wait for a device or lose a gradient."""
     if not isinstance(shown, np.ndarray):
         if not shown.is_cpu or shown.requires_grad or shown.dtype != torch.float32:
             return False

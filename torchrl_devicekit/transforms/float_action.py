@@ -1,4 +1,4 @@
-"""``FloatAction``: a float32 face for actions that a float policy cannot produce."""
+"""``FloatAction``: lets a float policy act in a Box of integers, bools or half floats."""
 
 from __future__ import annotations
 
@@ -22,16 +22,20 @@ ActionPlan = dict[Key, tuple[Array, Array, torch.dtype] | None]
 
 
 class FloatAction(PlannedTransform[ActionPlan]):
-    """Shows integer, bool and half-float Box actions as float32; the env gets the nearest legal value in its dtype.
+    """Shows integer, bool and half-float Box actions as float32. The env gets the nearest legal value in its dtype.
 
-    What is stored stays the policy's own float. A NaN is an error. ``in_keys_inv`` limits it to some action keys.
+    The stored action stays the policy's own float. A NaN in any action is an error.
 
-    >>> import gymnasium, numpy as np
-    >>> from torchrl_devicekit import GymnasiumEnv
-    >>> space = gymnasium.spaces.Box(-2, 2, (1,), np.int8)
-    >>> env = gymnasium.wrappers.TransformAction(gymnasium.make("Pendulum-v1"), np.float32, space)
-    >>> GymnasiumEnv(env).append_transform(FloatAction()).action_spec.dtype
-    torch.float32
+    Args:
+        in_keys_inv: The action keys to convert. The default is every one that needs it.
+
+    Example:
+        >>> import gymnasium, numpy as np
+        >>> from torchrl_devicekit import GymnasiumEnv
+        >>> space = gymnasium.spaces.Box(-2, 2, (1,), np.int8)
+        >>> env = gymnasium.wrappers.TransformAction(gymnasium.make("Pendulum-v1"), np.float32, space)
+        >>> GymnasiumEnv(env).append_transform(FloatAction()).action_spec.dtype
+        torch.float32
     """
 
     def __init__(self, in_keys_inv: Sequence[Key] | None = None) -> None:

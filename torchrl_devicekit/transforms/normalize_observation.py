@@ -34,16 +34,24 @@ _EXPORT_TOLERANCE = 1e-5
 
 
 class NormalizeObservation(Normalizer):
-    """Standardises observations by running statistics, then clips them to ``clip``; the result is float32.
+    """Standardises observations by their running mean and variance. The result is float32.
 
-    A NaN passes through and is not counted, nor is an absent agent's padding. Without ``in_keys`` it takes the env's
-    numeric observations: not info, masks, state, counters, flags or categories, nor byte images if there is anything
-    else. On stored data, ``("next", key)`` gets the statistics of ``key``. See :class:`Normalizer` for the rest.
+    The statistics are float64, on the host, and one set serves a whole batch of envs. ``eval()`` freezes them and
+    ``train()`` resumes. Clones share them, they are saved with the env, and they are merged over workers. A NaN passes
+    through and is not counted, nor is an absent agent's padding. On stored data, ``("next", key)`` is standardised
+    by the statistics of ``key``.
 
-    >>> from torchrl_devicekit import GymnasiumEnv
-    >>> env = GymnasiumEnv("Pendulum-v1", seed=0).append_transform(NormalizeObservation())
-    >>> env.reset()["observation"]
-    tensor([0., 0., 0.])
+    Args:
+        in_keys: The entries to standardise. The default is the env's numeric observations. That leaves out info,
+            masks, state, counters, flags and categories, and byte images if there is anything else.
+        out_keys: The keys to write the results to. The default is ``in_keys``.
+        clip: The largest magnitude of a result, or ``None`` to clip nothing.
+
+    Example:
+        >>> from torchrl_devicekit import GymnasiumEnv
+        >>> env = GymnasiumEnv("Pendulum-v1", seed=0).append_transform(NormalizeObservation())
+        >>> env.reset()["observation"]
+        tensor([0., 0., 0.])
     """
 
     default_key = "observation"
@@ -79,7 +87,7 @@ class NormalizeObservation(Normalizer):
         return moments.standardize(values, key, self.clip)
 
     def to_observation_norm(self) -> Compose:
-        """Stock transforms that do what this one would do if it were frozen now, for ``torch.export``.
+        """Return stock transforms that do what this one would do if it were frozen now, for ``torch.export``.
 
         Their statistics are float32, unless that is too coarse for the data, as it is for timestamps.
         """

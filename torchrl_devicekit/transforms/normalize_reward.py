@@ -22,7 +22,7 @@ from torchrl_devicekit.transforms.observation_keys import find_presence_key
 
 
 class _Episodes:
-    """What one env's running episodes have come to. The clones in that env share it; those in another do not."""
+    """The running returns of one env's episodes. The clones in that env share them, and those in another do not."""
 
     def __init__(self) -> None:
         self.returns: Arrays = {}
@@ -31,7 +31,7 @@ class _Episodes:
         self._env: weakref.ref[EnvBase] | None = None
 
     def claim(self, env: EnvBase) -> _Episodes:
-        """These if they are ``env``'s or nobody's yet, and else new ones."""
+        """Return this object if it belongs to ``env`` or to no env yet, and else a new one for ``env``."""
         if self._env is None:
             self._env = weakref.ref(env)
         return self if self._env() is env else _Episodes().claim(env)
@@ -47,16 +47,25 @@ class _Episodes:
 
 
 class NormalizeReward(Normalizer):
-    """Divides rewards by the running standard deviation of the discounted return, then clips them to ``clip``.
+    """Divides rewards by the running standard deviation of the discounted return. The result is float32.
 
-    The values are those of Stable-Baselines3's ``VecNormalize``, as float32. Each element of a vector reward, and
-    each agent of a group, has statistics of its own. A NaN passes through and is not counted. On stored data it
-    scales ``("next", key)`` and counts nothing. See :class:`Normalizer` for the rest.
+    The values are those of Stable-Baselines3's ``VecNormalize``. Each element of a vector reward, and each agent of
+    a group, has statistics of its own. ``eval()`` freezes them and ``train()`` resumes. Clones share them, they are
+    saved with the env, and they are merged over workers. A NaN passes through and is not counted. On stored data it
+    scales ``("next", key)`` and counts nothing.
 
-    >>> from torchrl_devicekit import GymnasiumEnv
-    >>> env = GymnasiumEnv("CartPole-v1", seed=0).append_transform(NormalizeReward())
-    >>> env.rollout(3)["next", "reward"].flatten()
-    tensor([10.0000,  2.0196,  1.2432])
+    Args:
+        gamma: The discount of the return, from 0 to 1.
+        clip: The largest magnitude of a result, or ``None`` to clip nothing.
+        epsilon: A number that is added to the variance.
+        in_keys: The rewards to scale. The default is all of the env's.
+        out_keys: The keys to write the results to. The default is ``in_keys``.
+
+    Example:
+        >>> from torchrl_devicekit import GymnasiumEnv
+        >>> env = GymnasiumEnv("CartPole-v1", seed=0).append_transform(NormalizeReward())
+        >>> env.rollout(3)["next", "reward"].flatten()
+        tensor([10.0000,  2.0196,  1.2432])
     """
 
     default_key = "reward"
@@ -157,5 +166,5 @@ class NormalizeReward(Normalizer):
 
 
 def _replace_envs(old: Array, envs: Array | None, new: Array) -> Array:
-    """A new array with the ``rows`` of ``new``, or all of them, and the others of ``old``."""
+    """Return a new array with the marked ``envs`` from ``new`` and the others from ``old``. ``None`` marks all."""
     return new.copy() if envs is None else np.where(expand_mask(envs, old.ndim), new, old)

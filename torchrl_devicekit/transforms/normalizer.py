@@ -67,15 +67,23 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         return self._named or {key: key for key in self.moments or [self.default_key]}
 
     def mean(self, key: Key | None = None) -> torch.Tensor:
-        """The running mean of ``key``, in float64 on the host. The key may be left out if there is only one."""
+        """Return the running mean, in float64 on the host.
+
+        Args:
+            key: One of the keys that the transform reads. It may be left out if there is only one.
+        """
         return torch.from_numpy(self._require_moments(key).center)
 
     def std(self, key: Key | None = None) -> torch.Tensor:
-        """The running standard deviation; see :meth:`mean`."""
+        """Return the running standard deviation, in float64 on the host.
+
+        Args:
+            key: One of the keys that the transform reads. It may be left out if there is only one.
+        """
         return torch.from_numpy(np.asarray(np.sqrt(self._require_moments(key).variance)))
 
     def train(self: N, mode: bool = True) -> N:
-        """Gather statistics, or freeze them. TorchRL's own ``eval()`` of each transform it attaches is passed over."""
+        """Gather statistics, or freeze them. The ``eval()`` that TorchRL calls on attaching a transform is ignored."""
         if (mode or not torchrl_compat.is_being_attached()) and mode != self.training:
             super().train(mode)
             # Not self.container, which raises in a Compose that no env holds, as a replay buffer's.

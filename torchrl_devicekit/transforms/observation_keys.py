@@ -69,7 +69,7 @@ def _is_agent_info(specs: Composite, key: Key) -> bool:
 
 
 def _find_info_keys(env: EnvBase) -> set[Key]:
-    """The keys that ``env`` fills from its simulator's ``info``."""
+    """The keys that ``env`` fills from its base env's ``info``."""
     env = list_layers(env)[-1]
     if isinstance(env, ParallelEnv):
         # A worker that is asked for an attribute that it lacks dies. So build one env here, as ParallelEnv does too.
