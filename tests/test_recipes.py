@@ -14,6 +14,7 @@ import torchrl_devicekit as dk
 from torchrl_devicekit.check.observe.events import Output
 from torchrl_devicekit.check.rules import RULES
 from torchrl_devicekit.engine import stages
+from torchrl_devicekit.factory import libraries
 
 PAGE = Path(__file__).parents[1] / "docs" / "development.md"
 
@@ -47,6 +48,23 @@ def test_add_a_fast_path(mps, monkeypatch, side):
     assert fast.lean is not None and make(BinarizeReward(out_keys=["won"])).lean is None
     torch.testing.assert_close(roll_out(fast), expected)
     assert expected.unique().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_envs": 3}, {"num_envs": 3, "parallel": 2}])
+def test_add_an_env_library(mps, monkeypatch, options):
+    monkeypatch.setattr(libraries, "_LIBRARIES", list(libraries._LIBRARIES))  # The recipe registers in this copy.
+    walk = run_recipe("Add an env library")["Walk"]
+    env = dk.make_env(walk, seed=5, **options)
+    data = env.rollout(2).cpu().reshape(-1, 2)
+    assert env.lean is not None and len(data) == options.get("num_envs", 1)
+    for index, steps in enumerate(data):
+        (plain := walk()).start(5 + index)
+        for step in steps:
+            assert step["position"].item() == np.float32(plain.position)
+            assert step["next", "reward"].item() == np.float32(plain.move(step["action"].item()))
+    env.close()
+    with pytest.raises(dk.DeviceKitError, match="frame_skip applies to"):
+        dk.make_env(walk, frame_skip=2)
 
 
 def test_add_a_checker_rule(monkeypatch):

@@ -200,7 +200,7 @@ def test_workers_build_the_host_side_of_a_torchrl_env(accelerator):
         ("Pendulum-v1", {"transforms": [dk.DeviceCast("cpu")]}, "Pass device="),
         ("Pendulum-v1", {"device": "tpu"}, "not a device"),
         (zoo.ZooEnv, {"max_step": 5}, "max_step.*spelling"),
-        (zoo.ZooEnv(), {"num_envs": 2}, "a callable that returns a new Env"),
+        (zoo.ZooEnv(), {"num_envs": 2}, "a callable that returns a new env"),
         (lambda env=zoo.ZooEnv(): env, {"num_envs": 2}, "same env twice"),  # noqa: B008
         (zoo.ZOO["vec_disabled"], {"frame_skip": 2}, "frame_skip cannot"),
         (Walk(), {"num_envs": 2}, "a callable that returns a new env"),

@@ -15,9 +15,9 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.dtypes import Key, marked_rows, to_array
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.placement import Placement, as_tensor
-from torchrl_devicekit.libs.common.host_env import require_input
+from torchrl_devicekit.libs.common.host_env import HostEnv, require_input
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
-from torchrl_devicekit.libs.pettingzoo import PettingZooEnv
+from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 
@@ -72,7 +72,7 @@ def adapter(env: EnvBase, placement: Placement) -> Simulator:
 
 def over_arrays(env: Any, placement: Placement, arrays: Any = None) -> Simulator | None:
     """The form of an env whose ``arrays`` has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
-    arrays, actions, rows = arrays or env.arrays, list(env.action_keys), placement.batch_size.numel()
+    arrays, actions, rows = arrays or env.runner, list(env.action_keys), placement.batch_size.numel()
     if any(
         isinstance(spec, NonTensor) for spec in leaf_specs(env.full_observation_spec, env.full_action_spec).values()
     ):
@@ -93,5 +93,6 @@ def over_arrays(env: Any, placement: Placement, arrays: Any = None) -> Simulator
     return Simulator(step, reset, actions)
 
 
+register_simulator(HostEnv, over_arrays)
 register_simulator(GymnasiumEnv, over_arrays)
 register_simulator(PettingZooEnv, over_arrays)

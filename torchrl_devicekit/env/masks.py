@@ -8,18 +8,15 @@ from typing import Any
 
 import torch
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
-from torchrl.envs import ActionMask, EnvBase, TransformedEnv
+from torchrl.envs import ActionMask, EnvBase
 
-from torchrl_devicekit.core.dtypes import Key
-from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.core.mask_keys import match_action_masks
 from torchrl_devicekit.engine.placement import as_tensor
-from torchrl_devicekit.env.sub_envs import unwrap
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
-from torchrl_devicekit.libs.gymnasium.masks import MASK
 from torchrl_devicekit.transforms.chain import iter_transforms, leaf_specs
-
-Path = tuple[str, ...]
 
 _DISCRETE = (Categorical, OneHot)
 
@@ -33,8 +30,8 @@ class Masks:
         #: A mask is one entry, or one for each part of the action.
         self._in_data: dict[Key, list[Key]] = {}
         self._sizes: dict[tuple[Key, torch.Size], list[int] | None] = {}
-        self._base = base = unwrap(env)
-        declared = list(_declared(env))
+        self._base = base = list_layers(env)[-1]
+        declared = list(_list_declared(env))
         #: The actions that an ``ActionMask`` names.
         self.declared = {action for action, _ in declared}
         named = base.action_masks if isinstance(base, HostEnv) else {}
@@ -43,7 +40,11 @@ class Masks:
                 self._in_data.setdefault(action, [mask])
         # An entry of info binds only once an ActionMask says so, as under the stock collector.
         info = base.info_keys if isinstance(base, GymnasiumEnv) else ()
-        for action, parts in _by_convention(self._specs, {key: seen[key] for key in seen if key not in info}):
+        shapes = {key: spec.shape for key, spec in seen.items() if key not in info}
+        matched = match_action_masks(
+            self._specs, shapes, lambda key, shape: bool(_sizes(self._specs[key], torch.Size(shape)))
+        )
+        for action, parts in matched.items():
             self._in_data.setdefault(action, parts)
         # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
         inner = {} if isinstance(base, HostEnv) else leaf_specs(base.full_action_spec)
@@ -72,7 +73,7 @@ class Masks:
     def _latest(self, action: Key) -> Any:
         if action in self._inner:
             return self._inner[action].mask
-        return self._base.arrays.latest.get(self._base.action_masks[action])
+        return self._base.runner.latest.get(self._base.action_masks[action])
 
 
 @dataclass
@@ -126,41 +127,8 @@ def _sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
     return sizes if sizes * rows == each and sum(sizes) == mask_shape[-1] else None
 
 
-def _declared(env: EnvBase) -> Iterator[tuple[Key, Key]]:
-    """The action and mask of each ``ActionMask``, outermost first."""
-    while isinstance(env, TransformedEnv):
-        masking = [transform for transform in iter_transforms(env.transform) if isinstance(transform, ActionMask)]
+def _list_declared(env: EnvBase) -> Iterator[tuple[Key, Key]]:
+    """Yield the action and mask of each ``ActionMask``, outermost first."""
+    for layer in list_layers(env)[:-1]:
+        masking = [transform for transform in iter_transforms(layer.transform) if isinstance(transform, ActionMask)]
         yield from (tuple(transform.in_keys) for transform in reversed(masking))
-        env = env.base_env
-
-
-def _by_convention(actions: dict[Key, TensorSpec], seen: dict[Key, TensorSpec]) -> Iterator[tuple[Key, list[Key]]]:
-    """An ``action_mask`` belongs to the one action that it fits in its own node, or else in the nearest above.
-
-    A part of one belongs to the action's part of that name. Or all are one mask, as Gymnasium's for a MultiDiscrete.
-    """
-    masks: dict[Path, dict[Path, Key]] = {}
-    for key in seen:
-        if MASK in (path := as_path(key)):
-            place = path.index(MASK)
-            masks.setdefault(path[:place], {})[path[place + 1 :]] = key
-    for node, parts in masks.items():
-        numbered = [parts[str(index),] for index in range(len(parts)) if (str(index),) in parts]
-        whole = [((), numbered)] if len(numbered) == len(parts) else []
-        for name, keys in (*((name, [key]) for name, key in parts.items()), *whole):
-            if not all(shapes := [seen[key].shape for key in keys]):
-                continue
-            shape = torch.Size([*shapes[0][:-1], sum(each[-1] for each in shapes)])
-            fitting = {key: _node_and_part(key) for key, spec in actions.items() if _sizes(spec, shape)}
-            for above in (node[:depth] for depth in reversed(range(len(node) + 1))):
-                if near := [key for key, (own, part) in fitting.items() if own == above and name in ((), part)]:
-                    yield from [(near[0], keys)] if len(near) == 1 else []
-                    break
-
-
-def _node_and_part(action: Key) -> tuple[Path, Path]:
-    """The node that holds an action, and the name of this part of it."""
-    path = as_path(action)
-    if "action" in path[:-1]:
-        return path[: path.index("action")], path[path.index("action") + 1 :]
-    return path[:-1], path[-1:]

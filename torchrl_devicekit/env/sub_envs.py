@@ -1,4 +1,4 @@
-"""The envs inside a TorchRL env: the members of a batch, and the simulators under them."""
+"""The envs inside a TorchRL env: the sub-envs of a stock batch, and the libraries' own envs under them."""
 
 from __future__ import annotations
 
@@ -8,40 +8,31 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.compat import gymnasium_compat
+from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.attributes import Reachable, Task
+from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
-from torchrl_devicekit.libs.pettingzoo import PettingZooEnv
 from torchrl_devicekit.processes import pickling
 
 # A name that ParallelEnv lacks, and so looks up in each worker's env.
 _SERVICE = "run_pickled_task"
 _SERVED = "members_take_tasks"
-#: The attribute of an env that never steps, for what reaches the simulators that step in its place.
+#: With workers, the learner's env keeps the worker pool here, so that ``call`` and ``get_attr`` reach their envs.
 STAND_IN = "_simulators_elsewhere"
 
 
-def unwrap(env: EnvBase) -> EnvBase:
-    """The env under all ``TransformedEnv`` layers."""
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
-    return env
-
-
 def reachable(env: EnvBase) -> Any:
-    """What has ``call``, ``get_attr`` and ``set_attr`` for the simulators under ``env``."""
-    base = unwrap(env)
+    """Return the object that has ``call``, ``get_attr`` and ``set_attr`` for the library's envs under ``env``."""
+    base = list_layers(env)[-1]
     if STAND_IN in vars(env):
         return vars(env)[STAND_IN]
-    if isinstance(base, GymnasiumEnv):
-        return base.arrays.source.members
     if isinstance(base, HostEnv):
-        return base
-    return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _Simulators(base)
+        return base.runner.batch.sub_envs
+    return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _StockSubEnvs(base)
 
 
 def is_open_batch(env: EnvBase) -> bool:
@@ -50,7 +41,7 @@ def is_open_batch(env: EnvBase) -> bool:
 
 
 def on_members(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
-    """The result of each member's task, which runs where that member is."""
+    """Run a task on each sub-env of a stock batch, in the process that has it, and return the results."""
     if isinstance(batch, SerialEnv):
         return [task(member) for task, member in zip(tasks, gymnasium_compat.members(batch), strict=True)]
     if batch.is_closed:
@@ -67,20 +58,22 @@ def take_tasks(member: EnvBase) -> None:
 
 
 def send_tasks(batch: ParallelEnv) -> ParallelEnv:
-    """Mark a batch whose members all :func:`take_tasks`."""
+    """Mark a batch whose sub-envs have all been given to :func:`take_tasks`."""
     vars(batch)[_SERVED] = True
     return batch
 
 
-class _Simulators(Reachable):
+class _StockSubEnvs(SubEnvs):
+    """The envs under a TorchRL env that is no ``HostEnv``."""
+
     def __init__(self, env: EnvBase) -> None:
         self.env = env
 
     def count_envs(self) -> int:
-        return _count(self.env)
+        return _count_envs(self.env)
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
-        return _run(tasks, self.env)
+        return _run_tasks(tasks, self.env)
 
 
 class _StockWorkers:
@@ -113,28 +106,28 @@ def _serve(member: EnvBase, shares: dict[int, bytes] | None) -> Any:
     return os.getpid() if shares is None else pickling.dumps(pickle.loads(shares[os.getpid()])(member))
 
 
-def _count(env: EnvBase) -> int:
-    base = unwrap(env)
+def _count_envs(env: EnvBase) -> int:
+    base = list_layers(env)[-1]
     if is_open_batch(base):
-        return sum(on_members(base, [_count] * base.num_workers))
-    return len(_held(base))
+        return sum(on_members(base, [_count_envs] * base.num_workers))
+    return len(_list_library_envs(base))
 
 
-def _run(tasks: Sequence[Task], env: EnvBase) -> list[Any]:
-    base = unwrap(env)
+def _run_tasks(tasks: Sequence[Task], env: EnvBase) -> list[Any]:
+    base = list_layers(env)[-1]
     if not is_open_batch(base):
-        return [task(simulator) for task, simulator in zip(tasks, _held(base), strict=True)]
+        return [task(inner) for task, inner in zip(tasks, _list_library_envs(base), strict=True)]
     each = len(tasks) // base.num_workers
-    shares = [functools.partial(_run, tasks[start : start + each]) for start in range(0, len(tasks), each)]
+    shares = [functools.partial(_run_tasks, tasks[start : start + each]) for start in range(0, len(tasks), each)]
     return [result for results in on_members(base, shares) for result in results]
 
 
-def _held(base: EnvBase) -> list[Any]:
+def _list_library_envs(base: EnvBase) -> list[Any]:
     held: Any = base
     if isinstance(base, GymnasiumEnv):
         held = base.gym_env
-    elif isinstance(base, PettingZooEnv):
-        held = base.pettingzoo_env
+    elif isinstance(base, HostEnv):
+        held = base.get_library_envs()
     if held is None or isinstance(base, ParallelEnv):
-        raise DeviceKitError("A batch whose members have workers of their own cannot reach them. Make it one batch.")
+        raise DeviceKitError("A batch whose sub-envs have workers of their own cannot reach them. Make it one batch.")
     return held if isinstance(held, list) else [held]

@@ -16,21 +16,24 @@ import torch
 from torchrl.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, TransformedEnv
 
 from torchrl_devicekit.core.devices import HOST, is_host, stay_on_host
+from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.batches import list_makers, make_adapted
 from torchrl_devicekit.libs.common.info import InfoKeys
 from torchrl_devicekit.libs.dm_env import SEED_FIX, DmEnv, is_dm_env
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
-from torchrl_devicekit.libs.gymnasium.open import refuse_make_kwargs
-from torchrl_devicekit.libs.pettingzoo import PettingZooEnv, is_pettingzoo, is_turn_based
-from torchrl_devicekit.libs.pettingzoo.table import refuse_skipping_turns
+from torchrl_devicekit.libs.gymnasium.build import refuse_make_kwargs
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
+from torchrl_devicekit.libs.pettingzoo.array_env import refuse_skipping_turns
+from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
+from torchrl_devicekit.libs.pettingzoo.game import is_pettingzoo, is_turn_based
 from torchrl_devicekit.libs.vmas import VmasEnv, is_vmas, is_vmas_wrapper
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
 
 @dataclass(frozen=True)
 class Request:
-    """``make_env``'s arguments for the simulator."""
+    """``make_env``'s arguments for the base env."""
 
     #: The id or env that was passed, or else the first result of ``make``.
     built: Any
@@ -45,39 +48,55 @@ class Request:
     pixels: dict[str, Any]
     make_kwargs: dict[str, Any]
 
-    def wrapped(self, wrap: Callable[[Any], Any]) -> Request:
-        """The same request for envs in ``wrap``."""
-        make = None if self.make is None else functools.partial(_make_wrapped, self.make, wrap)
+    def wrap_envs(self, wrap: Callable[[Any], Any]) -> Request:
+        """Return the same request, with ``wrap`` applied to each env."""
+        make = None if self.make is None else functools.partial(make_adapted, wrap, self.make)
         return dataclasses.replace(self, built=wrap(self.built), make=make)
 
-    def resumed(self) -> Any:
-        """The one env, or for a batch a function that builds each, and does not waste the one that is built."""
-        make = self.make
-        if make is None or self.num_envs is None:
-            return self.built
+    def take_makers(self) -> list[Callable[[], Any]]:
+        """Return a function that builds each env. The first returns ``built``; in parallel, that is closed."""
+        built = self.built
+        makers = list_makers(built if self.make is None else self.make, self.make is None, self.num_envs, self.parallel)
         if self.parallel:
-            self.built.close()
-            return make
-        return functools.partial(_first_then, [self.built], make)
+            built.close()
+            return makers
+        return [lambda: built, *makers[1:]]
 
-    def refuse(self, family: str, *names: str) -> None:
+    def refuse(self, kind: str, *names: str) -> None:
         """Raise if there are pixel options or keywords for ``gymnasium.make``, or if one of ``names`` is set."""
         refuse_make_kwargs(self.built, self.make_kwargs)
-        for name in [*(name for name in names if getattr(self, name)), *self.pixels]:
+        is_set = {name: self.frame_skip > 1 if name == "frame_skip" else getattr(self, name) for name in names}
+        for name in [*filter(is_set.get, names), *self.pixels]:
             raise DeviceKitError(
-                f"{name} applies to Gymnasium envs, but this is a {family}. "
+                f"{name} applies to Gymnasium envs, but this is a {kind}. "
                 "Set it where that env is built, or pass the Gymnasium env or its id."
             )
 
 
+Opener = Callable[[Request], EnvBase]
+
+_LIBRARIES: list[tuple[Callable[[object], bool], Opener]] = []
+
+
+def register_library(knows: Callable[[object], bool]) -> Callable[[Opener], Opener]:
+    """Return a decorator for the function that makes the base env, for each env that ``knows`` is true of."""
+
+    def register(opener: Opener) -> Opener:
+        _LIBRARIES.append((knows, opener))
+        return opener
+
+    return register
+
+
 def open_env(request: Request) -> EnvBase:
-    """The TorchRL env for a request. What no family knows is left to ``GymnasiumEnv``, to take or to refuse."""
-    return next((opener for knows, opener in _FAMILIES if knows(request.built)), _open_gymnasium)(request)
+    """Return the base env for a request. What no library knows is left to ``GymnasiumEnv``, to take or to refuse."""
+    return next((opener for knows, opener in _LIBRARIES if knows(request.built)), _open_gymnasium)(request)
 
 
 def _open_gymnasium(request: Request) -> EnvBase:
+    is_batch = isinstance(request.built, gymnasium.Env) and request.make is not None and request.num_envs is not None
     return GymnasiumEnv(
-        request.resumed() if isinstance(request.built, gymnasium.Env) else request.built,
+        request.take_makers() if is_batch else request.built,
         num_envs=request.num_envs,
         parallel=request.parallel,
         info_keys=request.info_keys,
@@ -89,18 +108,20 @@ def _open_gymnasium(request: Request) -> EnvBase:
     )
 
 
+@register_library(is_dm_env)
 def _open_dm_env(request: Request) -> EnvBase:
     refuse_make_kwargs(request.built, request.make_kwargs)
-    wrapped = request.wrapped(DmEnv)
+    wrapped = request.wrap_envs(DmEnv)
     if request.seed is not None and wrapped.built.seeder is None:
         raise DeviceKitError(f"seed is {request.seed}, but {type(request.built).__name__} takes none. {SEED_FIX}")
     return _open_gymnasium(wrapped)
 
 
+@register_library(is_pettingzoo)
 def _open_pettingzoo(request: Request) -> EnvBase:
     request.refuse("PettingZoo env")
     return PettingZooEnv(
-        request.resumed(),
+        request.take_makers(),
         num_envs=request.num_envs,
         parallel=request.parallel,
         info_keys=request.info_keys,
@@ -109,6 +130,7 @@ def _open_pettingzoo(request: Request) -> EnvBase:
     )
 
 
+@register_library(is_vmas)
 def _open_vmas(request: Request) -> EnvBase:
     request.refuse("VMAS env, which carries all of its info", "info_keys")
     if request.parallel or request.num_envs not in (None, request.built.num_envs) or request.frame_skip > 1:
@@ -120,6 +142,7 @@ def _open_vmas(request: Request) -> EnvBase:
     return VmasEnv(request.built, request.categorical_action_encoding)
 
 
+@register_library(is_vmas_wrapper)
 def _refuse_vmas_wrapper(request: Request) -> EnvBase:
     raise DeviceKitError(
         f"Got VMAS's {type(request.built).__name__}, which gives a list of rewards where Gymnasium has one. "
@@ -127,22 +150,19 @@ def _refuse_vmas_wrapper(request: Request) -> EnvBase:
     )
 
 
-def _is_torchrl(env: object) -> bool:
-    return isinstance(env, EnvBase)
-
-
+@register_library(lambda env: isinstance(env, EnvBase))
 def _open_torchrl(request: Request) -> EnvBase:
     request.refuse("TorchRL env, which is taken as it is", "info_keys", "categorical_action_encoding")
     built, num_envs, parallel = request.built, request.num_envs, request.parallel
     if not parallel and (num_envs is None or built.batch_size == (num_envs,)):
-        return _skipping(built, request.frame_skip)
+        return _add_frame_skip(built, request.frame_skip)
     if request.make is None or num_envs is None:
         raise DeviceKitError(
             f"num_envs={num_envs} and parallel={parallel} do not fit a TorchRL env that is built already or has no "
             "count. Pass num_envs and a callable that returns a new env."
         )
     built.close(raise_if_closed=False)
-    make = functools.partial(_member, request.make, request.frame_skip, bool(parallel), os.getpid())
+    make = functools.partial(_make_sub_env, request.make, request.frame_skip, bool(parallel), os.getpid())
     if not parallel:
         return SerialEnv(num_envs, make)
     if not isinstance(parallel, (bool, np.bool_)) and parallel < num_envs:
@@ -155,29 +175,12 @@ def _open_torchrl(request: Request) -> EnvBase:
     return sub_envs.send_tasks(ParallelEnv(num_envs, make, mp_start_method="spawn", device=HOST))
 
 
-_FAMILIES: list[tuple[Callable[[object], bool], Callable[[Request], EnvBase]]] = [
-    (_is_torchrl, _open_torchrl),
-    (is_pettingzoo, _open_pettingzoo),
-    (is_dm_env, _open_dm_env),
-    (is_vmas, _open_vmas),
-    (is_vmas_wrapper, _refuse_vmas_wrapper),
-]
-
-
-def _make_wrapped(make: Callable[[], Any], wrap: Callable[[Any], Any]) -> Any:
-    return wrap(make())
-
-
-def _first_then(made: list[Any], make: Callable[[], Any]) -> Any:
-    return made.pop() if made else make()
-
-
-def _member(make: Callable[[], EnvBase], frame_skip: int, parallel: bool, parent: int) -> EnvBase:
+def _make_sub_env(make: Callable[[], EnvBase], frame_skip: int, parallel: bool, parent: int) -> EnvBase:
     # ParallelEnv also calls this in the parent, to learn the specs.
     in_worker = parallel and os.getpid() != parent
     if in_worker:
         stay_on_host()
-    env = _skipping(make(), frame_skip)
+    env = _add_frame_skip(make(), frame_skip)
     if parallel and isinstance(env, DeviceEnv):
         env = env.to(HOST)
     if parallel and not is_host(env.device):
@@ -190,7 +193,7 @@ def _member(make: Callable[[], EnvBase], frame_skip: int, parallel: bool, parent
     return env
 
 
-def _skipping(env: EnvBase, frame_skip: int) -> EnvBase:
+def _add_frame_skip(env: EnvBase, frame_skip: int) -> EnvBase:
     if frame_skip == 1:
         return env
     if env.batch_size:
@@ -198,7 +201,7 @@ def _skipping(env: EnvBase, frame_skip: int) -> EnvBase:
             "frame_skip cannot stop one env of a batch at the end of its episode. "
             "Pass a callable that returns one env, with num_envs."
         )
-    if _takes_turns(sub_envs.unwrap(env)):
+    if _takes_turns(list_layers(env)[-1]):
         refuse_skipping_turns(frame_skip)
     # Nested, so that the skipped steps pass through the env's own transforms and no clone of them.
     return TransformedEnv(env, FrameSkip(frame_skip), auto_unwrap=False)

@@ -23,8 +23,9 @@ from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.env.device_env import flatten_transforms
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.factory.libraries import Request, open_env
+from torchrl_devicekit.libs.common.batches import require_batch
 from torchrl_devicekit.libs.common.info import InfoKeys
-from torchrl_devicekit.libs.gymnasium.open import refuse_make_kwargs, require_batch
+from torchrl_devicekit.libs.gymnasium.build import refuse_make_kwargs
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 from torchrl_devicekit.transforms.frame_skip import FrameSkip

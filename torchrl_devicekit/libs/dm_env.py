@@ -15,9 +15,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common import attributes
-from torchrl_devicekit.specs.spaces import Space
 
 SEED_FIX = "Pass the seed where the env is built, or give the env a method seed(number)."
 
@@ -38,8 +38,8 @@ class DmEnv(gymnasium.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
         self.dm_env = env
         self._action_spec = env.action_spec()
-        self.observation_space, self.action_space = _space(env.observation_spec()), _space(self._action_spec)
-        rewards = _space(env.reward_spec())
+        self.observation_space, self.action_space = _make_space(env.observation_spec()), _make_space(self._action_spec)
+        rewards = _make_space(env.reward_spec())
         if rewards.shape != (1,):
             self.reward_space = rewards
         self.render_mode = "rgb_array" if hasattr(env, "physics") else None
@@ -64,16 +64,16 @@ class DmEnv(gymnasium.Env[Any, Any]):
         elif seed is not None:
             # No error: workers and the checker seed every env unasked.
             warnings.warn(f"{type(self.dm_env).__name__} cannot be seeded. {SEED_FIX}", stacklevel=1)
-        return _observation(self.dm_env.reset().observation), {"discount": 1.0}
+        return _convert_observation(self.dm_env.reset().observation), {"discount": 1.0}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        step = self.dm_env.step(_action(self._action_spec, action))
+        step = self.dm_env.step(_convert_action(self._action_spec, action))
         if step.first():
             raise DeviceKitError("The env was stepped after its episode had ended. Call env.reset() first.")
         last = bool(step.last())
         terminated = last and not np.any(step.discount)
         return (
-            _observation(step.observation),
+            _convert_observation(step.observation),
             step.reward,
             terminated,
             last and not terminated,
@@ -92,7 +92,7 @@ class DmEnv(gymnasium.Env[Any, Any]):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Set an attribute where the env or one of its wrappers has it."""
-        allowed = force or attributes.owner(self.dm_env, name) is not None
+        allowed = force or attributes.find_owner(self.dm_env, name) is not None
         if allowed:
             attributes.assign(name, value, self.dm_env)
         return allowed
@@ -106,12 +106,12 @@ class DmEnv(gymnasium.Env[Any, Any]):
         return f"<DmEnv {type(self.dm_env).__name__}>"
 
 
-def _space(spec: Any) -> Space:
+def _make_space(spec: Any) -> Space:
     specs = sys.modules["dm_env"].specs
     if isinstance(spec, Mapping):
-        return spaces.Dict([(name, _space(part)) for name, part in spec.items()])
+        return spaces.Dict([(name, _make_space(part)) for name, part in spec.items()])
     if isinstance(spec, (list, tuple)):
-        return spaces.Tuple([_space(part) for part in spec])
+        return spaces.Tuple([_make_space(part) for part in spec])
     if isinstance(spec, specs.DiscreteArray):
         return spaces.Discrete(spec.num_values)
     if not isinstance(spec, specs.Array) or spec.dtype.kind not in "biuf":
@@ -130,18 +130,18 @@ def _space(spec: Any) -> Space:
     return spaces.Box(low, high, dtype=spec.dtype)
 
 
-def _observation(value: Any) -> Any:
+def _convert_observation(value: Any) -> Any:
     if type(value) is np.ndarray:
         return value if value.ndim else value.reshape(1)
     if isinstance(value, Mapping):
-        return {name: _observation(part) for name, part in value.items()}
+        return {name: _convert_observation(part) for name, part in value.items()}
     return np.array([value]) if isinstance(value, (float, np.floating)) else value
 
 
-def _action(spec: Any, value: Any) -> Any:
+def _convert_action(spec: Any, value: Any) -> Any:
     if isinstance(spec, Mapping):
-        return {name: _action(part, value[name]) for name, part in spec.items()}
+        return {name: _convert_action(part, value[name]) for name, part in spec.items()}
     if isinstance(spec, (list, tuple)):
-        parts = [_action(part, item) for part, item in zip(spec, value, strict=True)]
+        parts = [_convert_action(part, item) for part, item in zip(spec, value, strict=True)]
         return type(spec)(*parts) if hasattr(spec, "_fields") else type(spec)(parts)
     return value if spec.shape else spec.dtype.type(np.ravel(value)[0])

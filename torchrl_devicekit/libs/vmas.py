@@ -7,10 +7,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torchrl.envs import VmasWrapper
 
 from torchrl_devicekit.core.arguments import require_flag
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
+from torchrl_devicekit.libs.common.host_env import require_input
 
 
 def is_vmas(env: object) -> bool:
@@ -27,7 +31,7 @@ def is_vmas_wrapper(env: object) -> bool:
 class VmasEnv(VmasWrapper):
     """Also takes ``dict_spaces=True``, and ``terminated_truncated=True``, which adds the key ``truncated``.
 
-    VMAS computes in torch and steps its whole batch at once, so it needs no form over arrays. All its envs in a
+    VMAS computes in torch and steps its whole batch at once, so it is no :class:`ArrayEnv`. All its envs in a
     process draw from one random state, so that one's seed would replace another's: a seeded one keeps its own here.
     """
 
@@ -61,13 +65,29 @@ class VmasEnv(VmasWrapper):
         with self._own_random_state():
             with self._default_format():
                 result = super()._reset(tensordict, **kwargs)
-            return self._with_ends(result)
+            return self._add_end_flags(result)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = {key: require_input(tensordict, key) for key in self.action_keys if not self.het_specs}
+        if not self.continuous_actions and not self.categorical_actions:
+            # The stock wrapper would take a vector without a one for the first choice.
+            self._refuse_actions(key for key, action in actions.items() if _lacks_choice(action))
         with self._own_random_state():
-            with self._default_format():
-                result = super()._step(tensordict)
-            return self._with_ends(result)
+            try:
+                with self._default_format():
+                    result = super()._step(tensordict)
+            except AssertionError:  # VMAS asserts that actions are in range, before it moves anything.
+                self._refuse_actions(key for key in actions if not self.full_action_spec[key].is_in(actions[key]))
+                raise
+            return self._add_end_flags(result)
+
+    def _refuse_actions(self, keys: Iterator[Key]) -> None:
+        for key in keys:
+            raise DeviceKitError(
+                f"{key!r} holds an action outside its spec, expected one of {self.full_action_spec[key]}. {ACTION_FIX}",
+                code="bad-action",
+                key=key,
+            )
 
     def _in_order(self, space: Any) -> list[Any]:
         return [space[agent.name] for agent in self._env.agents] if self._env.dict_spaces else list(space)
@@ -95,8 +115,13 @@ class VmasEnv(VmasWrapper):
         finally:
             own[:], shared[:] = shared, others
 
-    def _with_ends(self, result: TensorDictBase) -> TensorDictBase:
+    def _add_end_flags(self, result: TensorDictBase) -> TensorDictBase:
         if self._env.terminated_truncated:
             terminated, truncated = self._env.done()
             result.update({"terminated": terminated.unsqueeze(-1), "truncated": truncated.unsqueeze(-1)})
         return result
+
+
+def _lacks_choice(action: torch.Tensor) -> bool:
+    """Return whether a one-hot vector is all zeros or holds a NaN."""
+    return not (action.float().sum(-1) > 0).all()

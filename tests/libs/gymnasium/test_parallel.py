@@ -17,8 +17,8 @@ from gymnasium import spaces
 import torchrl_devicekit as dk
 from tests import plain, zoo
 from tests.runs import assert_same, roll
-from torchrl_devicekit.libs.gymnasium.open import process_count, require_batch
-from torchrl_devicekit.processes.shared_memory import offered
+from torchrl_devicekit.libs.common.batches import count_processes, require_batch
+from torchrl_devicekit.processes.shared_memory import share_arrays
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_an_env_may_keep_its_action_and_a_bad_value_is_the_serial_error(workers)
 
 @pytest.mark.parametrize(("parallel", "expected"), [(True, 5), (np.True_, 5), (1, 1), (np.int64(2), 2), (9, 5), (0, 0)])
 def test_a_count_is_a_number_of_processes(parallel, expected):
-    assert process_count(5, parallel) == expected
+    assert count_processes(5, parallel) == expected
 
 
 def test_the_limit_is_on_processes_and_not_on_the_envs_that_share_them():
@@ -132,7 +132,7 @@ def test_the_limit_is_on_processes_and_not_on_the_envs_that_share_them():
 @pytest.mark.parametrize("room", [0, 10**12])
 def test_shared_arrays_leave_no_file_and_need_no_room_in_dev_shm(room, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=room))
-    with offered({"odd": np.ones(3, bool), "empty": np.zeros((2, 0)), "x": np.arange(4.0)}) as block:
+    with share_arrays({"odd": np.ones(3, bool), "empty": np.zeros((2, 0)), "x": np.arange(4.0)}) as block:
         ours, theirs = block.map(), block.map()
     ours["x"] += 1
     assert theirs["x"].tolist() == [1, 2, 3, 4] and theirs["x"].flags.aligned

@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase
 from torchrl_devicekit.check.observe.definitions import locate_definition
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.factory.make import make_env
-from torchrl_devicekit.libs.gymnasium.open import open_source
+from torchrl_devicekit.libs.gymnasium.build import make_gym_env
 
 GYM = (gymnasium.Env, VectorEnv)
 
@@ -57,7 +57,7 @@ class Subject:
         env = self.given
         if isinstance(env, (str, EnvSpec)):
             try:
-                env = open_source(env, None, False, 1, [], {}).envs[0]  # type: ignore[attr-defined]
+                env = make_gym_env(env, {})
             except DeviceKitError as error:
                 raise BadCall(error) from None
         elif isinstance(env, EnvBase):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.attributes import Reachable, Task
+from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
 from torchrl_devicekit.processes.children import Processes, shares
 
 
@@ -33,7 +33,7 @@ def local_pool(size: int, env_source: HostPickle, options: dict[str, Any]) -> Po
     return Processes([partial(Worker, env_source, **options)] * size)
 
 
-class PoolAccess(Reachable):
+class PoolAccess(SubEnvs):
     """Lets the collector and its env's ``call``, ``get_attr`` and ``set_attr`` use one pool, from any thread.
 
     ``example`` is the sub-envs of the learner's env, of which each worker has as many.
@@ -54,7 +54,7 @@ class PoolAccess(Reachable):
 
     def count_envs(self) -> int:
         """The number of sub-envs in all workers together."""
-        if not isinstance(self._example, Reachable):
+        if not isinstance(self._example, SubEnvs):
             raise DeviceKitError(
                 "The envs of a ParallelEnv that is built already cannot be reached in a collector's workers. "
                 "Pass make_env the env function with num_envs."

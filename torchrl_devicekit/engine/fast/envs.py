@@ -33,11 +33,13 @@ def gym_wrapper(env: GymWrapper, placement: Placement) -> Simulator | None:
 
 def serial_env(env: SerialEnv, placement: Placement) -> Simulator | None:
     """For members that are alike and have a lean simulator, each under any transforms of its own."""
-    entries = stock.array_entries(env, batch_dims=1)
+    entries = stock.describe_entries(env, batch_dims=1)
     if len(env.batch_size) != 1 or not is_host(env.device) or entries is None:
         return None
     envs = members(env)
-    steppers = [stepper for member in envs if stock.array_entries(member) == entries and (stepper := _stepper(member))]
+    steppers = [
+        stepper for member in envs if stock.describe_entries(member) == entries and (stepper := _stepper(member))
+    ]
     if len(steppers) < len(envs):
         return None
     # As in SerialEnv, each env's latest values are kept in the specs' dtypes.

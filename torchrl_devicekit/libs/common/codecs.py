@@ -1,30 +1,39 @@
-"""One value of an env, on its way between Gymnasium's form and a spec's."""
+"""Codecs: each checks and converts the values of one key, between the env's form and the tensordict's.
+
+``encode`` goes from the env to the tensordict, and ``decode`` takes an action the other way. None needs torch.
+"""
 
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from torchrl.data import TensorSpec
 
-from torchrl_devicekit.core.dtypes import Array, Key, convert, locate, numpy_dtype, refuse_nan, to_array
+from torchrl_devicekit.core.arrays import FLOAT64, Array, convert, locate, refuse_nan
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
+_REWARD_FIX = "Return one number, or declare the shape of a vector reward in the env's reward_space."
 _INT64 = np.dtype(np.int64)
 _MOST_DECODED = 256
 _SHORT = 32
 
 
 def as_array(value: Any, key: Key) -> Array:
-    """Whatever an env returned, as an array that may share its memory."""
+    """Return whatever an env returned as an array that may share its memory."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value
-    if isinstance(value, torch.Tensor):
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())  # An env that returns tensors has imported torch.
+    if isinstance(value, tensor):
+        from torchrl_devicekit.core.dtypes import to_array
+
         return to_array(value)
-    if isinstance(value, (list, tuple)) and any(isinstance(item, torch.Tensor) for item in value):
+    if isinstance(value, (list, tuple)) and any(isinstance(item, tensor) for item in value):
         value = [as_array(item, key) for item in value]
     if np.ma.is_masked(value):
         raise DeviceKitError(
@@ -44,7 +53,7 @@ def as_array(value: Any, key: Key) -> Array:
 
 
 def fit(array: Array, shape: tuple[int, ...], key: Key, fix: str) -> Array:
-    """``array`` in ``shape``, if the two differ only by dimensions of size one."""
+    """Return ``array`` in ``shape``, if the two differ only by dimensions of size one."""
     if array.shape == shape:
         return array
     if [size for size in array.shape if size != 1] != [size for size in shape if size != 1]:
@@ -53,58 +62,103 @@ def fit(array: Array, shape: tuple[int, ...], key: Key, fix: str) -> Array:
     return array.reshape(shape)
 
 
-class Leaf:
-    """A numeric value, under ``key`` in the tensordict."""
+def as_number(value: Any, key: str) -> float:
+    """Return a reward or flag of any numeric type as a float."""
+    if isinstance(value, (float, int, np.bool_, np.floating, np.integer)):
+        return float(value)
+    array = fit(as_array(value, key), (), key, _REWARD_FIX if key == "reward" else "Return one flag.")
+    if array.dtype.kind in "biuf":
+        return float(array)
+    if array.dtype == object and hasattr(array.item(), "__float__"):
+        return float(array.item())
+    raise DeviceKitError(
+        f"{key!r} holds {value!r:.60}, expected a number. Correct what the env's step returns.",
+        code="bad-value",
+        key=key,
+    )
 
-    def __init__(self, key: Key, spec: TensorSpec, fix: str | None = None) -> None:
-        self.key, self.spec, self.fix = key, spec, fix
-        self.shape: tuple[int, ...] = tuple(spec.shape)
-        self.dtype = numpy_dtype(spec.dtype)
+
+class Codec:
+    """Numbers that stand under ``key`` in ``shape`` and ``dtype``. ``fix`` ends the error for a value that differs."""
+
+    #: The Gymnasium space that describes the values, if any does.
+    space: Space | None = None
+
+    def __init__(self, key: Key, shape: tuple[int, ...], dtype: Any, fix: str | None = None) -> None:
+        self.key, self.shape, self.dtype, self.fix = key, shape, np.dtype(dtype), fix
         #: The dtype and shape in which the env takes it as an action.
         self.declared, self.declared_shape = self.dtype, self.shape
 
-    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
-        """``value``, or a ``batch`` of them, in the spec's shape and dtype. It may share memory with ``value``."""
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """What two codecs must have in common for their values to stack."""
+        return self.key, self.shape, self.dtype.name, isinstance(self.space, spaces.MultiBinary)
+
+    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+        """Return ``value``, or a ``batch`` of them, in this shape and dtype. It may share memory with ``value``."""
         shape = batch + self.shape
         if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == shape:
             return value
         fix = self.fix or SPACE_FIX
         return convert(fit(as_array(value, self.key), shape, self.key, fix), self.dtype, self.key, self.fix)
 
-    def store(self, batch: Array, index: Any, value: Array) -> None:
-        """Copy what :meth:`read` gave into a row of ``batch``."""
-        batch[index] = value
+    def fit_action(self, action: Array, batch: tuple[int, ...]) -> Array:
+        """Return a ``batch`` of actions in this shape, or raise."""
+        return fit(action, batch + self.shape, self.key, ACTION_FIX)
 
-    def write(self, action: Array, batch: tuple[int, ...]) -> Any:
-        """A batch of actions as the env declared them, sharing no memory with ``action``."""
+    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
+        """Return what :meth:`fit_action` gave as the env declared it, in new memory."""
         raise NotImplementedError
 
-    def write_one(self, action: Array) -> Any:
-        """The action of an env that is in no batch."""
-        return self.pick(self.write(action, ()), ...)
+    def decode_one(self, action: Array) -> Any:
+        """Return the action of an env that is in no batch."""
+        return self.unbatch(self.decode(self.fit_action(action, ()), ())[None])[0]
 
-    def pick(self, actions: Any, index: Any) -> Any:
-        """One env's action out of what :meth:`write` gave."""
-        return actions if index is ... else actions[index, ...]
+    def unbatch(self, actions: Array) -> list[Any]:
+        """Return each env's action out of what :meth:`decode` gave."""
+        return list(actions) if actions.ndim > 1 else [actions[index, ...] for index in range(len(actions))]
 
-    def pick_each(self, actions: Array) -> list[Any]:
-        """Each env's action out of what :meth:`write` gave."""
-        return list(actions) if actions.ndim > 1 else [self.pick(actions, index) for index in range(len(actions))]
+    def allocate_actions(self, count: int) -> Array:
+        """Return room for what :meth:`decode` gives for ``count`` envs."""
+        return np.zeros((count, *self.declared_shape), self.declared)
 
 
-class ArrayLeaf(Leaf):
+class RewardCodec(Codec):
+    """The reward of a single agent: one number, or a vector of ``shape``."""
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__("reward", shape, FLOAT64, _REWARD_FIX)
+
+    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+        if batch or self.shape:
+            return super().encode(value, batch)
+        return value if isinstance(value, float) else as_number(value, "reward")
+
+
+class FlagCodec(Codec):
+    """Done flags, or a mask."""
+
+    def __init__(self, key: Key, shape: tuple[int, ...] = (), fix: str | None = None) -> None:
+        super().__init__(key, shape, bool, fix)
+
+    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+        if batch or self.shape:
+            return super().encode(value, batch)
+        return value if type(value) is bool else bool(as_number(value, str(self.key)))
+
+
+class BoxCodec(Codec):
     """A Box or a MultiBinary."""
 
-    def __init__(self, key: Key, spec: TensorSpec, space: spaces.Space[Any]) -> None:
-        super().__init__(key, spec)
-        self.declared = np.dtype(space.dtype)
+    def __init__(self, key: Key, space: spaces.Box | spaces.MultiBinary, dtype: Any) -> None:
+        super().__init__(key, space.shape, dtype)
+        self.space, self.declared = space, np.dtype(space.dtype)
         self.binary = isinstance(space, spaces.MultiBinary)
         # Python finds a NaN in a short vector sooner than NumPy does.
         is_short = self.declared.kind == "f" and len(self.shape) == 1 and self.shape[0] <= _SHORT
         self._short = self.shape if is_short else None
 
-    def write(self, action: Array, batch: tuple[int, ...]) -> Array:
-        action = fit(action, batch + self.shape, self.key, ACTION_FIX)
+    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if self.binary and (wrong := (action != 0) & (action != 1)).any():
@@ -117,26 +171,20 @@ class ArrayLeaf(Leaf):
             return action.copy()
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
 
-    def write_one(self, action: Array) -> Array:
+    def decode_one(self, action: Array) -> Array:
         if action.shape == self._short and action.dtype == self.declared and not math.isnan(sum(action.tolist())):
             return action.copy()
-        return self.write(action, ())
+        return super().decode_one(action)
 
 
-class IndexLeaf(Leaf):
+class DiscreteCodec(Codec):
     """A Discrete or a MultiDiscrete, as one-hot vectors end to end or as indices counted from 0."""
 
-    def __init__(
-        self,
-        key: Key,
-        spec: TensorSpec,
-        space: spaces.Discrete[Any] | spaces.MultiDiscrete[Any],
-        one_hot: bool,
-    ) -> None:
-        super().__init__(key, spec)
-        self.declared, self.one_hot = np.dtype(space.dtype), one_hot
+    def __init__(self, key: Key, space: spaces.Discrete[Any] | spaces.MultiDiscrete[Any], one_hot: bool) -> None:
         self.scalar = isinstance(space, spaces.Discrete)
         self.sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, dtype=_INT64)
+        super().__init__(key, (int(self.sizes.sum()),) if one_hot else self.sizes.shape, _INT64)
+        self.space, self.declared, self.one_hot = space, np.dtype(space.dtype), one_hot
         self.start, self.declared_shape = np.asarray(space.start, dtype=_INT64), self.sizes.shape
         self.offsets = np.cumsum(self.sizes) - self.sizes.ravel()
         self.spans = [slice(int(at), int(at + size)) for at, size in zip(self.offsets, self.sizes.ravel(), strict=True)]
@@ -145,7 +193,11 @@ class IndexLeaf(Leaf):
         # For the same reason, the value of each action that it has been given.
         self._decoded: dict[tuple[Any, ...], Any] = {}
 
-    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+    @property
+    def signature(self) -> tuple[object, ...]:
+        return *super().signature, self.scalar, self.sizes.tolist()
+
+    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
         if type(value) in (int, np.int64) and not batch and int(value) in self._values:
             if not self.one_hot:
                 return np.array(value - self._values.start, _INT64)
@@ -162,8 +214,7 @@ class IndexLeaf(Leaf):
         np.put_along_axis(result, self.offsets + index.reshape(*batch, len(self.spans)), 1, -1)
         return result
 
-    def write(self, action: Array, batch: tuple[int, ...]) -> Array:
-        action = fit(action, batch + self.shape, self.key, ACTION_FIX)
+    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if not self.one_hot:
@@ -171,28 +222,25 @@ class IndexLeaf(Leaf):
             if np.count_nonzero(index.view(np.uint64) >= self.sizes.view(np.uint64)):  # Negatives wrap around.
                 self._require_range(index, np.zeros_like(self.start), ACTION_FIX)
         elif self.scalar:
-            index = self._hottest(action)
+            index = self._find_hot_index(action)
         else:
-            index = np.stack([self._hottest(action[..., span]) for span in self.spans], -1)
+            index = np.stack([self._find_hot_index(action[..., span]) for span in self.spans], -1)
             index = index.reshape(batch + self.sizes.shape)
         return np.asarray(index + self.start, dtype=self.declared)
 
-    def write_one(self, action: Array) -> Any:
+    def decode_one(self, action: Array) -> Any:
         given = action.tobytes(), action.dtype, action.shape
         value = self._decoded.get(given)
         if value is None:
-            value = super().write_one(action)
+            value = super().decode_one(action)
             if self.scalar and len(self._decoded) < _MOST_DECODED and not action.dtype.hasobject:
                 self._decoded[given] = value
         return value
 
-    def pick(self, actions: Array, index: Any) -> Any:
-        return actions[index][()] if self.scalar else super().pick(actions, index)
+    def unbatch(self, actions: Array) -> list[Any]:
+        return list(actions) if self.scalar else super().unbatch(actions)
 
-    def pick_each(self, actions: Array) -> list[Any]:
-        return list(actions) if self.scalar else super().pick_each(actions)
-
-    def _hottest(self, vectors: Array) -> Any:
+    def _find_hot_index(self, vectors: Array) -> Any:
         marked = vectors.any(-1)
         if np.count_nonzero(marked) < marked.size:
             raise DeviceKitError(
@@ -211,29 +259,25 @@ class IndexLeaf(Leaf):
             )
 
 
-class TextLeaf(Leaf):
-    """A string, kept in an array of objects."""
+class TextCodec(Codec):
+    """A string, kept in an array of objects. Without a ``space``, ``example`` stands in its spec."""
 
-    def __init__(self, key: Key, spec: TensorSpec) -> None:
-        super().__init__(key, spec)
-        self.dtype = self.declared = np.dtype(object)
+    def __init__(self, key: Key, space: Space | None = None, example: str = "") -> None:
+        super().__init__(key, (), object)
+        self.space, self.example = space, example
 
-    def read(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
         if batch:
-            return fit(np.array([self.read(item).item() for item in value], dtype=object), batch, self.key, SPACE_FIX)
+            return fit(np.array([self.encode(item) for item in value], dtype=object), batch, self.key, SPACE_FIX)
         if not isinstance(value, str):
             raise DeviceKitError(
                 f"{self.key!r} holds {value!r:.60}, expected a string. Correct the env or its space.",
                 code="bad-value",
                 key=self.key,
             )
-        return np.array(str(value), dtype=object)
+        return str(value)
 
-    def store(self, batch: Array, index: Any, value: Array) -> None:
-        batch[index] = value.item()
-
-    def write(self, action: Array, batch: tuple[int, ...]) -> Array:
-        action = fit(action, batch, self.key, ACTION_FIX)
+    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
         if not all(isinstance(item, str) for item in action.flat):
             raise DeviceKitError(
                 f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {ACTION_FIX}",
@@ -242,5 +286,27 @@ class TextLeaf(Leaf):
             )
         return action
 
-    def pick(self, actions: Array, index: Any) -> Any:
-        return actions.item() if index is ... else actions[index]
+    def unbatch(self, actions: Array) -> list[Any]:
+        return list(actions)
+
+
+class GroupCodec(Codec):
+    """The values of a group of agents, stacked. ``agents`` holds each agent's codec, all with one signature."""
+
+    def __init__(self, agents: Sequence[Codec]) -> None:
+        super().__init__(agents[0].key, (len(agents), *agents[0].shape), agents[0].dtype)
+        self.agents = agents
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        return len(self.agents), *self.agents[0].signature
+
+    def decode_agents(self, action: Array, acting: Array) -> list[Array]:
+        """Return each agent's decoded actions for a batch of envs. Only those of ``acting`` agents are looked at."""
+        if acting.all():
+            return [codec.decode(action[:, row], (len(action),)) for row, codec in enumerate(self.agents)]
+        columns = [codec.allocate_actions(len(action)) for codec in self.agents]
+        for row in np.flatnonzero(acting.any(0)):
+            chosen = action[acting[:, row], row]
+            columns[row][acting[:, row]] = self.agents[row].decode(chosen, (len(chosen),))
+        return columns

@@ -1,36 +1,120 @@
-"""``HostEnv``: what the TorchRL faces of simulators over NumPy arrays share."""
+"""``HostEnv``: the TorchRL env over a batch of any library's envs."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_non_tensor
+from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arguments import require_count
+from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.core.dtypes import Array, Arrays, Key, marked_rows, to_array
+from torchrl_devicekit.core.dtypes import marked_rows, numpy_dtype, to_array
+from torchrl_devicekit.core.flat import Groups, nest
+from torchrl_devicekit.core.keys import Key, as_path
+from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.codecs import Codec, FlagCodec
+from torchrl_devicekit.libs.common.protocol import Batch
+from torchrl_devicekit.libs.common.runner import BatchRunner
+from torchrl_devicekit.libs.common.schema import FLAGS
+from torchrl_devicekit.libs.common.serial import SerialBatch
+from torchrl_devicekit.libs.common.specs import make_spec
 
 
 class HostEnv(EnvBase):
-    """An env on the host over ``arrays``, which has ``seed``, ``reset``, ``step`` and their ``latest`` result."""
+    """A TorchRL env on the host, in the envs' own floats. Its specs come from the batch's schema.
 
-    arrays: Any
-    is_closed: bool
-    #: The key of each action that has a mask, and the key of that mask. Random actions obey it.
-    action_masks: dict[Key, Key]
+    Args:
+        batch: The envs, as :func:`open_batch` returns them.
+        batched: Whether the env has a batch dimension. Without one, ``batch`` holds a single env.
+        reward_dtype: The dtype of the rewards.
+    """
+
+    def __init__(self, batch: Batch, batched: bool, reward_dtype: torch.dtype = torch.float64) -> None:
+        runner, schema = BatchRunner(batch, batched, numpy_dtype(reward_dtype)), batch.schema
+        with host_default():
+            super().__init__(device=HOST, batch_size=runner.batch_size)
+            self.runner = runner
+            #: The observation keys that come from ``info``.
+            self.info_keys = list(schema.info_keys)
+            #: The key of each action that has a mask, and the key of that mask. Random actions obey it.
+            self.action_masks = dict(schema.action_masks)
+            self._node_sizes: Groups = {
+                path[:depth]: torch.Size([*self.batch_size, len(schema.groups[path[0]])])
+                for path in (as_path(codec.key) for codec in schema.outputs)
+                for depth in range(1, len(path) if path[0] in schema.groups else 0)
+            }
+            self.observation_spec = self._make_specs(schema.observations)
+            self.full_action_spec = self._make_specs(schema.actions)
+            rewards = [Codec(codec.key, codec.shape or (1,), runner.reward_dtype) for codec in schema.rewards]
+            self.full_reward_spec = self._make_specs(rewards)
+            self.full_done_spec = self._make_specs([*(FlagCodec(name, (1,)) for name in FLAGS), *schema.agent_flags])
+        self.is_closed: bool = False
+
+    def get_library_envs(self) -> Any:
+        """Return the library's own env; for a batch, the list of them, or ``None`` if they are in other processes."""
+        if not isinstance(batch := self.runner.batch, SerialBatch):
+            return None
+        return [each.env for each in batch.envs] if self.batch_size else batch.envs[0].env
+
+    def render(self) -> Any:
+        """Return what the env draws in its ``render_mode``; for a batch, a tuple with each env's."""
+        frames = self.runner.batch.render()
+        return frames if self.batch_size else frames[0]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each env, through its wrappers, as in ``gymnasium.vector``.
+
+        Args:
+            name: The method. If the attribute is no method, its value is returned.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            A tuple with each env's result, also for a single env.
+        """
+        return self.runner.batch.sub_envs.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return a tuple with each env's value of an attribute.
+
+        Args:
+            name: The attribute. As in Gymnasium, a method is called.
+        """
+        return self.runner.batch.sub_envs.get_attr(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute in every env, on the wrapper or env that has it.
+
+        Args:
+            name: The attribute.
+            values: A list or tuple with a value for each env. Anything else goes to all.
+        """
+        self.runner.batch.sub_envs.set_attr(name, values)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seed the next reset. Env ``i`` of a batch gets ``seed + i`` as in Gymnasium, unless ``static_seed``."""
+        """Seed the next reset, and return the seed that TorchRL would use next.
+
+        Args:
+            seed: Env ``i`` of a batch gets ``seed + i``, as in Gymnasium.
+            static_seed: Whether all envs get ``seed`` itself.
+        """
         following = super().set_seed(seed, static_seed)
-        self.arrays.seed(seed, same=static_seed)
+        self.runner.seed(seed, same=static_seed)
         return following
 
     def to(self, device: DeviceLike) -> HostEnv:
-        """Refuse to leave the host, where the simulator runs."""
+        """Return the env itself, which cannot leave the host.
+
+        Args:
+            device: The CPU. Any other device is an error.
+        """
         if not is_host(torch.device(device)):
             raise DeviceKitError(
                 f"{type(self).__name__} runs on the host and cannot move to {device}. "
@@ -39,51 +123,55 @@ class HostEnv(EnvBase):
         return self
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the simulators and end any workers. Closing again does nothing."""
+        """Close the envs and end any child processes.
+
+        Args:
+            raise_if_closed: TorchRL's argument, which is ignored: closing again does nothing.
+        """
         if not self.is_closed:
             self.is_closed = True
-            self._close()
+            self.runner.batch.close()
 
     def __del__(self) -> None:
-        """Leave the env open: it may be the caller's own. Workers end by themselves when they are collected."""
+        """Leave the env open: it may be the caller's own. Children end by themselves when they are collected."""
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             require_count("seed", seed, least=0)
-        self.arrays.seed(seed)
+        self.runner.seed(seed)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if kwargs.keys() - {"seed", "options"}:
             raise DeviceKitError(f"reset got the arguments {sorted(kwargs)}, expected 'seed' or 'options'.")
         if kwargs.get("seed") is not None:
             self._set_seed(kwargs["seed"])
-        self._note_move()
+        advance_step_version(self)
         with host_default():
-            return self._wrap(self.arrays.reset(self._mask(tensordict, "_reset"), kwargs.get("options")))
+            return self._wrap(self.runner.reset(self._get_mask(tensordict, "_reset"), kwargs.get("options")))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = {key: _as_array(require_input(tensordict, key)) for key in self.action_keys}
-        self._note_move()
+        advance_step_version(self)
         with host_default():
-            return self._wrap(self.arrays.step(actions, self._mask(tensordict, "_step")))
+            return self._wrap(self.runner.step(actions, self._get_mask(tensordict, "_step")))
 
-    def _note_move(self) -> None:
-        """A collector tells by this count that another has moved its env."""
-        self.__dict__["moves"] = self.__dict__.get("moves", 0) + 1
-
-    def _mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
+    def _get_mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
         mask = None if tensordict is None else tensordict.get(key, None)
         return None if mask is None else marked_rows(mask, self.batch_size.numel())
 
     def _wrap(self, arrays: Arrays) -> TensorDictBase:
-        raise NotImplementedError
+        return nest({key: _as_entry(array) for key, array in arrays.items()}, self.batch_size, HOST, self._node_sizes)
 
-    def _close(self) -> None:
-        raise NotImplementedError
+    def _make_specs(self, codecs: Iterable[Codec]) -> Composite:
+        groups = self.runner.schema.groups
+        specs = Composite({name: Composite(shape=(len(groups[name]),), device=HOST) for name in groups}, device=HOST)
+        for codec in codecs:
+            specs[codec.key] = make_spec(codec)
+        return specs.expand(*self.batch_size) if self.batch_size else specs
 
 
 def require_input(tensordict: Any, key: Key) -> Any:
-    """The entry that a step needs, from a tensordict or a flat dict."""
+    """Return the entry that a step needs, from a tensordict or a flat dict."""
     value = tensordict.get(key, None)
     if value is None:
         raise DeviceKitError(
@@ -95,13 +183,13 @@ def require_input(tensordict: Any, key: Key) -> Any:
     return value
 
 
-def as_entry(array: Array) -> Any:
-    """What a tensordict holds for an array of numbers or of text."""
+def _as_entry(array: Array) -> Any:
+    """Return what a tensordict holds for an array of numbers or of text."""
     if array.dtype != object:
         return torch.from_numpy(array)
     if not array.ndim:
         return NonTensorData(array.item(), batch_size=(), device=HOST)
-    return NonTensorStack(*(as_entry(array[index, ...]) for index in range(len(array))))
+    return NonTensorStack(*(_as_entry(array[index, ...]) for index in range(len(array))))
 
 
 def _as_array(value: Any) -> Array:

@@ -2,45 +2,43 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torchrl.data import Binary, NonTensor, Unbounded
-
 from torchrl_devicekit.core.arguments import listed
-from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import SIGNED, Array, Key, torch_dtype
-from torchrl_devicekit.core.flat import as_key, as_path
+from torchrl_devicekit.core.arrays import FLOAT64, choose_host_dtype
+from torchrl_devicekit.core.keys import Key, as_key, as_path
+from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.codecs import Leaf, TextLeaf, as_array
+from torchrl_devicekit.libs.common.codecs import Codec, TextCodec, as_array
 
+#: What a user passes: names, or a mapping from each name to its value for when it is absent.
 InfoKeys = str | Iterable[Key] | Mapping[Any, Any]
+ParsedInfoKeys = list[Key] | dict[Key, Any]
 
 
 class InfoEntry:
-    """One entry, shaped like ``example``, which also stands in for it when it is absent if it is ``optional``."""
+    """One entry, shaped like ``example``. If it is ``optional``, the example stands in for it when it is absent."""
 
     def __init__(self, path: tuple[str, ...], example: Any, optional: bool) -> None:
-        self.path, self.leaf = path, _leaf(path, example)
-        self.default = self.leaf.read(example).copy() if optional else None
+        self.path, self.codec = path, _make_codec(path, example)
+        self.default = copy.copy(self.codec.encode(example)) if optional else None
 
     def find(self, info: Mapping[str, Any]) -> Any:
-        """This entry as it stands in ``info``, or ``None``."""
+        """Return this entry as it stands in ``info``, or ``None``."""
         return _look_up(info, self.path)
 
-    def read(self, info: Mapping[str, Any]) -> Array:
-        """This entry's value in ``info``. It may share memory with it."""
+    def read(self, info: Mapping[str, Any]) -> Any:
+        """Return this entry as it stands in ``info``, or its default. Raise if it has neither."""
         value = _look_up(info, self.path)
-        if value is not None:
-            return self.leaf.read(value)
-        if self.default is None:
-            raise _missing(self.leaf.key, info)
-        return self.default
+        if value is None and self.default is None:
+            raise _make_missing_error(self.codec.key, info)
+        return self.default if value is None else value
 
 
-def normalise(info_keys: InfoKeys) -> list[Key] | dict[Key, Any]:
-    """``info_keys`` as a list of names, or as a dict from name to default."""
+def parse_info_keys(info_keys: InfoKeys) -> ParsedInfoKeys:
+    """Return ``info_keys`` as a list of names, or as a dict from name to default."""
     keys: Any = [info_keys] if isinstance(info_keys, str) else info_keys
     if not isinstance(keys, Mapping):
         keys = listed("info_keys", keys or (), "a list of names, or a dict from name to default")
@@ -50,34 +48,34 @@ def normalise(info_keys: InfoKeys) -> list[Key] | dict[Key, Any]:
     return dict(keys) if isinstance(keys, Mapping) else list(dict.fromkeys(keys))
 
 
-def info_entries(info_keys: list[Key] | dict[Key, Any], first_info: Callable[[], Mapping[str, Any]]) -> list[InfoEntry]:
-    """The entries for ``info_keys``. Bare names take their shape and dtype from ``first_info()``."""
+def make_info_entries(info_keys: ParsedInfoKeys, first_info: Callable[[], Mapping[str, Any]]) -> list[InfoEntry]:
+    """Return the entries for ``info_keys``. Bare names take their shape and dtype from ``first_info()``."""
     if isinstance(info_keys, dict):
-        return [entry for key, default in info_keys.items() for entry in _entries(as_path(key), default, True)]
+        return [entry for key, default in info_keys.items() for entry in _iter_entries(as_path(key), default, True)]
     info = first_info() if info_keys else {}
     entries: list[InfoEntry] = []
     for key in info_keys:
         example = _look_up(info, as_path(key))
         if example is None:
-            raise _missing(key, info)
-        entries.extend(_entries(as_path(key), example, False))
+            raise _make_missing_error(key, info)
+        entries.extend(_iter_entries(as_path(key), example, False))
     return entries
 
 
-def _entries(path: tuple[str, ...], example: Any, optional: bool) -> Iterator[InfoEntry]:
+def _iter_entries(path: tuple[str, ...], example: Any, optional: bool) -> Iterator[InfoEntry]:
     if isinstance(example, Mapping):
         for name, value in example.items():
-            yield from _entries((*path, name), value, optional)
+            yield from _iter_entries((*path, name), value, optional)
     else:
         yield InfoEntry(path, example, optional)
 
 
-def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
+def _make_codec(path: tuple[str, ...], example: Any) -> Codec:
     key = as_key(path)
     if isinstance(example, str):
-        return TextLeaf(key, NonTensor(shape=(), device=HOST, example_data=example))
+        return TextCodec(key, example=example)
     array = as_array(example, key)
-    dtype = torch_dtype(array.dtype)
+    dtype = choose_host_dtype(array.dtype)
     fix = f"Give its shape and dtype with the mapping form, as in info_keys={{{key!r}: 0.0}}."
     if dtype is None:
         raise DeviceKitError(
@@ -86,11 +84,10 @@ def _leaf(path: tuple[str, ...], example: Any) -> Leaf:
             key=key,
         )
     # Gymnasium writes action masks as int8, and TorchRL's ActionMask takes bool alone.
-    if dtype == torch.bool or "action_mask" in path[-1]:
-        return Leaf(key, Binary(shape=torch.Size(array.shape), device=HOST, dtype=torch.bool), fix)
-    # One example cannot promise that later values are as narrow as it is.
-    dtype = torch.float64 if dtype.is_floating_point else SIGNED.get(dtype, dtype)
-    return Leaf(key, Unbounded(torch.Size(array.shape), device=HOST, dtype=dtype), fix)
+    if is_action_mask(path[-1]):
+        return Codec(key, array.shape, bool, fix)
+    # One example cannot promise that later floats are as narrow as it is.
+    return Codec(key, array.shape, FLOAT64 if dtype.kind == "f" else dtype, fix)
 
 
 def _look_up(info: Any, path: tuple[str, ...]) -> Any:
@@ -101,7 +98,7 @@ def _look_up(info: Any, path: tuple[str, ...]) -> Any:
     return info
 
 
-def _missing(key: Key, info: Mapping[str, Any]) -> DeviceKitError:
+def _make_missing_error(key: Key, info: Mapping[str, Any]) -> DeviceKitError:
     return DeviceKitError(
         f"info has no {key!r} (it has {list(info)}), and a bare name in info_keys is expected at every reset and step. "
         f"Use the mapping form to give the value for when it is absent, as in info_keys={{{key!r}: 0.0}}.",

@@ -1,5 +1,17 @@
 """Gymnasium envs as TorchRL envs on the host."""
 
-from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 
 __all__ = ["GymnasiumEnv"]
+
+
+def __getattr__(name: str) -> type:
+    """Import the TorchRL env at its first use: a child process needs this folder, but not torch."""
+    if name != "GymnasiumEnv":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
+
+    return GymnasiumEnv

@@ -1,47 +1,65 @@
-"""``GymnasiumEnv``: the TorchRL face of a Gymnasium env."""
+"""``GymnasiumEnv``: the TorchRL env over a Gymnasium env, a vector env or a batch of envs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import torch
-from tensordict import TensorDictBase
-from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
-from torchrl_devicekit.core.arguments import require_flag
+from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, host_default
-from torchrl_devicekit.core.dtypes import Arrays, Key, numpy_dtype
-from torchrl_devicekit.core.flat import as_path, nest
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common import info
-from torchrl_devicekit.libs.common.host_env import HostEnv, as_entry
-from torchrl_devicekit.libs.gymnasium.arrays import FLAGS, ArrayEnv
-from torchrl_devicekit.libs.gymnasium.masks import action_masks
-from torchrl_devicekit.libs.gymnasium.open import open_source
-from torchrl_devicekit.libs.gymnasium.sources import Serial
-from torchrl_devicekit.libs.gymnasium.vector import Vector
+from torchrl_devicekit.libs.common.batches import list_makers, open_batch, refuse_more_envs, require_batch
+from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.libs.common.info import InfoKeys, parse_info_keys
+from torchrl_devicekit.libs.common.protocol import Batch
+from torchrl_devicekit.libs.gymnasium.array_env import Env
+from torchrl_devicekit.libs.gymnasium.build import EnvBuilder, find_registered, refuse_make_kwargs
+from torchrl_devicekit.libs.gymnasium.vector.batch import VectorBatch
+
+GymSource = str | EnvSpec | Env | VectorEnv[Any, Any, Any] | Callable[[], Any]
 
 
 class GymnasiumEnv(HostEnv):
-    """A TorchRL env on the host, in the env's own floats, over a Gymnasium id, Env, VectorEnv or env function.
+    """A TorchRL env on the host, in the env's own floats, over one Gymnasium env or a batch of them.
 
-    The arguments are :func:`make_env`'s; ``reward_dtype`` may be float64 to keep rewards at full precision.
-    Attributes that it lacks, such as ``action_space``, are the Gymnasium env's.
+    It is the base env under :func:`make_env`. Attributes that it lacks, such as ``action_space``, are the Gymnasium
+    env's.
 
-    >>> GymnasiumEnv("CartPole-v1", num_envs=2, seed=0).rollout(3).shape
-    torch.Size([2, 3])
+    Args:
+        env_or_id: A Gymnasium id, ``Env`` or ``VectorEnv``, or a function that returns one.
+        num_envs: The number of envs in a batch, which needs an id or a function. ``None`` gives no batch dimension.
+        parallel: ``True`` gives each env a process, and a number shares the envs among that many processes.
+        info_keys: The entries of ``info`` to keep: a list of names, or a mapping from each name to its value for when
+            it is absent.
+        seed: The seed of the first reset. Env ``i`` of a batch gets ``seed + i``.
+        frame_skip: How often each action is repeated. The rewards are summed.
+        categorical_action_encoding: Whether discrete actions and observations are indices, and not one-hot vectors.
+        reward_dtype: ``torch.float32``, or ``torch.float64`` to keep rewards at full precision.
+        from_pixels: Whether to observe rendered frames, under ``"pixels"``.
+        pixels_only: With ``from_pixels``, ``False`` keeps the env's own observation too.
+        **make_kwargs: Keywords for ``gymnasium.make``, which need an id.
+
+    Raises:
+        DeviceKitError: If the arguments do not fit the env, or one of its spaces cannot be carried.
+
+    Example:
+        >>> GymnasiumEnv("CartPole-v1", num_envs=2, seed=0).rollout(3).shape
+        torch.Size([2, 3])
     """
-
-    arrays: ArrayEnv
 
     def __init__(
         self,
-        env_or_id: Any,
+        env_or_id: GymSource,
         *,
         num_envs: int | None = None,
         parallel: bool | int = False,
-        info_keys: info.InfoKeys = (),
+        info_keys: InfoKeys = (),
         seed: int | None = None,
         frame_skip: int = 1,
         categorical_action_encoding: bool = False,
@@ -55,67 +73,30 @@ class GymnasiumEnv(HostEnv):
         if reward_dtype not in (torch.float32, torch.float64):
             raise DeviceKitError(f"reward_dtype is {reward_dtype}, expected torch.float32 or torch.float64.")
         require_flag("categorical_action_encoding", categorical_action_encoding)
-        keys = info.normalise(info_keys)
-        names = [as_path(key)[0] for key in keys]
+        require_count("frame_skip", frame_skip)
+        require_batch(num_envs, parallel)
         pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
-        pixels = {name: value for name, value in pixels.items() if value is not None}
+        given = {name: value for name, value in pixels.items() if value is not None}
+        builder = EnvBuilder(bool(categorical_action_encoding), parse_info_keys(info_keys), frame_skip, given)
         with host_default():
-            source = open_source(env_or_id, num_envs, parallel, frame_skip, names, make_kwargs, pixels)
-            try:
-                batched = num_envs is not None or isinstance(source, Vector)
-                arrays = ArrayEnv(source, batched, categorical_action_encoding, keys, numpy_dtype(reward_dtype))
-            except BaseException:
-                if parallel:
-                    source.close()
-                raise
-            super().__init__(device=HOST, batch_size=arrays.batch)
-            self.arrays = arrays
-            #: The observation keys that come from ``info``.
-            self.info_keys = [entry.leaf.key for entry in arrays.infos]
-            self.action_masks = action_masks(arrays.actions.leaves, arrays.observations.leaves)
-            self.observation_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.outputs)
-            self.full_action_spec = self._batched((leaf.key, leaf.spec) for leaf in arrays.actions.leaves)
-            reward = Unbounded(torch.Size(source.reward_shape or (1,)), device=HOST, dtype=reward_dtype)
-            self.full_reward_spec = self._batched([("reward", reward)])
-            flag = Categorical(2, shape=(1,), device=HOST, dtype=torch.bool)
-            self.full_done_spec = self._batched((name, flag) for name in FLAGS)
-        self.is_closed = False
+            batch = _open_envs(env_or_id, builder, num_envs, parallel, make_kwargs)
+        super().__init__(batch, num_envs is not None or isinstance(batch, VectorBatch), reward_dtype)
         self._set_seed(seed)
 
     @property
     def gym_env(self) -> Any:
         """The Gymnasium Env or VectorEnv underneath; with ``num_envs``, the list of envs (``None`` if parallel)."""
-        source = self.arrays.source
-        if isinstance(source, Serial):
-            return source.envs if self.arrays.batch else source.envs[0]
-        return source.env if isinstance(source, Vector) else None
-
-    def render(self) -> Any:
-        """What the env draws in its ``render_mode``; a tuple of those for a batch."""
-        frames = self.arrays.source.render()
-        return frames if self.arrays.batch else frames[0]
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result of its method ``name``, or its value of any other attribute, as in ``gymnasium.vector``.
-
-        >>> GymnasiumEnv("CartPole-v1", num_envs=2).call("gravity")
-        (9.8, 9.8)
-        """
-        return self.arrays.source.members.call(name, *args, **kwargs)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each env's value of ``name``, in a tuple also for one env."""
-        return self.arrays.source.members.get_attr(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set ``name`` in every env. A list or tuple has a value for each; anything else goes to all."""
-        self.arrays.source.members.set_attr(name, values)
+        batch = self.runner.batch
+        return batch.env if isinstance(batch, VectorBatch) else self.get_library_envs()
 
     def __getattr__(self, name: str) -> Any:
+        if hasattr(type(self), name):
+            # A property has raised AttributeError, perhaps in the user's code. Let that error through as it is.
+            return object.__getattribute__(self, name)
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or "arrays" not in self.__dict__ or hasattr(type(self), name):
+            if name.startswith("_") or "runner" not in self.__dict__:
                 raise
         env = self.gym_env
         if isinstance(env, list) and name in ("render_mode", "metadata", "spec"):
@@ -123,7 +104,7 @@ class GymnasiumEnv(HostEnv):
         if env is None or isinstance(env, list):
             if name not in ("observation_space", "action_space"):
                 raise AttributeError(f"A batch of envs has no attribute {name!r}; its gym_env lists them.")
-            return getattr(self.arrays.source, name)
+            return getattr(self.runner.schema, name.replace("space", "codec")).space
         return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
 
     def __repr__(self) -> str:
@@ -132,12 +113,23 @@ class GymnasiumEnv(HostEnv):
         name = "in workers" if env is None else getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         return f"GymnasiumEnv({name}, batch_size={list(self.batch_size)})"
 
-    def _wrap(self, arrays: Arrays) -> TensorDictBase:
-        return nest({key: as_entry(array) for key, array in arrays.items()}, self.batch_size, HOST)
 
-    def _close(self) -> None:
-        self.arrays.source.close()
-
-    def _batched(self, specs: Iterable[tuple[Key, TensorSpec]]) -> Composite:
-        composite = Composite({key: spec.clone() for key, spec in specs}, device=HOST)
-        return composite.expand(*self.batch_size) if self.batch_size else composite
+def _open_envs(
+    env: Any, builder: EnvBuilder, num_envs: int | None, parallel: bool | int, make_kwargs: dict[str, Any]
+) -> Batch:
+    if isinstance(env, (str, EnvSpec)):
+        make = functools.partial(builder.from_id, find_registered(env), make_kwargs)
+        return open_batch(list_makers(make, False, num_envs, parallel), parallel)
+    refuse_make_kwargs(env, make_kwargs)
+    is_built = isinstance(env, (gymnasium.Env, VectorEnv)) or not (callable(env) or isinstance(env, list))
+    if callable(env) and not is_built and num_envs is None and not parallel:
+        env, is_built = env(), True  # It may be a vector env.
+    if not isinstance(env, VectorEnv):
+        return open_batch(list_makers(env, is_built, num_envs, parallel), parallel, builder.from_env)
+    refuse_more_envs(env, env.num_envs, num_envs, parallel)
+    fix = "Pass an id or a callable that returns an Env, with num_envs."
+    if builder.frame_skip > 1:
+        raise DeviceKitError(f"frame_skip cannot stop one sub-env of a VectorEnv at the end of its episode. {fix}")
+    if builder.wants_pixels():
+        raise DeviceKitError(f"from_pixels cannot render a sub-env of a VectorEnv before its autoreset. {fix}")
+    return VectorBatch(env, builder.categorical, builder.info_keys)

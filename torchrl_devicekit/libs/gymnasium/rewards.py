@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorRewardWrapper
 
 from torchrl_devicekit.libs.common.codecs import as_array
+from torchrl_devicekit.libs.common.layers import list_gym_layers
 
 _KNOWN = ("gymnasium", "mo_gymnasium", "torchrl_devicekit")
 
 
-def reward_shape(layers: Sequence[Any], trial_reward: Callable[[], Any]) -> tuple[int, ...]:
-    """For an env with these layers, outermost first; ``()`` for one number.
+def find_reward_shape(env: object, sample_reward: Callable[[], Any]) -> tuple[int, ...]:
+    """Return the shape of the rewards of an Env or VectorEnv, which is ``()`` for one number.
 
-    A wrapper seldom says that it has changed the shape. Where one may have, ``trial_reward`` takes a step to see.
+    A wrapper seldom says that it has changed the shape. Where one may have, ``sample_reward`` takes a step to see.
     """
+    layers = list_gym_layers(env)
     for depth, layer in enumerate(layers):
         shape = getattr(getattr(layer, "reward_space", None), "shape", None)
         if shape is None:
@@ -26,18 +28,18 @@ def reward_shape(layers: Sequence[Any], trial_reward: Callable[[], Any]) -> tupl
         if math.prod(shape) == 1 or any(map(_is_linear_reward, layers[:depth])):
             return ()
         if any(map(_may_change_rewards, layers[:depth])):
-            shape = as_array(trial_reward(), "reward").shape
+            shape = as_array(sample_reward(), "reward").shape
         return () if math.prod(shape) == 1 else tuple(shape)
     return ()
 
 
 def _is_linear_reward(wrapper: Any) -> bool:
-    return type(wrapper).step.__qualname__ == "LinearReward.step" and _library(wrapper) == "mo_gymnasium"
+    return type(wrapper).step.__qualname__ == "LinearReward.step" and _get_library(wrapper) == "mo_gymnasium"
 
 
 def _may_change_rewards(wrapper: Any) -> bool:
-    return isinstance(wrapper, (gymnasium.RewardWrapper, VectorRewardWrapper)) or _library(wrapper) not in _KNOWN
+    return isinstance(wrapper, (gymnasium.RewardWrapper, VectorRewardWrapper)) or _get_library(wrapper) not in _KNOWN
 
 
-def _library(wrapper: Any) -> str:
+def _get_library(wrapper: Any) -> str:
     return str(type(wrapper).step.__module__).partition(".")[0]

@@ -1,68 +1,48 @@
-"""The keys of a Gymnasium env, and how its values get into arrays with a row for each env."""
+"""The keys of a Gymnasium env or vector env."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-from torchrl.data import Unbounded
-
-from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import Array, Arrays
-from torchrl_devicekit.libs.common.codecs import Leaf
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.mask_keys import match_action_masks
+from torchrl_devicekit.core.spaces import Space
+from torchrl_devicekit.libs.common.codecs import DiscreteCodec, RewardCodec
 from torchrl_devicekit.libs.common.info import InfoEntry
-from torchrl_devicekit.libs.common.layout import Layout, refuse_collisions
+from torchrl_devicekit.libs.common.schema import Schema, refuse_collisions
+from torchrl_devicekit.libs.common.space_codec import SpaceCodec
 
-REWARD_FIX = "Return one number, or declare the shape of a vector reward in the env's reward_space."
 
+class GymSchema(Schema):
+    """A schema that also knows where each value stands in an observation, an action and an info."""
 
-class Schema:
-    """All the leaves of one env. It holds no env, so a worker can be sent a copy."""
-
-    def __init__(self, observations: Layout, actions: Layout, infos: list[InfoEntry], rewards: tuple[int, ...]) -> None:
-        self.observations, self.actions, self.infos = observations, actions, infos
-        self.reward = Leaf("reward", Unbounded(torch.Size(rewards), device=HOST, dtype=torch.float64), REWARD_FIX)
-        self.outputs = [*observations.leaves, *(entry.leaf for entry in infos)]
-        refuse_collisions(
-            {
-                "action": [leaf.key for leaf in actions.leaves],
-                "observation": [leaf.key for leaf in observations.leaves],
-                "info": [entry.leaf.key for entry in infos],
-            }
+    def __init__(
+        self, observations: Space, actions: Space, infos: list[InfoEntry], rewards: tuple[int, ...], categorical: bool
+    ) -> None:
+        self.observation_codec = SpaceCodec(observations, "observation", categorical)
+        self.action_codec, self.infos = SpaceCodec(actions, "action", categorical), infos
+        super().__init__(
+            [*self.observation_codec.codecs, *(entry.codec for entry in infos)],
+            self.action_codec.codecs,
+            [RewardCodec(rewards)],
+            info_keys=[entry.codec.key for entry in infos],
+            action_masks=self._match_masks(),
+            signature=(observations, actions, rewards),
         )
+        observed = [codec.key for codec in self.observation_codec.codecs]
+        refuse_collisions({"action": [c.key for c in self.actions], "observation": observed, "info": self.info_keys})
 
-    def blank_outputs(self, size: int) -> Arrays:
-        """Room for the observations and infos of ``size`` envs."""
-        return {leaf.key: np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self.outputs}
-
-    def blank(self, size: int) -> Arrays:
-        """Room for all that ``size`` envs return from a step."""
-        rewards = np.zeros((size, *self.reward.shape))
-        flags = {name: np.zeros(size, bool) for name in ("terminated", "truncated")}
-        return self.blank_outputs(size) | {"reward": rewards} | flags
-
-    def store(self, rows: Arrays, index: int, observation: Any, info: Mapping[str, Any]) -> None:
-        """Check one env's observation and info, and copy them into its row."""
-        if (leaf := self.observations.only) is not None:
-            leaf.store(rows[leaf.key], index, leaf.read(observation))
-        else:
-            for leaf, value in zip(self.observations.leaves, self.observations.split(observation), strict=True):
-                leaf.store(rows[leaf.key], index, leaf.read(value))
-        if self.infos:
-            self.store_info(rows, index, info)
-
-    def store_info(self, rows: Arrays, index: int, info: Mapping[str, Any]) -> None:
-        """:meth:`store` for the info alone."""
+    def split(self, observation: Any, info: Mapping[str, Any]) -> dict[Key, Any]:
+        """Return the value of each output in one env's observation and info."""
+        values = self.observation_codec.split(observation)
         for entry in self.infos:
-            entry.leaf.store(rows[entry.leaf.key], index, entry.read(info))
+            values[entry.codec.key] = entry.read(info)
+        return values
 
-    def each_action(self, written: list[Array], envs: int) -> list[Any]:
-        """Each env's action, from what each action leaf has written for all of them."""
-        columns = [leaf.pick_each(column) for leaf, column in zip(self.actions.leaves, written, strict=True)]
-        return self.actions.join_each(columns, envs)
-
-    def all_actions(self, written: list[Array]) -> Any:
-        """The same as one action of a vector env, which takes text as a tuple."""
-        return self.actions.join([tuple(column) if column.dtype.hasobject else column for column in written])
+    def _match_masks(self) -> dict[Key, Key]:
+        sizes = {c.key: (c.sizes.sum(),) for c in self.action_codec.codecs if isinstance(c, DiscreteCodec)}
+        # A mask that is declared as a MultiDiscrete becomes one-hot, and is then no flag for each choice.
+        shapes = {c.key: c.shape for c in self.observation_codec.codecs if not getattr(c, "one_hot", False)}
+        masks = match_action_masks(sizes, shapes, lambda action, shape: sizes[action] == shape, single_agent=True)
+        return {action: keys[0] for action, keys in masks.items() if len(keys) == 1}

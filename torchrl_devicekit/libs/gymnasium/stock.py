@@ -5,7 +5,7 @@ The stock env stays in charge of all else. Its frame skip and its info readers a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -17,19 +17,20 @@ from torchrl.data import Categorical, Composite, MultiOneHot, NonTensor, OneHot,
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from torchrl_devicekit.compat import gymnasium_compat
+from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import Array, Arrays, Key, numpy_dtype, to_array
-from torchrl_devicekit.core.flat import as_key, flatten, nest
-from torchrl_devicekit.libs.common.codecs import Leaf
-from torchrl_devicekit.libs.gymnasium.arrays import FLAGS
-from torchrl_devicekit.specs.spaces import Space
+from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
+from torchrl_devicekit.core.flat import flatten, nest
+from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.spaces import NUMERIC, Space, get_parts, walk_space
+from torchrl_devicekit.libs.common.codecs import Codec
+from torchrl_devicekit.libs.common.schema import FLAGS
 
-_PLAIN_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _NUMBERS = (np.ndarray, np.generic, float, int)
 
 
 class StockEnv:
-    """For an env that :func:`can_step_directly` takes.
+    """Steps over arrays a stock env that :func:`can_step_directly` takes.
 
     >>> arrays = StockEnv(GymEnv("CartPole-v1"))
     >>> arrays.reset()["observation"].shape, arrays.step({"action": np.array([0, 1])})["reward"]
@@ -38,24 +39,26 @@ class StockEnv:
 
     def __init__(self, env: GymWrapper) -> None:
         self.env, self._inner = env, gymnasium_compat.wrapped_env(env)
-        self._decode = _decoder(env)
-        self._reward = _encoder(env.reward_spec)
+        self._decode = _make_decoder(env)
+        self._reward = _make_encoder(env.reward_spec)
         self._no_reward = to_array(env.reward_spec.zero())
-        self._observations = [(path, key, _encoder(env.observation_spec[key])) for path, key in _observed(env)]
-        self._info_leaves: dict[Key, Leaf | None] = {}
+        self._observations = [
+            (path, key, _make_encoder(env.observation_spec[key])) for path, key in _locate_observations(env)
+        ]
+        self._info_codecs: dict[Key, Codec | None] = {}
 
     def is_current(self) -> bool:
-        """Whether the wrapper still has the same env, and the stock methods."""
+        """Return whether the wrapper still has the same env, and the stock methods."""
         return gymnasium_compat.wrapped_env(self.env) is self._inner and gymnasium_compat.steps_as_stock(self.env)
 
     def reset(self, mask: Array | None = None) -> Arrays:
-        """The first entries of an episode."""
+        """Return the first entries of an episode."""
         observation, info = self._inner.reset()
-        result = self._with_info(self._observe(observation), info)
+        result = self._add_info(self._observe(observation), info)
         return {name: np.zeros(1, bool) for name in FLAGS} | result
 
     def step(self, inputs: Mapping[Key, Array]) -> Arrays:
-        """The entries of ``"next"``."""
+        """Step the env, and return the entries of ``"next"``."""
         action, total = self._decode(inputs), 0
         for _ in range(self.env.wrapper_frame_skip):
             observation, reward, terminated, truncated, info = self._inner.step(action)
@@ -68,7 +71,7 @@ class StockEnv:
         result["done"] = np.array([bool(terminated or truncated)])
         result["terminated"] = np.array([bool(terminated)])
         result["truncated"] = np.array([bool(truncated)])
-        return self._with_info(result, info)
+        return self._add_info(result, info)
 
     def _observe(self, observation: Any) -> Arrays:
         result = {}
@@ -79,7 +82,7 @@ class StockEnv:
             result[key] = encode(value)
         return result
 
-    def _with_info(self, result: Arrays, info: Any) -> Arrays:
+    def _add_info(self, result: Arrays, info: Any) -> Arrays:
         readers = self.env.info_dict_reader
         if not readers or not isinstance(info, dict):
             return result
@@ -91,32 +94,34 @@ class StockEnv:
         for key, value in flatten(tensordict, {}).items():
             if value is not own.get(key):
                 # Readers hand on the env's own memory, in whatever dtype it has.
-                leaf = self._info_leaf(key)
-                result[key] = (to_array(value) if leaf is None else leaf.read(value)).copy()
+                codec = self._find_info_codec(key)
+                result[key] = (to_array(value) if codec is None else codec.encode(value)).copy()
         return result
 
-    def _info_leaf(self, key: Key) -> Leaf | None:
-        if key not in self._info_leaves:
+    def _find_info_codec(self, key: Key) -> Codec | None:
+        if key not in self._info_codecs:
             specs = (self.env.observation_spec, self.env.full_reward_spec, self.env.full_done_spec)
             fix = "Give the info reader a spec that fits what the env reports."
-            found = (Leaf(key, spec[key], fix) for spec in specs if key in spec.keys(True))
-            self._info_leaves[key] = next(found, None)
-        return self._info_leaves[key]
+            found = (
+                Codec(key, tuple(s[key].shape), numpy_dtype(s[key].dtype), fix) for s in specs if key in s.keys(True)
+            )
+            self._info_codecs[key] = next(found, None)
+        return self._info_codecs[key]
 
 
 def can_step_directly(env: EnvBase) -> bool:
-    """Whether :class:`StockEnv` is certain to give what the env's own ``step`` and ``reset`` would."""
+    """Return whether :class:`StockEnv` is certain to give what the env's own ``step`` and ``reset`` would."""
     if type(env) not in (GymEnv, GymWrapper) or env.batch_size or not is_host(env.device):
         return False
     inner = gymnasium_compat.wrapped_env(env)
     if not isinstance(inner, gymnasium.Env) or isinstance(inner.unwrapped, VectorEnv):
         return False
-    entries = array_entries(env)
+    entries = describe_entries(env)
     return (
         entries is not None
         and gymnasium_compat.steps_as_stock(env)
         and all(map(_is_plain_space, (inner.observation_space, inner.action_space)))
-        and all(key in entries for _, key in _observed(env))
+        and all(key in entries for _, key in _locate_observations(env))
         and env.reward_keys == ["reward"]
         and not env.state_keys
         and {key: entries[key] for key in env.done_keys} == dict.fromkeys(FLAGS, ((1,), torch.bool))
@@ -124,13 +129,16 @@ def can_step_directly(env: EnvBase) -> bool:
 
 
 def _is_plain_space(space: Space) -> bool:
-    if isinstance(space, spaces.Dict):
-        return all(isinstance(name, str) and _is_plain_space(part) for name, part in space.spaces.items())
-    return isinstance(space, _PLAIN_SPACES)
+    return all(
+        all(isinstance(name, str) for name in get_parts(part))
+        if isinstance(part, spaces.Dict)
+        else isinstance(part, NUMERIC)
+        for _, part, _ in walk_space(space)
+    )
 
 
-def array_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple[int, ...], torch.dtype]] | None:
-    """The shape and dtype of each key of one env, or ``None`` unless an array can hold each."""
+def describe_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple[int, ...], torch.dtype]] | None:
+    """Return the shape and dtype of each key of one env, or ``None`` unless an array can hold each."""
     entries = {}
     for group in (env.observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec):
         if type(group) is not Composite:
@@ -142,24 +150,18 @@ def array_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple[in
     return entries
 
 
-def _observed(env: GymWrapper) -> list[tuple[tuple[str, ...], Key]]:
-    """Where each leaf stands in an observation, and the key that TorchRL gives it."""
+def _locate_observations(env: GymWrapper) -> list[tuple[tuple[str, ...], Key]]:
+    """Return where each part stands in an observation, and the key that TorchRL gives it."""
     space = gymnasium_compat.wrapped_env(env).observation_space
     if not isinstance(space, spaces.Dict):
         return [((), next(iter(env.observation_spec.keys(True, True))))]
     names = {} if "observation" in space.spaces else {"state": "observation"}
-    return [(path, as_key((names.get(path[0], path[0]), *path[1:]))) for path in _paths(space)]
+    paths = [path for path, part, _ in walk_space(space) if isinstance(part, NUMERIC)]
+    return [(path, as_key((names.get(path[0], path[0]), *path[1:]))) for path in paths]
 
 
-def _paths(space: Space) -> Iterator[tuple[str, ...]]:
-    if isinstance(space, spaces.Dict):
-        yield from ((name, *rest) for name, part in space.spaces.items() for rest in _paths(part))
-    else:
-        yield ()
-
-
-def _encoder(spec: TensorSpec) -> Callable[[Any], Array]:
-    """``spec.encode`` into a new array. Like it, and unlike ``GymnasiumEnv``, it casts without a check."""
+def _make_encoder(spec: TensorSpec) -> Callable[[Any], Array]:
+    """Return ``spec.encode`` for arrays. Like TorchRL, and unlike ``GymnasiumEnv``, it casts without a check."""
     shape, dtype, least = tuple(spec.shape), numpy_dtype(spec.dtype), min(1, len(spec.shape))
 
     def stock(value: Any) -> Array:
@@ -183,8 +185,8 @@ def _encoder(spec: TensorSpec) -> Callable[[Any], Array]:
     return one_hot if type(spec) is OneHot and len(shape) == 1 and not spec.use_register else stock
 
 
-def _decoder(env: GymWrapper) -> Callable[[Mapping[Key, Array]], Any]:
-    """``env.read_action`` from arrays, into memory of its own."""
+def _make_decoder(env: GymWrapper) -> Callable[[Mapping[Key, Array]], Any]:
+    """Return ``env.read_action`` for arrays. Its results have memory of their own."""
     keys = list(env.action_keys)
     key, spec = keys[0], env.full_action_spec[keys[0]]
 

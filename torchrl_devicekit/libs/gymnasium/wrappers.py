@@ -9,13 +9,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.codecs import as_array
-from torchrl_devicekit.libs.gymnasium.sources import Env, number
-from torchrl_devicekit.specs.spaces import Space
+from torchrl_devicekit.libs.common.codecs import as_array, as_number
+from torchrl_devicekit.libs.gymnasium.array_env import Env
 
 
-class FrameSkip(gymnasium.Wrapper[Any, Any, Any, Any]):
+class RepeatAction(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Repeats each action and sums the rewards, stopping where the episode ends."""
 
     def __init__(self, env: Env, repeats: int) -> None:
@@ -26,8 +26,8 @@ class FrameSkip(gymnasium.Wrapper[Any, Any, Any, Any]):
         total: Any = 0.0
         for _ in range(self.repeats):
             observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
-            total = total + _summand(reward)
-            if number(terminated, "terminated") or number(truncated, "truncated"):
+            total = total + _as_summand(reward)
+            if as_number(terminated, "terminated") or as_number(truncated, "truncated"):
                 break
         return observation, total, terminated, truncated, info
 
@@ -44,7 +44,7 @@ class Pixels(gymnasium.ObservationWrapper[Any, Any, Any]):
         self._renders = not _is_frame(own)
         self._keeps = self._renders and not only
         others = {} if not self._keeps else own.spaces if isinstance(own, spaces.Dict) else {"observation": own}
-        self.observation_space = spaces.Dict({**others, "pixels": self._frame_space() if self._renders else own})
+        self.observation_space = spaces.Dict({**others, "pixels": self._make_frame_space() if self._renders else own})
 
     def observation(self, observation: Any) -> dict[Any, Any]:
         frame = self.env.render() if self._renders else observation
@@ -53,7 +53,7 @@ class Pixels(gymnasium.ObservationWrapper[Any, Any, Any]):
         named = isinstance(self.env.observation_space, spaces.Dict)
         return {**(observation if named else {"observation": observation}), "pixels": frame}
 
-    def _frame_space(self) -> Space:
+    def _make_frame_space(self) -> Space:
         frame = None
         if self.env.render_mode not in (None, "human"):
             self.env.reset()
@@ -68,17 +68,17 @@ class Pixels(gymnasium.ObservationWrapper[Any, Any, Any]):
         return spaces.Box(0, 255, frame.shape, np.uint8)
 
 
-def with_pixels(env: Env, only: bool) -> Env:
-    """``env`` with the frames that TorchRL's ``GymEnv(from_pixels=True, pixels_only=only)`` gives."""
+def add_pixels(env: Env, only: bool) -> Env:
+    """Return ``env`` with the frames that TorchRL's ``GymEnv(from_pixels=True, pixels_only=only)`` gives."""
     space = getattr(env, "observation_space", None)
     if space is None or (isinstance(space, spaces.Dict) and "pixels" in space.spaces):
         return env
     return Pixels(env, only)
 
 
-def _summand(reward: Any) -> Any:
+def _as_summand(reward: Any) -> Any:
     if isinstance(reward, float) or (array := as_array(reward, "reward")).size == 1 or array.dtype.kind not in "biuf":
-        return number(reward, "reward")
+        return as_number(reward, "reward")
     return array.astype(np.float64)
 
 

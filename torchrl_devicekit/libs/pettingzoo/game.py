@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.gymnasium.sources import number
+from torchrl_devicekit.libs.common.codecs import as_number
 
 Agent = Hashable
 
@@ -46,13 +46,15 @@ class ParallelGame:
 
     def reset(self, seed: int | None, options: Any) -> Frame:
         result = _reset(self.env.reset, seed, options)
-        observations, infos = _by_agent(result, "reset", ("observations", "infos"))
+        observations, infos = _require_dicts(result, "reset", ("observations", "infos"))
         return Frame(observations, infos, list(self.env.agents), {}, {})
 
     def step(self, actions: dict[Agent, Any]) -> Frame:
         names = "observations", "rewards", "terminations", "truncations", "infos"
-        observations, rewards, terminations, truncations, infos = _by_agent(self.env.step(actions), "step", names)
-        return Frame(observations, infos, list(self.env.agents), _rewards(rewards), _ends(terminations, truncations))
+        observations, rewards, terminations, truncations, infos = _require_dicts(self.env.step(actions), "step", names)
+        return Frame(
+            observations, infos, list(self.env.agents), _read_rewards(rewards), _read_ends(terminations, truncations)
+        )
 
 
 class TurnGame:
@@ -69,12 +71,12 @@ class TurnGame:
     def step(self, actions: dict[Agent, Any]) -> Frame:
         env = self.env
         env.step(actions[env.agent_selection])
-        rewards, ends = _rewards(env.rewards), _ends(env.terminations, env.truncations)
+        rewards, ends = _read_rewards(env.rewards), _read_ends(env.terminations, env.truncations)
         observations, infos = self._observe(), dict(env.infos)
         if not all(map(any, ends.values())) and any(ends[env.agent_selection]):
             while any(ends[env.agent_selection]):
                 env.step(None)
-                ends |= _ends(env.terminations, env.truncations)
+                ends |= _read_ends(env.terminations, env.truncations)
             # What an agent sees, its legal moves above all, may depend on whose turn it is.
             observations, infos = observations | self._observe(), infos | env.infos
         return Frame(observations, infos, [env.agent_selection] if env.agents else [], rewards, ends)
@@ -88,7 +90,7 @@ def _reset(reset: Callable[..., Any], seed: int | None, options: Any) -> Any:
     return reset(seed=seed) if options is None else reset(seed=seed, options=copy.copy(options))
 
 
-def _by_agent(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
+def _require_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
     if not isinstance(result, tuple) or len(result) != len(names) or not all(isinstance(r, Mapping) for r in result):
         raise DeviceKitError(
             f"The env's {method} returned {result!r:.60}, expected ({', '.join(names)}), each a dict by agent. "
@@ -97,17 +99,17 @@ def _by_agent(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ..
     return result
 
 
-def _rewards(rewards: Mapping[Agent, Any]) -> dict[Agent, float]:
-    return {agent: number(reward, "reward") for agent, reward in rewards.items()}
+def _read_rewards(rewards: Mapping[Agent, Any]) -> dict[Agent, float]:
+    return {agent: as_number(reward, "reward") for agent, reward in rewards.items()}
 
 
-def _ends(terminations: Mapping[Agent, Any], truncations: Mapping[Agent, Any]) -> dict[Agent, tuple[bool, bool]]:
+def _read_ends(terminations: Mapping[Agent, Any], truncations: Mapping[Agent, Any]) -> dict[Agent, tuple[bool, bool]]:
     if terminations.keys() != truncations.keys():
         raise DeviceKitError(
             f"The env has terminations for {list(terminations)} and truncations for {list(truncations)}, "
             "expected both for the same agents. Correct its step."
         )
     return {
-        agent: (bool(number(ended, "terminated")), bool(number(truncations[agent], "truncated")))
+        agent: (bool(as_number(ended, "terminated")), bool(as_number(truncations[agent], "truncated")))
         for agent, ended in terminations.items()
     }

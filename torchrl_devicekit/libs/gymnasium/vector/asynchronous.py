@@ -9,11 +9,13 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from torchrl_devicekit.compat import gymnasium_compat
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.gymnasium.schema import Schema
-from torchrl_devicekit.libs.gymnasium.sources import Env, Reset, trial_actions
-from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, Seeds, same_values
+from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
+from torchrl_devicekit.libs.gymnasium.array_env import Env, Reset, sample_actions
+from torchrl_devicekit.libs.gymnasium.schema import GymSchema
+from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, same_values
 
 _TRIALS = 8
 
@@ -27,12 +29,12 @@ class AsyncDriver(Driver):
         with self._answering({i: made for i, made in settled.items() if seeds[i] is None and options is None}):
             return super().reset(seeds, options, ended)
 
-    def doubt_final_values(self, index: int, schema: Schema) -> None:
+    def check_final_values(self, index: int, schema: GymSchema) -> None:
         """Its worker cannot tell, so one more such env is built here, as Gymnasium builds one for the spaces."""
         if self._trusts_final_values:
             return
         with contextlib.closing(self.core.env_fns[index]()) as env:
-            if (key := _reset_overwrites(env, schema)) is not None:
+            if (key := _find_overwritten_key(env, schema)) is not None:
                 raise DeviceKitError(
                     f"Sub-env {index} reuses the memory of {key!r}, so the SAME_STEP autoreset of "
                     "an AsyncVectorEnv overwrites the last of each episode. Return copies, or use another mode."
@@ -95,15 +97,15 @@ class _Answered:
         return self.result, True
 
 
-def _reset_overwrites(env: Env, schema: Schema) -> Key | None:
+def _find_overwritten_key(env: Env, schema: GymSchema) -> Key | None:
     """A key whose value, as a step returned it, is changed by the reset that follows."""
     env.reset(seed=0)
-    rows = schema.blank_outputs(2)
-    for action in trial_actions(env.action_space, _TRIALS):
+    rows = allocate_rows(schema.outputs, 2)
+    for action in sample_actions(env.action_space, _TRIALS):
         observation, *_, info = env.step(action)
-        schema.store(rows, 0, observation, info)
+        store_row(schema.outputs, schema.split(observation, info), rows, 0)
         env.reset()
-        schema.store(rows, 1, observation, info)
+        store_row(schema.outputs, schema.split(observation, info), rows, 1)
         for key, (before, after) in rows.items():
             if not same_values(before, after):
                 return key

@@ -10,7 +10,8 @@ from gymnasium.vector import VectorEnv
 from torch.torch_version import TorchVersion
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver, Seeds
+from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver
 
 #: Earlier releases hang at a reset of some sub-envs.
 _OLDEST = "0.12.1"

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from torchrl_devicekit.core.dtypes import Array
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.attributes import Reachable, Task
-from torchrl_devicekit.libs.gymnasium.schema import Schema
+from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.gymnasium.schema import GymSchema
 
 ONE_LINE_FIX = 'Pass vectorization_mode="sync" to gymnasium.make_vec, or call make_env(id, num_envs=N).'
-
-#: The sub-envs to reset, each with its seed or ``None``.
-Seeds = Mapping[int, int | None]
 
 
 class _ResetOptions(dict[str, Any]):
@@ -44,7 +42,7 @@ class _ResetOptions(dict[str, Any]):
         return super().pop(key, self.mask) if key == "reset_mask" else super().pop(key, *default)
 
 
-class Driver(Reachable):
+class Driver(SubEnvs):
     """Drives a vector env of no known kind. ``env`` is the outermost wrapper, and ``core`` what is under them all."""
 
     #: Whether it is certain to honour ``reset_mask``. Gymnasium asks that of the DISABLED mode alone.
@@ -77,8 +75,8 @@ class Driver(Reachable):
         seed = None if all(seed is None for seed in seeds.values()) else self._seed(seeds)
         return self.env.reset(seed=seed, options=self._options(seeds, options))
 
-    def doubt_final_values(self, index: int, schema: Schema) -> None:
-        """Hear that a sub-env's last value of an episode is also the first of the next, as if overwritten by it."""
+    def check_final_values(self, index: int, schema: GymSchema) -> None:
+        """Raise if the autoreset overwrites last values. It is called when one equals the next episode's first."""
 
     def count_envs(self) -> int:
         return self.size
@@ -103,7 +101,7 @@ class Driver(Reachable):
         if len(seeds) == self.size:
             return options
         self._require_partial_resets()
-        return _ResetOptions(options, marks(self.size, seeds))
+        return _ResetOptions(options, mark_rows(self.size, seeds))
 
     def _require_partial_resets(self) -> None:
         if not self.resets_chosen and self.mode != AutoresetMode.DISABLED:
@@ -125,7 +123,7 @@ def same_values(left: Any, right: Any) -> bool:
     return np.array_equal(left, right, equal_nan=all(np.asarray(side).dtype.kind in "fc" for side in (left, right)))
 
 
-def marks(size: int, indices: Any) -> Array:
+def mark_rows(size: int, indices: Any) -> Array:
     """A flag for each of ``size`` sub-envs, set for these."""
     mask = np.zeros(size, bool)
     mask[list(indices)] = True

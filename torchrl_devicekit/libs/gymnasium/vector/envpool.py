@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,17 +9,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import create_empty_array
 
-from torchrl_devicekit.core.dtypes import Array
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, Seeds
-from torchrl_devicekit.libs.gymnasium.vector.wrappers import wrappers_of
-
-_MODULE = "envpool.python.envpool"
-
-
-def is_envpool(core: object) -> bool:
-    """Whether this is one of EnvPool's pools, of any ``env_type``."""
-    return _MODULE in sys.modules and isinstance(core, sys.modules[_MODULE].EnvPoolMixin)
+from torchrl_devicekit.libs.common.layers import list_gym_layers
+from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.gymnasium.vector.driver import Driver
 
 
 class EnvPoolDriver(Driver):
@@ -88,7 +81,7 @@ class EnvPoolDriver(Driver):
         self._unused = seeds
 
     def _put_under_wrappers(self, env: VectorEnv[Any, Any, Any]) -> None:
-        if layers := [layer for layer in wrappers_of(self.env) if not isinstance(layer, _AllRows)]:
+        if layers := [layer for layer in list_gym_layers(self.env)[:-1] if not isinstance(layer, _AllRows)]:
             layers[-1].env = env
         else:
             self.env = env
@@ -116,7 +109,9 @@ class _AllRows(VectorWrapper):
         if all(pool is self.env for pool in self._pools):
             result = self.env.step(actions)
         else:
-            result = self._gather(np.arange(self.num_envs), lambda pool, ids: pool.step(_joined([actions], ids), ids))
+            result = self._gather(
+                np.arange(self.num_envs), lambda pool, ids: pool.step(_take_rows([actions], ids), ids)
+            )
         self.done = result[2] | result[3]
         return result
 
@@ -134,11 +129,11 @@ class _AllRows(VectorWrapper):
         results = [run(self._pools[ids[0]], np.array(ids, np.int32)) for ids in groups.values()]
         rows = np.zeros(self.num_envs, int)
         rows[np.concatenate(list(groups.values()))] = range(len(envs))
-        return tuple(_joined(batches, rows) for batches in zip(*results, strict=True))
+        return tuple(_take_rows(batches, rows) for batches in zip(*results, strict=True))
 
 
-def _joined(batches: Sequence[Any], rows: Array) -> Any:
+def _take_rows(batches: Sequence[Any], rows: Array) -> Any:
     """These rows of some batches that are laid end to end."""
     if isinstance(batches[0], Mapping):
-        return {name: _joined([batch[name] for batch in batches], rows) for name in batches[0]}
+        return {name: _take_rows([batch[name] for batch in batches], rows) for name in batches[0]}
     return np.concatenate(batches)[rows]

@@ -9,8 +9,9 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from torchrl_devicekit.libs.common.attributes import Task
-from torchrl_devicekit.libs.gymnasium.sources import Env
-from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, Seeds
+from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.gymnasium.array_env import Env
+from torchrl_devicekit.libs.gymnasium.vector.driver import Driver
 
 
 class SyncDriver(Driver):

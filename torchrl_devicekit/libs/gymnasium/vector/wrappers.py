@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
-from torchrl_devicekit.core.dtypes import Array, to_array
+from torchrl_devicekit.core.arrays import Array
+from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.gymnasium.vector.driver import same_values
 
 # How far into a wrapper's attributes to look, and at how many items of a list such as a log.
@@ -33,36 +35,31 @@ class _Value(NamedTuple):
     row: int | None
 
 
-def wrappers_of(env: Any) -> list[Any]:
-    """The vector wrappers in ``env``, outermost first."""
-    return [env, *wrappers_of(env.env)] if isinstance(env, VectorWrapper) else []
-
-
 class WrapperGuard:
-    """Mends the state of Gymnasium's wrappers, and watches that of any other."""
+    """Repairs the state of Gymnasium's wrappers, and watches that of any other."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        layers, self._size = wrappers_of(env), env.num_envs
+        layers, self._size = list_gym_layers(env)[:-1], env.num_envs
         if self._size > 1 and any(isinstance(layer, NormalizeObservation) for layer in layers):
             raise DeviceKitError(
                 "Gymnasium's vector NormalizeObservation cannot reset one sub-env alone, so a transition would "
                 "cross a reset. Remove it and pass normalize_obs=True."
             )
-        self._normalisers = [layer for layer in layers if isinstance(layer, NormalizeReward)]
+        self._normalizers = [layer for layer in layers if isinstance(layer, NormalizeReward)]
         self._unknown = [layer for layer in layers if not type(layer).__module__.startswith("gymnasium.")]
         self._after_reset = self._state()
 
     @contextlib.contextmanager
     def resetting(self, reset: Array, cut_short: Array) -> Iterator[None]:
         """The context of a reset of these sub-envs. Those in ``cut_short`` have not ended by themselves."""
-        returns = [layer.accumulated_reward.copy() for layer in self._normalisers]
+        returns = [layer.accumulated_reward.copy() for layer in self._normalizers]
         before = {} if reset.all() else self._state()
         yield
-        for layer, kept in zip(self._normalisers, returns, strict=True):
+        for layer, kept in zip(self._normalizers, returns, strict=True):
             layer.accumulated_reward[~cut_short] = kept[~cut_short]  # From Gymnasium 1.3 any reset clears them all.
         earlier, self._after_reset = self._after_reset, self._state()
         for path, value in before.items():
-            if path in self._after_reset and _disturbed(earlier.get(path), value, self._after_reset[path], reset):
+            if path in self._after_reset and _is_disturbed(earlier.get(path), value, self._after_reset[path], reset):
                 raise DeviceKitError(
                     f"The vector wrapper {type(self._unknown[path[0]]).__name__} changed its {path[1]!r} for every "
                     f"sub-env, at a reset of only {np.flatnonzero(reset).tolist()}. Have its reset change just the "
@@ -87,7 +84,7 @@ class WrapperGuard:
                 yield from self._values(part, (*path, name), name if is_row else row)
 
 
-def _disturbed(earlier: _Value | None, before: _Value, after: _Value, reset: Array) -> bool:
+def _is_disturbed(earlier: _Value | None, before: _Value, after: _Value, reset: Array) -> bool:
     """Whether a reset changed the rows of other sub-envs, or something shared that the steps had built up."""
     if before.row is not None and reset[before.row]:
         return False

@@ -1,0 +1,81 @@
+"""From the arguments ``num_envs`` and ``parallel`` to a serial or a parallel batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchrl_devicekit.core.arguments import MAX_ENVS, MAX_PROCESSES, require_count, require_flag
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.parallel import ParallelBatch
+from torchrl_devicekit.libs.common.protocol import ArrayEnv, Batch
+from torchrl_devicekit.libs.common.serial import SerialBatch
+
+
+def open_batch(
+    makers: Sequence[Callable[[], Any]], parallel: bool | int, adapt: Callable[[Any], ArrayEnv] | None = None
+) -> Batch:
+    """Build a batch in this process, or in as many children as ``parallel`` asks for.
+
+    Args:
+        makers: A function for each env, which builds it.
+        parallel: ``make_env``'s argument of that name.
+        adapt: Turns what a maker returns into an :class:`ArrayEnv`, unless it is one already.
+    """
+    if adapt is not None:
+        makers = [functools.partial(make_adapted, adapt, make) for make in makers]
+    if parallel:
+        return ParallelBatch(makers, count_processes(len(makers), parallel))
+    return SerialBatch([make() for make in makers])
+
+
+def list_makers(source: Any, is_built: bool, num_envs: int | None, parallel: bool | int) -> list[Callable[[], Any]]:
+    """Return a function for each env, given a function for all, a list of functions, or one env that ``is_built``."""
+    if is_built:
+        refuse_more_envs(source, 1, num_envs, parallel)
+        return [lambda: source]
+    _require_count_for(parallel, num_envs)
+    return list(source) if isinstance(source, list) else [source] * (num_envs or 1)
+
+
+def require_batch(num_envs: int | None, parallel: bool | int) -> None:
+    """Raise unless these two describe a batch that can fit."""
+    if _is_count(parallel):
+        require_count("parallel", parallel, least=0)
+    else:
+        require_flag("parallel", parallel)
+    if num_envs is not None:
+        one_each = parallel and not (_is_count(parallel) and parallel <= MAX_PROCESSES)
+        require_count("num_envs", num_envs, most=MAX_PROCESSES if one_each else MAX_ENVS)
+
+
+def refuse_more_envs(env: object, size: int, num_envs: int | None, parallel: bool | int) -> None:
+    """Raise if the batch needs other envs than the ``size`` that ``env``, which is built already, stands for."""
+    _require_count_for(parallel, num_envs)
+    if parallel or num_envs not in (None, size):
+        raise DeviceKitError(
+            f"num_envs={num_envs}{f' with parallel={parallel}' if parallel else ''} needs envs of its own, but got one "
+            f"{type(env).__name__} that is built already. Pass a callable that returns a new env, or a Gymnasium id."
+        )
+
+
+def count_processes(num_envs: int, parallel: bool | int) -> int:
+    """Return how many processes share the envs: one for each with ``True``, and never more than that."""
+    return min(int(parallel), num_envs) if _is_count(parallel) or not parallel else num_envs
+
+
+def make_adapted(adapt: Callable[[Any], Any], make: Callable[[], object]) -> Any:
+    """Return ``adapt(make())``. A partial of this can be pickled, and brings no torch to a child process."""
+    return adapt(make())
+
+
+def _require_count_for(parallel: bool | int, num_envs: int | None) -> None:
+    if parallel and num_envs is None:
+        raise DeviceKitError(f"parallel={parallel} needs num_envs: pass the number of envs, as in num_envs=4.")
+
+
+def _is_count(parallel: object) -> bool:
+    return hasattr(parallel, "__index__") and not isinstance(parallel, (bool, np.bool_))

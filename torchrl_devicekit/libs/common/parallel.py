@@ -1,0 +1,198 @@
+"""``ParallelBatch``: envs of any library, shared among child processes.
+
+Numbers pass through shared memory. The pipes carry the call to step or reset, and any text.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torchrl_devicekit.core.arrays import Array, Arrays
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
+from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_schemas
+from torchrl_devicekit.libs.common.serial import SerialBatch
+from torchrl_devicekit.processes import pickling
+from torchrl_devicekit.processes.children import Processes, shares
+from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
+
+Makers = Sequence[Callable[[], ArrayEnv]]
+
+
+class ParallelBatch(SubEnvs):
+    """A :class:`Batch` with a :class:`SerialBatch` in each child, so its data and errors are the serial batch's."""
+
+    def __init__(self, makers: Makers, processes: int) -> None:
+        self.size = len(makers)
+        self._shares = shares(self.size, processes)
+        self._places = [(child, index) for child, share in enumerate(self._shares) for index in range(len(share))]
+        self._children = Processes([functools.partial(_Child, makers[s.start : s.stop], s) for s in self._shares])
+        try:
+            schemas = self._call_all("start")
+            self.schema = merge_schemas({s.start: schema for s, schema in zip(self._shares, schemas, strict=True)})
+            rows = allocate_rows(self.schema.step_outputs, self.size)
+            actions = {_action_key(i): c.allocate_actions(self.size) for i, c in enumerate(self.schema.action_columns)}
+            with share_arrays({key: a for key, a in (rows | actions).items() if not a.dtype.hasobject}) as memory:
+                self._call_all("attach", self.schema, memory)
+                shared = memory.map()
+        except BaseException:
+            self.close()
+            raise
+        self.rows = {key: shared.get(key, array) for key, array in rows.items()}
+        self._actions = [shared.get(key) for key in actions]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        dumps = [dump for share in self._call_all("dump") for dump in share]
+        return _restore, (dumps, len(self._shares), self.rows)
+
+    @property
+    def sub_envs(self) -> SubEnvs:
+        return self  # As an attribute it would be a cycle, and a dropped batch would keep its children.
+
+    def count_envs(self) -> int:
+        return self.size
+
+    def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        # Pickled apart from the call, whose failure would end the children.
+        given = {child: (_copy_out(tasks[share.start : share.stop]),) for child, share in enumerate(self._shares)}
+        return [result for answer in self._call("run_tasks", given).values() for result in _copy_in(answer)]
+
+    def reset(self, seeds: Seeds, options: Options, fresh: bool = True) -> None:
+        self._advance("reset", {child: (own, options) for child, own in self._by_child(seeds).items()})
+
+    def step(self, indices: Sequence[int], actions: list[Array]) -> None:
+        whole = len(indices) == self.size
+        texts = []
+        for shared, column in zip(self._actions, actions, strict=True):
+            if shared is None:
+                texts.append(column)
+            else:
+                shared[... if whole else indices] = column
+        if whole and not texts:
+            self._advance("step", dict.fromkeys(range(len(self._shares)), ()))
+            return
+        owns = self._by_child({index: place for place, index in enumerate(indices)}).items()
+        self._advance("step", {child: (list(own), [text[list(own.values())] for text in texts]) for child, own in owns})
+
+    def render(self) -> Any:
+        return tuple(frame for frames in self._call_all("render") for frame in frames)
+
+    def close(self) -> None:
+        self._children.close()
+
+    def _by_child(self, values: Mapping[int, Any]) -> dict[int, dict[int, Any]]:
+        """Sort a value for each of some envs by child, and by the index that the env has there."""
+        groups: dict[int, dict[int, Any]] = {}
+        for index, value in values.items():
+            child, place = self._places[index]
+            groups.setdefault(child, {})[place] = value
+        return groups
+
+    def _advance(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+        for child, texts in self._call(method, arguments).items():
+            for key, (places, values) in texts.items() if texts else ():
+                self.rows[key][self._shares[child].start :][places] = values
+
+    def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        answers = self._children.call(method, arguments)
+        for answer in answers.values():
+            if isinstance(answer, DeviceKitError):
+                raise answer
+        return answers
+
+    def _call_all(self, method: str, *arguments: Any) -> list[Any]:
+        return list(self._call(method, dict.fromkeys(range(len(self._shares)), arguments)).values())
+
+
+def _returning_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a child's method return our own errors, which the parent then raises. Raised here, they would end it."""
+
+    @functools.wraps(method)
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except DeviceKitError as error:
+            return error
+
+    return guarded
+
+
+class _Child:
+    """One child process's share of the envs. ``reset`` and ``step`` return the text that the envs gave, if any."""
+
+    def __init__(self, makers: Makers, share: range) -> None:
+        self.makers, self.share = makers, share
+
+    @_returning_errors
+    def start(self) -> Schema:
+        self.batch = SerialBatch([make() for make in self.makers], self.share.start)
+        return self.batch.schema
+
+    def attach(self, schema: Schema, memory: SharedArrays) -> None:
+        shared = {key: array[self.share.start : self.share.stop] for key, array in memory.map().items()}
+        rows = allocate_rows(schema.step_outputs, self.batch.size)
+        self.batch.schema, self.batch.rows = schema, {key: shared.get(key, array) for key, array in rows.items()}
+        self.text_keys = [key for key in rows if key not in shared]
+        self.actions = [shared.get(_action_key(index)) for index in range(len(schema.action_columns))]
+
+    @_returning_errors
+    def reset(self, seeds: Seeds, options: Options) -> object:
+        self.batch.reset(seeds, options)
+        return self._get_texts(list(seeds))
+
+    @_returning_errors
+    def step(self, indices: list[int] | None = None, texts: Sequence[Array] = ()) -> object:
+        # Both ways copy the actions, since an env may keep its own.
+        if indices is None:
+            indices, actions = list(range(self.batch.size)), [a.copy() for a in self.actions if a is not None]
+        else:
+            given = iter(texts)
+            actions = [next(given) if shared is None else shared[indices] for shared in self.actions]
+        self.batch.step(indices, actions)
+        return self._get_texts(indices)
+
+    @_returning_errors
+    def run_tasks(self, tasks: bytes) -> bytes:
+        return _copy_out(self.batch.run_tasks(_copy_in(tasks)))
+
+    def render(self) -> Any:
+        return self.batch.render()
+
+    def dump(self) -> list[bytes]:
+        return [pickling.dumps(env) for env in self.batch.envs]
+
+    def close(self) -> None:
+        if hasattr(self, "batch"):
+            self.batch.close()
+
+    def _get_texts(self, indices: list[int]) -> object:
+        return {key: (indices, self.batch.rows[key][indices]) for key in self.text_keys} or None
+
+
+def _action_key(column: int) -> str:
+    """Name an action column in shared memory. No key of an env starts with an underscore."""
+    return f"_action{column}"
+
+
+def _transfer(convert: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return convert(value)
+    except Exception as error:
+        raise DeviceKitError(
+            f"An argument or a result cannot pass between processes ({error!r:.100}). Pass and return plain values."
+        ) from error
+
+
+_copy_out = functools.partial(_transfer, pickling.dumps)
+_copy_in = functools.partial(_transfer, pickle.loads)
+
+
+def _restore(dumps: Sequence[bytes], processes: int, rows: Arrays) -> ParallelBatch:
+    batch = ParallelBatch([functools.partial(pickle.loads, dump) for dump in dumps], processes)
+    for key, array in rows.items():
+        batch.rows[key][...] = array
+    return batch

@@ -1,0 +1,63 @@
+"""The two interfaces of this layer: :class:`ArrayEnv` for one env of any library, and :class:`Batch` for several."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from torchrl_devicekit.core.arrays import Array, Arrays
+from torchrl_devicekit.libs.common.attributes import SubEnvs
+from torchrl_devicekit.libs.common.schema import Schema, Values
+
+#: The ``options`` of a reset, which go to the env as they are.
+Options = Mapping[str, Any] | None
+#: The envs to reset, by index, each with its seed or ``None``.
+Seeds = Mapping[int, int | None]
+
+
+class ArrayEnv(Protocol):
+    """One env of some library, which takes and returns plain values. It never resets by itself.
+
+    The batch checks, converts and copies all values through the schema's codecs, so they may share the env's memory.
+    """
+
+    @property
+    def env(self) -> Any:
+        """The library's own env, which ``call``, ``get_attr``, ``set_attr``, ``render`` and ``close`` reach."""
+
+    @property
+    def schema(self) -> Schema:
+        """The env's keys, each with its codec."""
+
+    def reset(self, seed: int | None, options: Options) -> Values:
+        """Start an episode, and return a value for each of the schema's ``outputs``."""
+
+    def step(self, actions: Sequence[Any]) -> Values:
+        """Take a value for each of the schema's ``action_columns``, and return one for each of its ``step_outputs``."""
+
+
+class Batch(Protocol):
+    """Numbered envs with one schema. ``rows`` holds what each env last returned, in the row of its index."""
+
+    size: int
+    rows: Arrays
+
+    @property
+    def schema(self) -> Schema:
+        """The schema that the envs share."""
+
+    @property
+    def sub_envs(self) -> SubEnvs:
+        """What reaches the attributes of each env."""
+
+    def reset(self, seeds: Seeds, options: Options, fresh: bool) -> None:
+        """Reset the envs in ``seeds``. Unless ``fresh``, a reset that an env has just made by itself will do."""
+
+    def step(self, indices: Sequence[int], actions: list[Array]) -> None:
+        """Step these envs with what :meth:`Schema.decode_actions` returned for them. The envs may keep it."""
+
+    def render(self) -> Any:
+        """Return what each env draws."""
+
+    def close(self) -> None:
+        """Close the envs."""

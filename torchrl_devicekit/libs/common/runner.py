@@ -1,0 +1,101 @@
+"""``BatchRunner``: a batch as a function from arrays to arrays, with no TensorDict in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, convert
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.protocol import Batch, Options
+from torchrl_devicekit.libs.common.schema import FLAGS
+from torchrl_devicekit.libs.common.serial import SerialBatch
+
+# Copying one takes half as long as making one.
+_FLAG = (np.array([False]), np.array([True]))
+
+
+class BatchRunner:
+    """Every seed, reset and step of every library passes through here. What it returns is the caller's to keep.
+
+    All actions are checked before any env is stepped, so a bad one changes nothing.
+    """
+
+    def __init__(self, batch: Batch, batched: bool, reward_dtype: np.dtype[Any]) -> None:
+        self.batch, self.schema, self.reward_dtype = batch, batch.schema, reward_dtype
+        self.batch_size: tuple[int, ...] = (batch.size,) if batched else ()
+        #: What the last reset or step returned. It is empty before the first reset.
+        self.latest: Arrays = {}
+        self._seeds: dict[int, int] = {}
+        is_single = isinstance(batch, SerialBatch) and not batched and not self.schema.groups
+        self._single = batch.envs[0] if isinstance(batch, SerialBatch) and is_single else None
+        self._encode_terminated, self._encode_truncated = (codec.encode for codec in self.schema.step_outputs[-2:])
+
+    def seed(self, seed: int | None, same: bool = False) -> None:
+        """Give env ``i`` the seed ``seed + i``, or the ``same`` one, at its next reset."""
+        indices = range(self.batch.size)
+        self._seeds = {} if seed is None else {index: int(seed) + (0 if same else index) for index in indices}
+
+    def reset(self, mask: Array | None = None, options: Options = None) -> Arrays:
+        """Reset the envs that ``mask`` marks, or all. The others keep their latest values in the result."""
+        mask = mask if self.latest else None
+        indices = range(self.batch.size) if mask is None else np.flatnonzero(mask).tolist()
+        self.batch.reset({index: self._seeds.pop(index, None) for index in indices}, options, fresh=mask is None)
+        rows, taken = self.batch.rows, ... if self.batch_size else (0, ...)
+        result = {codec.key: rows[codec.key][taken].copy() for codec in self.schema.outputs}
+        for name in FLAGS:
+            result[name] = np.zeros((*self.batch_size, 1), bool)
+        self.latest = result.copy()
+        return result
+
+    def step(self, inputs: Mapping[Key, Array], mask: Array | None = None) -> Arrays:
+        """Step the envs that ``mask`` marks, or all. The others keep their latest values and earn nothing."""
+        if not self.latest:
+            raise DeviceKitError("The env was stepped before its first reset. Call env.reset() first.")
+        if self._single is None:
+            result = self._step_batch(inputs, mask if self.batch_size else None)
+        else:  # One env needs no rows, and is much faster without them.
+            schema, actions, result = self.schema, [], {}
+            try:
+                for codec in schema.actions:
+                    actions.append(codec.decode_one(inputs[codec.key]))
+            except DeviceKitError as error:
+                error.code = "bad-action"
+                raise
+            values = self._single.step(actions)
+            for codec in schema.outputs:
+                result[codec.key] = np.array(codec.encode(values[codec.key]), codec.dtype, order="C")
+            for codec in schema.rewards:
+                result[codec.key] = np.array(codec.encode(values[codec.key]), ndmin=1)
+            terminated = self._encode_terminated(values["terminated"])
+            truncated = self._encode_truncated(values["truncated"])
+            result["done"] = _FLAG[terminated or truncated].copy()
+            result["terminated"] = _FLAG[terminated].copy()
+            result["truncated"] = _FLAG[truncated].copy()
+        if self.reward_dtype is not FLOAT64:
+            for codec in self.schema.rewards:
+                result[codec.key] = convert(result[codec.key], self.reward_dtype, codec.key)
+        self.latest = result.copy()
+        return result
+
+    def _step_batch(self, inputs: Mapping[Key, Array], mask: Array | None) -> Arrays:
+        schema, rows = self.schema, self.batch.rows
+        indices = range(self.batch.size) if mask is None else np.flatnonzero(mask).tolist()
+        try:
+            actions = schema.decode_actions(inputs, rows, indices)
+        except DeviceKitError as error:
+            error.code = "bad-action"
+            raise
+        if mask is not None:
+            for codec in schema.step_outputs[len(schema.outputs) :]:
+                rows[codec.key].fill(0)
+        self.batch.step(indices, actions)
+        result = {codec.key: rows[codec.key].copy() for codec in schema.outputs}
+        for codec in schema.rewards:
+            result[codec.key] = (rows[codec.key] if codec.shape else rows[codec.key][:, None]).copy()
+        terminated, truncated = rows["terminated"][:, None].copy(), rows["truncated"][:, None].copy()
+        result["done"], result["terminated"], result["truncated"] = terminated | truncated, terminated, truncated
+        return result if self.batch_size else {key: array[0, ...] for key, array in result.items()}

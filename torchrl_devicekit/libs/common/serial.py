@@ -1,0 +1,53 @@
+"""``SerialBatch``: envs of any library, stepped one after another in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchrl_devicekit.core.arrays import Array
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
+from torchrl_devicekit.libs.common.schema import allocate_rows, merge_schemas, store_row
+
+
+class SerialBatch(SubEnvs):
+    """A :class:`Batch` of ``envs``. In a child process, ``first`` is the index of the first one in the whole batch."""
+
+    def __init__(self, envs: Sequence[ArrayEnv], first: int = 0) -> None:
+        self.envs, self.size = list(envs), len(envs)
+        self.schema = merge_schemas({index: env.schema for index, env in enumerate(envs, first)})
+        self.rows = allocate_rows(self.schema.step_outputs, self.size)
+        if len({id(getattr(env.env, "unwrapped", env.env)) for env in envs}) < len(envs):
+            raise DeviceKitError("The env function returned the same env twice, expected a new one at each call.")
+
+    @property
+    def sub_envs(self) -> SubEnvs:
+        return self
+
+    def count_envs(self) -> int:
+        return self.size
+
+    def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        return [task(env.env) for task, env in zip(tasks, self.envs, strict=True)]
+
+    def reset(self, seeds: Seeds, options: Options, fresh: bool = True) -> None:
+        for index, seed in seeds.items():
+            store_row(self.schema.outputs, self.envs[index].reset(seed, options), self.rows, index)
+
+    def step(self, indices: Sequence[int], actions: list[Array]) -> None:
+        columns = [codec.unbatch(column) for codec, column in zip(self.schema.action_columns, actions, strict=True)]
+        # This is store_row, with its look-ups taken out of the loop.
+        targets = [(codec.key, codec.encode, self.rows[codec.key]) for codec in self.schema.step_outputs]
+        for index, *action in zip(indices, *columns, strict=True):
+            values = self.envs[index].step(action)
+            for key, encode, rows in targets:
+                rows[index] = encode(values[key])
+
+    def render(self) -> Any:
+        return tuple(env.env.render() for env in self.envs)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.env.close()
