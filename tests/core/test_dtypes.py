@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from torchrl_devicekit import DeviceKitError
-from torchrl_devicekit.core.dtypes import FLOAT32, convert, convert_tensor, float32_bounds, to_action
+from torchrl_devicekit.core.arrays import FLOAT32, convert, float32_bounds, to_action
+from torchrl_devicekit.core.dtypes import convert_tensor
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 EDGES = sorted(

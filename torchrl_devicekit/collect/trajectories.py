@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.core.dtypes import Array, to_array
+from torchrl_devicekit.core.arrays import Array
+from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.transfer import download
 
 

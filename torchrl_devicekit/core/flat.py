@@ -9,7 +9,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from torchrl_devicekit.compat import tensordict_compat
-from torchrl_devicekit.core.dtypes import Array, to_array
+from torchrl_devicekit.core.arrays import Array
+from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.keys import as_key as as_key
 from torchrl_devicekit.core.keys import as_path as as_path

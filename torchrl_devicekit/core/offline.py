@@ -8,7 +8,8 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from torchrl_devicekit.core.devices import DeviceLike, resolve_device
-from torchrl_devicekit.core.dtypes import PORTABLE, Key, convert_tensor
+from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import move, move_tensordict
 from torchrl_devicekit.errors import DeviceKitError
 

@@ -10,7 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from torchrl_devicekit.compat import tensordict_compat, torch_compat
 from torchrl_devicekit.core.devices import HOST, supported_dtypes
-from torchrl_devicekit.core.dtypes import Key, downloadable
+from torchrl_devicekit.core.dtypes import downloadable
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 
 K = TypeVar("K")

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torchrl.data import BoundedContinuous, Categorical, OneHot, TensorSpec
 
+from torchrl_devicekit.core.arrays import FLOAT32
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import FLOAT32, numpy_dtype
+from torchrl_devicekit.core.dtypes import numpy_dtype
 from torchrl_devicekit.core.flat import as_tensor, as_value
 from torchrl_devicekit.engine.placement import Placement
 

@@ -12,8 +12,9 @@ from torchrl.data import NonTensor
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.dtypes import Key, marked_rows, to_array
+from torchrl_devicekit.core.dtypes import marked_rows, to_array
 from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Placement, as_tensor
 from torchrl_devicekit.libs.common.host_env import HostEnv, require_input
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv

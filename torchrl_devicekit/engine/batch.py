@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat, Groups, as_tensor, nest
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import move, move_tensordict
 from torchrl_devicekit.engine.placement import WHOLE
 

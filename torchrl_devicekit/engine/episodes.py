@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat, as_path, as_tensor, as_value
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.errors import DeviceKitError
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 
-from torchrl_devicekit.core.dtypes import Array, Key
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.engine.batch import Batch
 from torchrl_devicekit.engine.placement import WHOLE, Placement

@@ -11,8 +11,8 @@ import numpy as np
 from torchrl.envs import StepCounter, Transform
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Hook, Placement
 from torchrl_devicekit.engine.registry import register
 

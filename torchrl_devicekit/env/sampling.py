@@ -7,8 +7,8 @@ import operator
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat, as_value
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import Step, policy_fast_path

@@ -11,8 +11,9 @@ from torchrl.data import Bounded, BoundedContinuous, TensorSpec, Unbounded
 from torchrl.data.tensor_specs import BoundedDiscrete
 
 from torchrl_devicekit.compat.torchrl_compat import TORCHRL
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, to_action
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import FLOAT32_MAX, Array, to_action, to_array
+from torchrl_devicekit.core.dtypes import to_array
 
 _STOCK_SAMPLES_INTEGERS = TORCHRL >= (0, 15)
 

@@ -9,9 +9,11 @@ import torch
 from torchrl.data import Bounded, Choice, Composite, NonTensor, Stacked, StackedComposite, TensorSpec, Unbounded
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, float32_bounds, locate
 from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device
-from torchrl_devicekit.core.dtypes import DOWNCAST, FLOAT32_MAX, Key, float32_bounds, locate, numpy_dtype
+from torchrl_devicekit.core.dtypes import DOWNCAST, numpy_dtype
 from torchrl_devicekit.core.flat import as_key, as_path
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import require_dtype
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs.box import bounds, box_spec, is_box

@@ -13,7 +13,8 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import Compose, DeviceCastTransform, EnvBase, Transform, VecNormV2
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.dtypes import DOWNCAST, Key, convert_tensor
+from torchrl_devicekit.core.dtypes import DOWNCAST, convert_tensor
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.errors import DeviceKitError
 

@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device, supported_dtypes
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import UploadCache, move, move_tensordict, require_dtype
 from torchrl_devicekit.specs import move_spec
 from torchrl_devicekit.transforms.chain import (

@@ -14,16 +14,10 @@ from tensordict.nn import dispatch
 from torchrl.data import Bounded, Composite, TensorSpec
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.dtypes import (
-    PORTABLE,
-    Array,
-    Key,
-    convert,
-    convert_tensor,
-    float32_bounds,
-    numpy_dtype,
-)
+from torchrl_devicekit.core.arrays import Array, convert, float32_bounds
+from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, numpy_dtype
 from torchrl_devicekit.core.flat import Entries, Value, as_array, as_path, as_tensor, set_entry
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds

@@ -10,8 +10,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.dtypes import Array, Key, refuse_nan, to_action
+from torchrl_devicekit.core.arrays import Array, refuse_nan, to_action
 from torchrl_devicekit.core.flat import Entries, as_array, set_entry
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds, is_box

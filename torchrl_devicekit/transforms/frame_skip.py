@@ -5,8 +5,8 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torchrl.envs import FrameSkipTransform
 
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.core.keys import Key
 
 Path = tuple[str, ...]
 

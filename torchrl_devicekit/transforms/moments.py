@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from torchrl_devicekit.core.dtypes import FLOAT32, FLOAT64, Array, Key, convert, locate
+from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, convert, locate
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 
 FIELDS = ("count", "origin", "mean", "m2")

@@ -16,8 +16,9 @@ from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
-from torchrl_devicekit.core.dtypes import FLOAT32, Array, Key
+from torchrl_devicekit.core.arrays import FLOAT32, Array
 from torchrl_devicekit.core.flat import Entries, as_array, as_path, set_entry
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import find_neighbors, leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values

@@ -12,8 +12,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.dtypes import FLOAT32, FLOAT64, Array, Arrays, Key, convert
+from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Arrays, convert
 from torchrl_devicekit.core.flat import Entries, as_array, as_path, set_entry
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values

@@ -14,8 +14,10 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.dtypes import FLOAT32_MAX, Array, Key, marked_rows, to_array
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array
+from torchrl_devicekit.core.dtypes import marked_rows, to_array
 from torchrl_devicekit.core.flat import Entries, as_key, as_path, as_tensor
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import PlannedTransform, find_neighbors, require_keys

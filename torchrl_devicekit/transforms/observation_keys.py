@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.specs.box import is_box

@@ -12,7 +12,7 @@ import torch
 from torchrl.envs import Compose, EnvBase, Transform
 
 from torchrl_devicekit.check.observe.structure import find_gym_env
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device.faults import get_fault
 from torchrl_devicekit.testing.device.locations import find_user_line, is_user_code, list_frames, select_user_frames

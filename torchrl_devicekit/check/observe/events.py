@@ -17,7 +17,8 @@ from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
 from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import Branch
 from torchrl_devicekit.check.observe.writes import WriteLog
-from torchrl_devicekit.core.dtypes import Array, Arrays, Key
+from torchrl_devicekit.core.arrays import Array, Arrays
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.spaces import Space
 
 #: Hands an event to its rules.

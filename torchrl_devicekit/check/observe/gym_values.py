@@ -9,8 +9,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from torchrl_devicekit.core.dtypes import Array, Key
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.flat import as_key
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, Space, get_parts, walk_space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import as_array

@@ -19,7 +19,8 @@ from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
 from torchrl_devicekit.check.observe.intercept import intercept
 from torchrl_devicekit.check.observe.structure import Branch, GymEnvType, copy_to_arrays, find_gym_env
 from torchrl_devicekit.check.observe.writes import WriteLog
-from torchrl_devicekit.core.dtypes import Arrays, Key
+from torchrl_devicekit.core.arrays import Arrays
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 

@@ -12,8 +12,10 @@ from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, SerialEnv, Transform
 
+from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import Arrays, Key, to_array
+from torchrl_devicekit.core.dtypes import to_array
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv

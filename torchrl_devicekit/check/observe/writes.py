@@ -15,7 +15,9 @@ from torchrl.envs import StepCounter, Transform, VecNormV2
 from torchrl_devicekit.check.observe.intercept import intercept
 from torchrl_devicekit.check.observe.structure import find_tensors
 from torchrl_devicekit.compat import torch_compat
-from torchrl_devicekit.core.dtypes import Array, Key, to_array
+from torchrl_devicekit.core.arrays import Array
+from torchrl_devicekit.core.dtypes import to_array
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.transforms import NormalizeObservation
 
 #: The hooks through which an env calls a transform. The last argument of each is the tensordict that it changes.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torchrl_devicekit.check.observe.definitions import locate_definition
 from torchrl_devicekit.check.report.result import Finding, FindingCode, Severity
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.keys import Key
 
 
 class ReportBuilder:

@@ -8,7 +8,8 @@ from torchrl_devicekit.check.observe.events import ActionsChosen
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.bounds import find_outside_spec, has_shape, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.dtypes import Key, locate
+from torchrl_devicekit.core.arrays import locate
+from torchrl_devicekit.core.keys import Key
 
 
 @register_rule(ActionsChosen)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
 
-from torchrl_devicekit.core.dtypes import Array, locate
+from torchrl_devicekit.core.arrays import Array, locate
 from torchrl_devicekit.core.spaces import Space
 
 NAN_FIX = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."

@@ -20,7 +20,7 @@ from torchrl_devicekit.check.rules.device_crashes import (
 )
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import KEY_FIX
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX
 from torchrl_devicekit.testing.device import operators

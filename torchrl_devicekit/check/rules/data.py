@@ -16,7 +16,9 @@ from torchrl_devicekit.check.report import FindingCode, ReportBuilder
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_spec, has_shape, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import report_dtype
-from torchrl_devicekit.core.dtypes import Array, Arrays, Key, locate, to_array
+from torchrl_devicekit.core.arrays import Array, Arrays, locate
+from torchrl_devicekit.core.dtypes import to_array
+from torchrl_devicekit.core.keys import Key
 
 Test = Callable[[torch.Tensor], bool]
 _REDECLARE = "Make the spec and the data agree. A transform that changes a key must also transform its spec."

@@ -8,7 +8,8 @@ from torchrl.envs import ObservationNorm
 from torchrl_devicekit.check.observe.events import StepsEnded
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.dtypes import locate, to_array
+from torchrl_devicekit.core.arrays import locate
+from torchrl_devicekit.core.dtypes import to_array
 
 _FIX = "Use make_env(normalize_obs=True), or torchrl_devicekit.NormalizeObservation."
 _LEAST_STEPS = 40

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torchrl_devicekit.check.observe.events import ActionsUsed, ArraysReread, OutputKept
 from torchrl_devicekit.check.report import FindingCode, ReportBuilder, Severity
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.dtypes import Array, locate, to_array
+from torchrl_devicekit.core.arrays import Array, locate
+from torchrl_devicekit.core.dtypes import to_array
 
 # By code: what was found, what was expected, and the fix.
 _OF_ARRAYS = {

@@ -10,7 +10,8 @@ from torchrl_devicekit.check.observe.gym_values import find_leaf_spaces
 from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_space, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.dtypes import REDECLARE, Array, Key, locate
+from torchrl_devicekit.core.arrays import REDECLARE, Array, locate
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import SPACE_FIX
 

@@ -12,7 +12,8 @@ from torchrl_devicekit.check.observe.structure import unwrap
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.devices import supported_dtypes
-from torchrl_devicekit.core.dtypes import SIGNED, Key
+from torchrl_devicekit.core.dtypes import SIGNED
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 DOWNCAST_FIX = (

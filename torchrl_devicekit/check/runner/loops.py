@@ -21,7 +21,8 @@ from torchrl_devicekit.check.observe.structure import GymEnvType, copy_to_arrays
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.policy import PolicyCaller
-from torchrl_devicekit.core.dtypes import Arrays, to_array
+from torchrl_devicekit.core.arrays import Arrays
+from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.flat import as_path
 
 #: While no episode has ended, stepping goes on to this many times ``steps``.

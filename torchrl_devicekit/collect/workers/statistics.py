@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
-from torchrl_devicekit.core.dtypes import Key
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.moments import Moments
 from torchrl_devicekit.transforms.normalizer import Normalizer

@@ -10,8 +10,9 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.compat.gymnasium_compat import has_members, members, reset_buffer
+from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import Arrays, numpy_dtype, to_array
+from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.base_envs import Simulator, adapter, over_arrays, register_simulator
 from torchrl_devicekit.engine.placement import Placement

@@ -20,8 +20,8 @@ from torchrl.modules import (
     TanhModule,
 )
 
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat, as_path, as_tensor, as_value
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.policy import Formula, formula_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs

@@ -12,8 +12,8 @@ from torchrl import modules
 from torchrl.envs.utils import exploration_type
 
 from torchrl_devicekit.compat import tensordict_compat, torchrl_compat
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.policy import Formula, formula_fast_path
 

@@ -11,8 +11,8 @@ from torch import nn
 from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
 
 from torchrl_devicekit.compat import torch_compat
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat, as_value
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.fast.policies.networks import linear
 from torchrl_devicekit.engine.policy import Formula, formula_fast_path

@@ -18,8 +18,10 @@ from torchrl.envs import (
 )
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
-from torchrl_devicekit.core.dtypes import FLOAT32, FLOAT64, Array, Key, numpy_dtype
+from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array
+from torchrl_devicekit.core.dtypes import numpy_dtype
 from torchrl_devicekit.core.flat import Flat, Value, as_tensor, as_value
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Hook, Placement
 from torchrl_devicekit.engine.stages import Stage, transform_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs
