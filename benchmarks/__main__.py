@@ -14,6 +14,7 @@ import torch
 
 import torchrl_devicekit as dk
 from benchmarks import (
+    cpu_copy,
     crossings,
     envpool,
     families,
@@ -22,6 +23,7 @@ from benchmarks import (
     policies,
     porting,
     speed,
+    startup,
     table,
     whole_run,
     workers,
@@ -31,7 +33,7 @@ from torchrl_devicekit.core.devices import resolve_device
 
 PARTS = (
     *("policies", "short", "whole-run", "transforms", "porting", "speed", "families", "parallel", "workers"),
-    *("crossings", "growth", "memory", "soak"),
+    *("startup", "cpu-copy", "crossings", "growth", "memory", "soak"),
 )
 
 
@@ -81,6 +83,10 @@ def main(argv: list[str] | None = None) -> None:
             print("EnvPool is left out: it is not installed.")
     if "parallel" in options.parts:
         table.show(*parallel.measure(*sizes))
+    if "startup" in options.parts and sys.platform == "linux":
+        table.show(*startup.measure(options.repeats))
+    if "cpu-copy" in options.parts:
+        table.show(*cpu_copy.measure(options.repeats))
     if "crossings" in options.parts:
         crossings.run(Task("Pendulum-v1", 1, min(options.frames, 1000), device))
     if "growth" in options.parts:

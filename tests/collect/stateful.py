@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.collectors import Collector
+from torchrl.envs import Transform
 from torchrl.modules import MultiAgentMLP, NoisyLinear
 
 import torchrl_devicekit as dk
@@ -94,6 +96,46 @@ NETWORKS = {
 
 def column(batches, key, count=3):
     return torch.cat([next(batches)[key].cpu().clone() for _ in range(count)])
+
+
+class Own(nn.Module):
+    """A network of the user's own class. `also(self, x)` is added to its output."""
+
+    def __init__(self, also=lambda self, x: 0, **attributes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.also = nn.Linear(3, 1), also
+        vars(self).update(attributes)
+
+    def forward(self, x):
+        return self.layer(x) + self.also(self, x)
+
+
+class AtReset(Transform):
+    """Calls a function before each episode, as parameter noise or a population does."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def _reset(self, tensordict, tensordict_reset):
+        self.change()
+        return tensordict_reset
+
+
+def actor(network, device="mps"):
+    return TensorDictModule(network, ["observation"], ["action"]).to(device)
+
+
+def agrees_with_stock(scenario):
+    """`scenario(kind)` builds a collector with `kind`, uses it, and returns what it saw."""
+    torch.testing.assert_close(scenario(dk.make_collector), scenario(Collector), rtol=1e-4, atol=1e-4)
+
+
+def assert_acts_on(collector, side, reason=""):
+    """For one of our collectors. A stock one passes."""
+    if type(collector) is not Collector:
+        assert collector.act_on == side and reason in collector.act_on_reason, collector.act_on_reason
 
 
 def false_rows(batch):

@@ -35,16 +35,17 @@ ON_MPS = pytest.mark.parametrize("simulation", ["mps"], indirect=True)
 
 
 class Tally(Transform):
-    """A user's transform whose state is neither a buffer nor in the tensordict."""
+    """A user's transform whose state is in a buffer and in a dict of counters."""
 
     def __init__(self, device):
         super().__init__()
-        self.calls, self.total = 0, torch.zeros((), device=device)
+        self.counts = {"calls": 0}
+        self.register_buffer("total", torch.zeros((), device=device))
 
     def _call(self, tensordict):
-        self.calls += 1
+        self.counts["calls"] += 1
         self.total = self.total + tensordict["observation"].float().sum()
-        return tensordict.set("tally", (self.total + self.calls).expand(*tensordict.shape, 1).clone())
+        return tensordict.set("tally", (self.total + self.counts["calls"]).expand(*tensordict.shape, 1).clone())
 
     def _reset(self, tensordict, tensordict_reset):
         return self._call(tensordict_reset)
@@ -63,6 +64,8 @@ def collect(kind, make_env, make_policy, between=None, **kwargs):
         batches.append(batch)
         if between is not None:
             between(collector, policy)
+    if "act_on" in kwargs:
+        assert collector.act_on == kwargs["act_on"].replace("auto", "cpu"), collector.act_on_reason
     return batches
 
 
@@ -171,7 +174,7 @@ def test_a_host_transform_keeps_its_own_state(simulation, act_on):
         return short_env(transforms=[made[-1]])
 
     compare(make, parts.deterministic, act_on)
-    assert made[0].calls == made[1].calls > 72
+    assert made[0].counts["calls"] == made[1].counts["calls"] > 72
 
 
 @SIDES

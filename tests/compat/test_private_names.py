@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import threading
 
 import pytest
 import torch
@@ -109,16 +108,13 @@ def test_advance_runs_the_hooks_that_a_stock_rollout_runs():
     assert torch.equal(following["observation"], stored["next", "observation"])
 
 
-def test_caches_go_by_the_names_that_we_exchange():
+def test_caches_go_by_the_names_that_we_skip():
     env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), transform := Transform())
     parent, spec, locked = transform.parent, env.action_spec, TensorDict(a=torch.ones(())).lock_()
     env.base_env.done_keys, spec.is_in(spec.rand()), locked.flatten_keys()
-    assert torchrl_compat.exchange_caches(transform, torchrl_compat.ENV_CACHES, {}) == {"_parent": parent}
-    assert torchrl_compat.exchange_caches(env.base_env, torchrl_compat.ENV_CACHES, {})["_cache"]
-    assert transform.parent is not parent
-    assert torchrl_compat.exchange_caches(locked, torchrl_compat.DATA_CACHES, {})["_cache"]
-    assert "_encode_memo_dict" in torchrl_compat.exchange_caches(spec, torchrl_compat.DATA_CACHES, {})
-    assert not any(isinstance(value, dict) and value for value in vars(spec).values())
+    assert [name for name, value in vars(transform).items() if value is parent] == [torchrl_compat.ENV_CACHES[0]]
+    assert vars(env.base_env)[torchrl_compat.ENV_CACHES[1]] and vars(locked)[torchrl_compat.DATA_CACHES[0]]
+    assert {name for name, value in vars(spec).items() if isinstance(value, dict)} <= set(torchrl_compat.DATA_CACHES)
 
 
 def test_what_vmap_leaves_behind_is_known():
@@ -127,9 +123,15 @@ def test_what_vmap_leaves_behind_is_known():
     assert torch_compat.is_vmapped(kept[0]) and not torch_compat.is_vmapped(whole)
 
 
-def test_a_thread_s_target():
-    assert torch_compat.thread_target(threading.Thread(target=print)) is print
-    assert torch_compat.thread_target(threading.Timer(1, print)) is threading.Timer.run
+def test_a_module_s_tables_and_compiled_forms():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    module.register_forward_pre_hook(print), module.register_forward_hook(repr)
+    assert [list(table.values()) for table in torch_compat.get_forward_hook_tables(module)] == [[print], [repr]]
+    assert [len(vars(module[0])[name]) for name in torch_compat.MEMBER_TABLES] == [2, 3, 0]
+    assert not torch_compat.is_scripted_or_compiled(module)
+    assert torch_compat.is_scripted_or_compiled(torch.compile(module, backend="eager"))
+    module.compile(backend="eager")
+    assert torch_compat.is_scripted_or_compiled(module)
 
 
 @pytest.mark.parametrize("register", [name for name in dir(torch.nn.Module) if re.match("register_f.*_hook", name)])
@@ -138,7 +140,7 @@ def test_every_kind_of_hook_is_seen(register):
     assert torch_compat.only_calls_forward(module)
     getattr(module, register)(lambda *arguments: None)
     assert not torch_compat.only_calls_forward(module)
-    assert sum(len(vars(module)[name]) for name in torch_compat.MODULE_HOOKS) == 1
+    assert any(vars(module)[name] for name in torch_compat.HOOK_TABLES)
 
 
 def test_the_hook_of_safe_is_told_from_others():

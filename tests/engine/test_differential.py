@@ -141,9 +141,17 @@ def batches(kind, seed, device):
             parameter.data.mul_(0.9)
         if "track_policy_version" in options:
             collector.increment_version()
+    if kind is not Collector:
+        # Damp rebinds an attribute, which the CPU copy does not serve. Two envs take too few steps for "auto".
+        is_damped = Damp in makers[split:]
+        stays = act_on == "device" or (act_on == "auto" and (is_damped or bool(env.batch_size)))
+        assert collector.act_on == ("device" if stays and device != "cpu" else "cpu"), collector.act_on_reason
+        assert ("Damp.calls" in collector.act_on_reason) <= is_damped
+        assert is_damped or "stays there" not in collector.act_on_reason
     return found, options.get("storing_device") or env.device
 
 
+@pytest.mark.filterwarnings("ignore:act_on='cpu', but")
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_SEEDS", 24))))
 def test_the_batches_are_stock_s(seed, device):

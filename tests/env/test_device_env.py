@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torchrl.envs as stock
-from torchrl.envs import Compose, SerialEnv, TransformedEnv, check_env_specs
+from torchrl.envs import Compose, SerialEnv, Transform, TransformedEnv, check_env_specs
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
@@ -240,3 +240,13 @@ def test_a_step_without_an_action_or_a_reset_says_so():
         env.step(env.full_action_spec.zero())
     with pytest.raises(dk.DeviceKitError, match="needs 'action'"):
         env.step(env.reset())
+
+
+@pytest.mark.parametrize("use", [lambda env: env.rollout(2), lambda env: env.observation_spec, lambda env: env.lean])
+def test_a_slip_in_a_transform_is_not_blamed_on_the_base_env(use):
+    class Slip(Transform):
+        def transform_observation_spec(self, spec):
+            return spec.misspelt
+
+    with pytest.raises(AttributeError, match="misspelt"):
+        use(dk.make_env("Pendulum-v1", device="cpu", transforms=[Slip()]))

@@ -7,16 +7,18 @@ import numbers
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
+from torchrl_devicekit.collect.host.choice import ActOn
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.workers.collector import WorkerCollector
 from torchrl_devicekit.collect.workers.pool import Backend, local_pool
 from torchrl_devicekit.collect.workers.ray_pool import RayPool, require_ray
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.arguments import (
     MAX_FRAMES_PER_BATCH,
     MAX_PROCESSES,
@@ -32,7 +34,7 @@ from torchrl_devicekit.errors import DeviceKitError
 _DEVICES = ("device", "env_device", "policy_device", "storing_device")
 _RAY = ("address", "ray_init_config", "remote_configs")
 #: The stock options that the package's loop honours. Any other goes to the stock loop, a future one too.
-_HONOURED = frozenset(
+_HONORED = frozenset(
     {"auto_register_policy_transforms", "compact_obs", "exploration_type", "init_random_frames", "max_frames_per_traj"}
     | {"policy_factory", "post_collect_hook", "postproc", "pre_collect_hook", "replay_buffer", "reset_at_each_iter"}
     | {"set_truncated", "split_trajs", "track_traj_ids", "traj_format", "trajs_per_batch", "trust_policy", *_DEVICES}
@@ -58,27 +60,45 @@ _OFF = {"compile_policy": False, "cudagraph_policy": False, "weight_sync_schemes
 
 def make_collector(
     env: EnvBase | Callable[..., EnvBase] | None = None,
-    policy: Any = None,
+    policy: Policy | None = None,
     *,
     frames_per_batch: int,
     total_frames: int = -1,
-    act_on: str = "auto",
+    act_on: ActOn = "auto",
     workers: int = 0,
-    backend: str = "local",
-    create_env_fn: Any = None,
+    backend: Literal["local", "ray"] = "local",
+    create_env_fn: EnvBase | Callable[..., EnvBase] | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
     """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
 
-    With ``act_on="cpu"`` the policy acts on the host, with copies of its tensors, and the batch crosses once.
-    ``"auto"`` chooses so for a small policy. With ``workers``, ``env`` is a function, each worker builds its host
-    side, and a batch has a first dimension of that size. Other keywords are the stock ``Collector``'s, whose name for
-    ``env`` is ``create_env_fn``; ``backend="ray"`` also takes ``address``, ``ray_init_config`` and ``remote_configs``.
+    Args:
+        env: An env from ``make_env``, or a function that returns one. With ``workers`` it must be a function.
+            Without them, any other TorchRL env works too.
+        policy: What the stock ``Collector`` takes. ``None`` acts at random, within action masks.
+        frames_per_batch: The frames in a batch, over all envs and workers.
+        total_frames: The frames after which it stops, or -1 for no end.
+        act_on: Where the policy acts. With ``"cpu"`` a CPU copy of it acts, and a batch goes to the device in one
+            transfer. ``"auto"`` chooses that for a small policy whose calls rebind none of its attributes, and
+            ``"device"`` for any other. The collector's ``act_on`` and ``act_on_reason`` tell the outcome.
+        workers: The number of worker processes, each of which builds the env's host side. A batch then has a first
+            dimension of that size.
+        backend: ``"local"`` for processes on this machine, or ``"ray"`` for Ray actors.
+        create_env_fn: The stock name for ``env``.
+        **collector_kwargs: The stock ``Collector``'s options. ``backend="ray"`` also takes ``address``,
+            ``ray_init_config`` and ``remote_configs``.
 
-    >>> from torchrl_devicekit import make_env
-    >>> collector = make_collector(make_env("Pendulum-v1", device="cpu"), None, frames_per_batch=10, total_frames=20)
-    >>> [batch.shape for batch in collector]
-    [torch.Size([10]), torch.Size([10])]
+    Returns:
+        A ``Collector``. For an option that only the stock loop has, it is the stock class itself, with a warning.
+
+    Raises:
+        DeviceKitError: If an argument is unknown, of the wrong kind, or contradicts another.
+
+    Example:
+        >>> from torchrl_devicekit import make_env
+        >>> env = make_env("Pendulum-v1", device="cpu")
+        >>> [batch.shape for batch in make_collector(env, None, frames_per_batch=10, total_frames=20)]
+        [torch.Size([10]), torch.Size([10])]
     """
     if (env is None) == (create_env_fn is None):
         raise DeviceKitError("make_collector needs one env: pass env, or create_env_fn, which is its stock name.")
@@ -89,13 +109,15 @@ def make_collector(
     require_one_of("backend", backend, ("local", "ray"))
     require_count("frames_per_batch", frames_per_batch, most=MAX_FRAMES_PER_BATCH)
     require_count("workers", workers, least=0, most=MAX_RAY_WORKERS if backend == "ray" else MAX_PROCESSES)
-    pool = _backend(backend, workers, {name: collector_kwargs.pop(name) for name in _RAY if name in collector_kwargs})
+    pool = _choose_backend(
+        backend, workers, {name: collector_kwargs.pop(name) for name in _RAY if name in collector_kwargs}
+    )
     make_kwargs = collector_kwargs.pop("create_env_kwargs", None) or {}
-    options = _given(collector_kwargs)
+    options = _select_given(collector_kwargs)
     _check_options({**options, "policy": policy, "total_frames": total_frames})
-    lacking = sorted(options.keys() - _HONOURED)
+    lacking = sorted(options.keys() - _HONORED)
     if workers or not lacking:
-        act_on = _with_policy_device(act_on, options)
+        act_on = _apply_policy_device(act_on, options)
     if workers:
         _refuse_with_workers(env, act_on, lacking)
     make: Any = env if isinstance(env, EnvBase) or not callable(env) else partial(env, **make_kwargs)
@@ -120,7 +142,7 @@ def make_collector(
     return Collector(built, policy, **options)
 
 
-def _backend(backend: str, workers: int, ray_options: dict[str, Any]) -> Backend:
+def _choose_backend(backend: str, workers: int, ray_options: dict[str, Any]) -> Backend:
     if backend == "local":
         if ray_options:
             raise DeviceKitError(f"{', '.join(ray_options)} is for Ray, but backend is 'local'. Pass backend='ray'.")
@@ -131,7 +153,7 @@ def _backend(backend: str, workers: int, ray_options: dict[str, Any]) -> Backend
     return partial(RayPool, **ray_options)
 
 
-def _given(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _select_given(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The stock options that are not at their defaults, with devices as tensors report them."""
     stock = inspect.signature(Collector.__init__).parameters
     if unknown := sorted(kwargs.keys() - stock.keys()):
@@ -152,12 +174,12 @@ def _check_options(options: dict[str, Any]) -> None:
             raise DeviceKitError(f"{name} is {value!r:.60}, expected {_KINDS[name][1]}.")
 
 
-def _with_policy_device(act_on: str, options: dict[str, Any]) -> str:
+def _apply_policy_device(act_on: ActOn, options: dict[str, Any]) -> ActOn:
     """``policy_device`` says where the policy acts. The stock class's host copy would go stale, so it makes none."""
     device: torch.device | None = options.get("policy_device")
     if device is None:
         return act_on
-    meant = "cpu" if is_host(device) else "device"
+    meant: ActOn = "cpu" if is_host(device) else "device"
     if act_on not in ("auto", meant):
         raise DeviceKitError(f"act_on={act_on!r} contradicts policy_device={str(device)!r}. Leave one of them out.")
     if meant == "cpu":

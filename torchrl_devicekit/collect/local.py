@@ -6,13 +6,13 @@ All that the package uses of the stock class's protected members stands here. Te
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,25 +23,32 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.utils import set_exploration_type
 
-from torchrl_devicekit.collect import env_parts, trajectories
+from torchrl_devicekit.collect import trajectories
 from torchrl_devicekit.collect.host import choice
 from torchrl_devicekit.collect.host.acting import Acting
+from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.compat.torchrl_compat import TORCHRL, Policy
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import Array, Key, to_array
+from torchrl_devicekit.core.dtypes import Array, to_array
 from torchrl_devicekit.core.flat import Flat, as_path
+from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
 from torchrl_devicekit.engine import Batch, RolloutState
 from torchrl_devicekit.engine.placement import WHOLE, Placement
-from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.env import DeviceEnv, wrapped
 from torchrl_devicekit.errors import DeviceKitError
 
 _IDS = ("collector", "traj_ids")
 
 
-@functools.lru_cache(16)
-def _may_be_private(keys: tuple[Key, ...]) -> bool:
-    return WHOLE in keys or any(name.startswith("_") for key in keys for name in as_path(key))
+def _may_have_private_keys(data: TensorDictBase) -> bool:
+    """A quick look, which knows only plain TensorDicts."""
+    if type(data) is not TensorDict:
+        return True
+    entries = tensordict_compat.entries(data).items()
+    return any(
+        name[0] == "_" or (type(value) is not torch.Tensor and _may_have_private_keys(value)) for name, value in entries
+    )
 
 
 class _Routed:
@@ -64,20 +71,20 @@ class DeviceCollector(Collector):
     requested_frames_per_batch: int
     env: EnvBase
     _acting: Acting
-    #: The stock class's position while it has one, and the loop's; and the last of those that was whole.
+    #: The inputs of the next step, while the stock class's methods hold them as a tensordict.
     _opened: TensorDictBase | None
-    _position: RolloutState
+    #: The same as the engine's loop keeps them, and the last of those that no interrupted step has spoilt.
+    _rollout_state: RolloutState
     _last_row: Flat
     #: The id of each env's running trajectory.
     _ids: Array
-    _last_keys: tuple[Key, ...] | None
 
-    def __init__(self, env: EnvBase, policy: Any = None, *, act_on: str = "auto", **kwargs: Any) -> None:
+    def __init__(self, env: EnvBase, policy: Any = None, *, act_on: choice.ActOn = "auto", **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         #: Held while the collector uses the device. A learner in another thread holds it while it does.
         self.device_lock = threading.RLock()
         self._given, self._asked, self._has_no_policy = env, act_on, policy is None
-        self._core, self._last_keys = env_parts.core_of(env), None
+        self._core = wrapped.find_device_env(env)
         self._iterating: set[threading.Thread] = set()
         self._same: TensorDictBase | None = None
         if isinstance(policy, nn.Module) and not any(hasattr(m, "make_tensordict_primer") for m in policy.modules()):
@@ -95,12 +102,12 @@ class DeviceCollector(Collector):
 
     @property
     def act_on(self) -> str:
-        """``"cpu"`` or ``"device"``."""
+        """Where the policy acts: ``"cpu"`` or ``"device"``."""
         return self._acting.choice.act_on
 
     @property
     def act_on_reason(self) -> str:
-        """Why."""
+        """Why the policy acts there. It names the module and the attribute that keep it on the device, if any do."""
         return self._acting.choice.reason
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -144,19 +151,31 @@ class DeviceCollector(Collector):
                 self._record_stepped_frames(batch.shape.numel())
             with self.device_lock:
                 self._complete(batch)
-                return batch.on(self.storing_device or (self.env if self._core is None else self._core.cast).device)
+                device = self.storing_device or (self.env if self._core is None else self._core.cast).device
+                return self._maybe_set_truncated(batch.on(device))
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
-        """Start new episodes; see ``Collector.reset``."""
-        if index is not None and self._is_lost():
+        """Start new episodes.
+
+        Args:
+            index: The envs of a batch to reset, or ``None`` for all.
+            **kwargs: Passed to the env's ``reset``.
+        """
+        if index is not None and self._has_lost_episodes():
             index = None
         # The stock method writes into the carrier, and expects it on the env's device.
         self._carrier = move_tensordict(self._carrier, self.env.device or HOST).clone()
         super().reset(index, **kwargs)
-        self._moves = env_parts.moves(self._given)
+        self._step_version = wrapped.get_step_version(self._given)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
-        """Close the env, unless ``close_env`` is off. Doing so again does nothing."""
+        """Stop collecting. Doing so again does nothing.
+
+        Args:
+            timeout: How many seconds to wait for a collector that was started with ``start()``.
+            close_env: Whether to close the env.
+            raise_on_error: Whether an error on the way is raised.
+        """
         if not self._spares_shutdown():
             super().shutdown(timeout, close_env, raise_on_error)
 
@@ -175,7 +194,12 @@ class DeviceCollector(Collector):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
-        """Load what :meth:`state_dict` gave, on any device."""
+        """Load a saved state, on any device.
+
+        Args:
+            state_dict: What :meth:`state_dict` gave.
+            **kwargs: Passed to the ``load_state_dict`` of the env and of the policy, as ``strict`` is.
+        """
         if self._source is not None and "policy_state_dict" in state_dict:
             self._source.load_state_dict(state_dict["policy_state_dict"], **kwargs)
         if not isinstance(self.policy, nn.Module) and "env_state_dict" in state_dict:
@@ -200,9 +224,9 @@ class DeviceCollector(Collector):
 
     @property
     def _carrier(self) -> TensorDictBase:
-        """The stock class's position. The loop keeps its own flat, and takes this one back at its next batch."""
+        """The stock class's inputs of the next step. The loop keeps a flat dict, and takes these at its next batch."""
         if self._opened is None:
-            row = self._position.row or self._last_row
+            row = self._rollout_state.row or self._last_row
             self._opened = Placement(self.env, None).nest(row).copy().clear_device_()
             if self.track_traj_ids:
                 self._opened.set(_IDS, torch.from_numpy(self._ids))
@@ -211,24 +235,28 @@ class DeviceCollector(Collector):
     @_carrier.setter
     def _carrier(self, carrier: TensorDictBase) -> None:
         self._opened = carrier
-        self._position, self._interrupted, self._moves = RolloutState({}), False, env_parts.moves(self._given)
+        self._rollout_state, self._interrupted, self._step_version = (
+            RolloutState({}),
+            False,
+            wrapped.get_step_version(self._given),
+        )
 
     @_carrier.deleter
     def _carrier(self) -> None:
-        self._opened, self._position = None, RolloutState()
+        self._opened, self._rollout_state = None, RolloutState()
 
-    def _choose(self, act_on: str) -> choice.Choice:
+    def _choose(self, act_on: choice.ActOn) -> choice.Choice:
         return choice.choose(act_on, self.env, self._given_policy, self.frames_per_batch)
 
     def _gather(self, policy: Policy | None) -> Batch:
         """The next steps under ``policy``, or under random actions."""
-        lost, core = self._is_lost(), self._core
+        lost, core = self._has_lost_episodes(), self._core
         if self._opened is not None:
             self._ids = to_array(self._opened.get(_IDS)) if self.track_traj_ids else self._new_ids()
-            self._position, self._opened = RolloutState({WHOLE: self._opened.exclude("collector")}), None
-        self._last_row = self._position.row or self._last_row
+            self._rollout_state, self._opened = RolloutState({WHOLE: self._opened.exclude("collector")}), None
+        self._last_row = self._rollout_state.row or self._last_row
         if lost:
-            self._position.row = None
+            self._rollout_state.row = None
         if lost or self._interrupted or (self.reset_at_each_iter and TORCHRL >= (0, 14, 1)):
             self._ids = self._new_ids()
         if (lost or self._interrupted) and TORCHRL >= (0, 15):
@@ -236,20 +264,20 @@ class DeviceCollector(Collector):
         self._interrupted = True  # Until the batch is numbered: its steps would be missing from their trajectories.
         try:
             with set_exploration_type(self.exploration_type):
-                return self._acting.run(policy, self._position, self.frames_per_batch, self.reset_at_each_iter)
+                return self._acting.run(policy, self._rollout_state, self.frames_per_batch, self.reset_at_each_iter)
         finally:
             if core is not None:
-                core.note_move()
-            self._moves = env_parts.moves(self._given)
+                advance_step_version(core.base_env)
+            self._step_version = wrapped.get_step_version(self._given)
 
-    def _is_lost(self) -> bool:
-        """Whether a step was cut short, or another has moved an env that keeps its state to itself."""
-        if self._position.row is None:
+    def _has_lost_episodes(self) -> bool:
+        """Return whether a step was cut short, or other code has stepped an env whose state is not in its data."""
+        if self._rollout_state.row is None:
             return True
         return (
             self._core is not None
-            and env_parts.moves(self._core) != self._moves
-            and not env_parts.is_stateless(self._core)
+            and wrapped.get_step_version(self._core) != self._step_version
+            and not wrapped.is_stateless(self._core)
         )
 
     def _next_batch(self) -> TensorDictBase:
@@ -278,18 +306,10 @@ class DeviceCollector(Collector):
                 shape = (*batch.shape, *example.shape[self._final_rollout.ndim :])
                 batch.set(key, torch.zeros(shape, dtype=example.dtype, device=HOST))
         batch.drop(self._compacted)
-        last = (*[slice(None)] * (len(batch.shape) - 1), -1)
-        for key in self._truncated_keys:
-            for flag in (("next", *as_path(key)), ("next", *as_path(key)[:-1], "done")):
-                column = batch.get(flag) | batch.get(("next", *as_path(key)))
-                column[last] = True
-                batch.set(flag, column)
-        self._last_keys = tuple(batch.columns)
 
     def _postproc(self, batch: TensorDictBase) -> TensorDictBase:
         """The stock method looks through all keys for private ones, which takes as long as two steps."""
-        keys, self._last_keys = self._last_keys, None
-        if self.split_trajs or self.postproc is not None or keys is None or _may_be_private(keys):
+        if self.split_trajs or self.postproc is not None or _may_have_private_keys(batch):
             with self.device_lock:
                 return super()._postproc(batch)
         return batch
@@ -325,13 +345,13 @@ class DeviceCollector(Collector):
         super()._setup_max_frames_per_traj(max_frames_per_traj)
         if self.env is not env and isinstance(env, DeviceEnv):
             assert type(self.env) is TransformedEnv
-            self.env = env_parts.LimitedEnv(env, self.env.transform.clone())
+            self.env = wrapped.LimitedEnv(env, self.env.transform.clone())
 
     def _make_carrier(self) -> None:
         super()._make_carrier()
         self._last_row = {WHOLE: self._carrier.exclude("collector")}
-        policy = self._given_policy
-        self._acting = Acting(self.env, self._choose(self._asked), self._asked == "cpu", policy, self.device_lock)
+        choose = partial(self._choose, self._asked)
+        self._acting = Acting(self.env, self._given_policy, choose, self._asked == "cpu", self.device_lock)
 
     def _maybe_fallback_update(self, policy_or_weights: Any = None, *, model_id: str | None = None) -> None:
         """What ``update_policy_weights_`` does. Without weights that is nothing: each batch takes the policy's own."""

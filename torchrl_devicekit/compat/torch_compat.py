@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
 from torch import nn
 
+#: The attributes in which a module keeps its buffers, and all its registered members.
+BUFFER_TABLE = "_buffers"
+MEMBER_TABLES = ("_parameters", BUFFER_TABLE, "_modules")
 #: The attributes in which a module keeps its hooks.
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
 
 
 def default_device_may_be_set() -> bool:
@@ -27,9 +29,15 @@ def is_vmapped(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def thread_target(thread: threading.Thread) -> Any:
-    """What a thread runs."""
-    return vars(thread).get("_target") or type(thread).run
+def get_forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Return the live tables of the hooks that run before and after ``module.forward``."""
+    return vars(module)["_forward_pre_hooks"], vars(module)["_forward_hooks"]
+
+
+def is_scripted_or_compiled(module: nn.Module) -> bool:
+    """Return whether a module came from ``torch.jit`` or ``torch.compile``, or its ``compile()`` was called."""
+    is_scripted = any(kind.__module__.startswith("torch.jit") for kind in type(module).__mro__)
+    return is_scripted or "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:

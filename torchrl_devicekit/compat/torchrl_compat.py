@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ Policy = Callable[[TensorDictBase], Any]
 TORCHRL = tuple(map(int, re.findall(r"\d+", torchrl.__version__)[:3]))
 #: The attributes in which envs and transforms, and tensordicts and specs, keep what they have worked out.
 ENV_CACHES = ("_parent", "_cache")
-DATA_CACHES = ("_cache", "_bounds_cache", "_encode_memo_dict")
+DATA_CACHES = ("_cache", "_bounds_cache", "_encode_memo_dict", "_last_op", "_last_op_queue")
 #: The attribute by which a transform knows its Compose or its env.
 HOLDER = "_container"
 _TRANSFORM_MODULE = Transform.__module__
@@ -32,14 +32,6 @@ _ENV_HOOKS = (
     *("_step", "_call", "_reset", "_inv_call", "_reset_env_preprocess", "_post_step_mdp_hooks"),
     *("_apply_transform", "_inv_apply_transform"),
 )
-
-
-def exchange_caches(owner: Any, names: Sequence[str], others: dict[str, Any]) -> dict[str, Any]:
-    """Take the caches out of ``owner``, and give it ``others``, or empty ones."""
-    state = vars(owner)
-    taken = {name: state[name] for name in names if name in state}
-    state.update({name: {} if isinstance(cache, dict) else None for name, cache in taken.items()}, **others)
-    return taken
 
 
 def choices(spec: Choice) -> list[Any]:

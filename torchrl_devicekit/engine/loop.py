@@ -35,13 +35,13 @@ def run(
     recorder = Recorder(stepper.placement, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
     assert position.row is not None
     advance, record, following = stepper.advance, recorder.add, stepper.admit(position.row)
-    acts = policy.runs
+    acts, restart = policy.runs, None if stop_at_done else policy.around_reset
     for remaining in range(steps - 1, -1, -1):
         row = following.copy()
         for act in acts:
             act(row)
         position.row = None
-        following, ended = advance(row, record, not stop_at_done and (continues or remaining > 0))
+        following, ended = advance(row, record, restart if continues or remaining else None)
         if ended:
             break
         position.row = following

@@ -29,8 +29,12 @@ WHOLE: Key = ()
 
 #: Reads flat dicts, and leaves its results in them.
 Hook = Callable[..., None]
-#: Wraps a hook of a part that has been brought to the host, given the same hook for the part's own device.
-Guard = Callable[[Any, Hook, Callable[["Placement"], Hook], "Placement"], Hook]
+#: Makes the fallback's hook for a part at a placement.
+HookMaker = Callable[[Any, "Placement"], Hook]
+#: Wraps a hook of a part of the CPU copy. It takes the part, the hook's name, the hook, its maker and the placement.
+Guard = Callable[[Any, str, Hook, HookMaker, "Placement"], Hook]
+#: Runs the reset that it is given, with what must happen before and after it, and returns its result.
+AroundReset = Callable[[Callable[[], Flat]], Flat]
 
 _ARRAY, _from_numpy = np.ndarray, torch.from_numpy
 

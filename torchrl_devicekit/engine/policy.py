@@ -16,10 +16,11 @@ from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.placement import WHOLE, Guard, Hook, Placement
+from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement
 from torchrl_devicekit.engine.registry import register
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.engine.stock_stepper import StockStepper
+from torchrl_devicekit.engine.watch import PolicyWatch
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 
@@ -118,7 +119,7 @@ def _projection(module: Any, arithmetic: Arithmetic) -> Step:
 class PolicySteps:
     """A policy that acts at ``placement`` for ``stepper``. With ``whole``, its inputs stay tensordicts.
 
-    With a ``guard``, the site is the host although the policy belongs elsewhere.
+    The CPU copy of a policy passes a ``guard``, which wraps each step, and ``sync``, which runs each reset.
     """
 
     def __init__(
@@ -128,20 +129,39 @@ class PolicySteps:
         stepper: Stepper | StockStepper,
         whole: bool = False,
         guard: Guard | None = None,
+        sync: AroundReset | None = None,
     ) -> None:
-        whole = whole or isinstance(stepper, StockStepper)
-        steps = [Step(policy, adapter(policy, placement))] if whole or skip_existing() else steps_for(policy, placement)
-        #: The modules that have no lean form.
+        self._policy, self._placement, self._env_placement = policy, placement, stepper.placement
+        self._whole, self._guard, self._sync = whole or isinstance(stepper, StockStepper), guard, sync
+        #: The steps in order. Each adds to the step data, and what none of them reads stays where it is.
+        self.runs: list[Hook] = []
+        self._watch: PolicyWatch | None = None
+        self._build()
+
+    def around_reset(self, reset: Callable[[], Flat]) -> Flat:
+        """Run a reset. Its code may change the policy, as parameter noise does, and the steps then follow."""
+        watch = self._watch = self._watch or PolicyWatch(self._policy)
+        result = reset() if self._sync is None else self._sync(reset)
+        if watch.has_changed():
+            self._watch = None
+            self._build()
+        return result
+
+    def _build(self) -> None:
+        policy, placement, guard = self._policy, self._placement, self._guard
+        is_whole = self._whole or skip_existing()
+        steps = [Step(policy, adapter(policy, placement))] if is_whole else steps_for(policy, placement)
+        #: The modules that have no fast path.
         self.adapted = [step.module for step in steps if step.reads is None]
-        #: Each adds to a row. What none of them reads stays where it is.
-        self.runs = [
-            guard(step.module, step.run, partial(adapter, step.module), placement)
+        runs = [
+            guard(step.module, "forward", step.run, adapter, placement)
             if guard and step.module is not None
             else step.run
             for step in steps
         ]
-        if not (placement.on_host and stepper.placement.on_host):
+        if not (placement.on_host and self._env_placement.on_host):
             reads = None if self.adapted else list({key: None for step in steps for key in step.reads or ()})
-            self.runs.insert(0, partial(placement.fetch, keys=reads))
-        if stepper.placement.on_host and not placement.on_host:
-            self.runs.append(stepper.placement.fetch)
+            runs.insert(0, partial(placement.fetch, keys=reads))
+        if self._env_placement.on_host and not placement.on_host:
+            runs.append(self._env_placement.fetch)
+        self.runs[:] = runs  # A running loop holds this list.

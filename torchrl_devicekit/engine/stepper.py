@@ -20,7 +20,7 @@ from torchrl_devicekit.core.flat import Flat, as_key, flatten
 from torchrl_devicekit.engine import stages
 from torchrl_devicekit.engine.base_envs import simulator_for
 from torchrl_devicekit.engine.episodes import Episodes
-from torchrl_devicekit.engine.placement import WHOLE, Guard, Hook, Placement, as_tensor, as_value
+from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement, as_tensor, as_value
 from torchrl_devicekit.engine.recorder import joined
 from torchrl_devicekit.engine.stages import HOOKS, Stage, stage_for
 from torchrl_devicekit.libs.common.host_env import require_input
@@ -49,7 +49,7 @@ class Stepper:
     """Steps ``base`` under the host-side transforms ``before`` and the device-side ones ``after``, which run at
     ``outer``, whose env has the specs of the whole. Outputs stay where the last stage left them.
 
-    With a ``guard``, ``outer`` is the host although ``after`` belongs elsewhere.
+    The CPU copy of an env passes a ``guard``, which wraps each transform's hooks.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class Stepper:
             stages.adapter(t, outer) if stage.after_step_mdp else stage for t, stage in zip(before, own, strict=True)
         ]
         if guard is not None:
+            own = [_guarded(stage, transform, inner, guard) for stage, transform in zip(own, before, strict=True)]
             far = [_guarded(stage, transform, outer, guard) for stage, transform in zip(far, after, strict=True)]
         self._after_step_mdp = [stage.after_step_mdp for stage in late + far if stage.after_step_mdp]
         if base_hook := torchrl_compat.after_step_mdp_hook(base):
@@ -202,10 +203,13 @@ class Stepper:
             self._episodes.require_running(outputs, masks or {})
         return outputs
 
-    def advance(self, row: Flat, record: Record, restart: bool, deliver: bool = False) -> tuple[Flat, bool]:
+    def advance(
+        self, row: Flat, record: Record, restart: AroundReset | None, deliver: bool = False
+    ) -> tuple[Flat, bool]:
         """Take a step. Return the next one's inputs, and whether an episode has ended and was not restarted.
 
-        ``deliver`` makes the outputs tensors on the env's device, and brings the next inputs there.
+        ``restart`` runs the reset after an episode's end; without it there is none. ``deliver`` makes the outputs
+        tensors on the env's device, and brings the next inputs there.
         """
         flags = outputs = self.step(row)
         if deliver:
@@ -217,9 +221,9 @@ class Stepper:
             (row, outputs), flags = self._run_late_hooks(row, outputs, following), following
         record(row, outputs)
         masks = self._episodes.ended(flags)
-        if masks is None or not restart:
+        if masks is None or restart is None:
             return following, masks is not None
-        following = self._episodes.restarted(following, self.reset(masks), masks)
+        following = self._episodes.restarted(following, restart(partial(self.reset, masks)), masks)
         if not deliver:
             return self.admit(following), False
         self.placement.fetch(following)
@@ -273,12 +277,12 @@ def _added(inner: Flat, outer: Flat, placement: Placement) -> Flat:
 
 
 def _guarded(stage: Stage, transform: Transform, placement: Placement, guard: Guard) -> Stage:
-    def elsewhere(name: str, there: Placement) -> Hook:
-        return getattr(stages.adapter(transform, there), name) or (lambda *flats: None)
+    def make_hook(name: str, original: Transform, there: Placement) -> Hook:
+        return getattr(stages.adapter(original, there), name) or (lambda *flats: None)
 
-    hooks = {} if stage.runs_anywhere else {name: hook for name in HOOKS if (hook := getattr(stage, name))}
+    hooks = {name: hook for name in HOOKS if (hook := getattr(stage, name))}
     guarded: dict[str, Any] = {
-        name: guard(transform, hook, partial(elsewhere, name), placement) for name, hook in hooks.items()
+        name: guard(transform, name, hook, partial(make_hook, name), placement) for name, hook in hooks.items()
     }
     return replace(stage, **guarded)
 

@@ -6,14 +6,16 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.flat import Flat
-from torchrl_devicekit.engine.placement import WHOLE, Placement
+from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Placement
 from torchrl_devicekit.engine.stepper import Record
 
 
 class StockStepper:
     """Keeps each tensordict whole, since it may be a lazy stack or change its shape."""
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, reports_resets: bool = False) -> None:
+        #: Whether a reset is reported, after the fact: the env makes it within its step. Finding it costs a wait.
+        self._reports_resets = reports_resets
         self.placement = self.outlet = Placement(env, env.device)
         self.adapted = [env]
 
@@ -32,12 +34,14 @@ class StockStepper:
         fresh = self.placement.env.reset()
         return {WHOLE: self.admit(row)[WHOLE].copy().update(fresh) if row else fresh}
 
-    def advance(self, row: Flat, record: Record, restart: bool) -> tuple[Flat, bool]:
+    def advance(self, row: Flat, record: Record, restart: AroundReset | None) -> tuple[Flat, bool]:
         """As ``Stepper.advance``."""
         env = self.placement.env
         self.placement.fetch(row)
         if restart:
             stored, following = env.step_and_maybe_reset(row[WHOLE])
+            if self._reports_resets and any(stored.get(("next", key)).any() for key in env.done_keys):
+                restart(dict)
         else:
             stored, following = torchrl_compat.advance(env, env.step(row[WHOLE]))
         record({WHOLE: stored}, {})

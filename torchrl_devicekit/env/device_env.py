@@ -15,7 +15,8 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 from torchrl_devicekit.compat import tensordict_compat, torch_compat, torchrl_compat
 from torchrl_devicekit.core.arguments import listed
 from torchrl_devicekit.core.devices import HOST, host_default, is_host, resolve_device
-from torchrl_devicekit.engine import Placement, Stepper
+from torchrl_devicekit.core.layers import advance_step_version
+from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import HostEnv
@@ -30,51 +31,51 @@ class DeviceEnv(TransformedEnv):
     """What :func:`make_env` returns: one flat Compose, split in two by a ``DeviceCast``.
 
     ``to`` moves the device side alone, ``append_transform`` adds to that side, and ``insert_transform`` adds to the
-    side on which the index falls. ``print(env)`` marks the parts that have no lean form.
+    side on which the index falls. ``print(env)`` marks the parts that have no fast path.
+
+    Args:
+        *args: Those of ``TransformedEnv``. Call ``make_env`` to get one.
+        **kwargs: Likewise.
     """
 
     #: What ``make_env(seed=)`` or ``set_seed`` was last given.
     last_seed: int | None = None
-    #: Grows with each step and reset, so that a collector can tell that another has moved the env.
-    moves = 0
 
     @property
     def cast(self) -> DeviceCast:
         """The transform that divides the sides."""
         known = self.__dict__.get("_stepper")
-        if known is not None and known[0].epoch is known[1]:
-            return known[0]
+        if known is not None and known.cast.epoch is known.epoch:
+            return known.cast
         for transform in iter_transforms(self.transform):
             if isinstance(transform, DeviceCast) and transform.whole:
                 return transform
         raise DeviceKitError("The env has lost its DeviceCast. Use append_transform or insert_transform to change it.")
 
     def sides(self) -> tuple[list[Transform], list[Transform]]:
-        """The transforms before the cast and after it."""
+        """Return the host-side transforms, which come before the cast, and the device-side ones."""
         chain, cast = list(iter_transforms(self.transform, by_hooks=True)), self.cast
         index = next(index for index, transform in enumerate(chain) if transform is cast)
         return chain[:index], chain[index + 1 :]
 
     @property
     def stepper(self) -> Stepper | None:
-        """What steps this env as it now is; ``None`` if TorchRL must."""
-        known = self.__dict__.get("_stepper")
-        if known is None or known[0].epoch is not known[1] or not (known[2] is None or known[2].is_current()):
-            _ = self.input_spec, self.output_spec  # Whatever is wrong with the specs is reported first.
-            cast, (before, after), stepper = self.cast, self.sides(), None
-            if Stepper.takes(self, self.base_env, before + after):
-                stepper = Stepper(Placement(self, cast.device, cast.upload_cache), self.base_env, before, after)
-            known = self.__dict__["_stepper"] = cast, cast.epoch, stepper
-        return known[2]
+        """The engine's stepper for this env as it now is, or ``None`` if TorchRL must step it."""
+        return stepping.get_cached_stepper(self, self, self.sides, None)
 
     @property
     def lean(self) -> Stepper | None:
-        """The stepper, if every part has a lean form."""
+        """The stepper, if every part has a fast path."""
         stepper = self.stepper
         return None if stepper is None or stepper.adapted else stepper
 
     def to(self, *args: Any, **kwargs: Any) -> DeviceEnv:
-        """Move the device side, in place. The simulator and the host side stay where they are."""
+        """Move the device side, in place. The base env and the host side stay where they are.
+
+        Args:
+            *args: A device, as for ``nn.Module.to``. A dtype other than float32 is an error.
+            **kwargs: The same by name.
+        """
         device, dtype = torch_compat.parse_to(*args, **kwargs)
         if dtype not in (None, torch.float32):
             raise DeviceKitError(f"Asked to convert the env to {dtype}; it gives float32. Append a DTypeCastTransform.")
@@ -85,21 +86,34 @@ class DeviceEnv(TransformedEnv):
         return self
 
     def cpu(self) -> DeviceEnv:
-        """``to("cpu")``."""
+        """Move the device side to the CPU."""
         return self.to(HOST)
 
     def cuda(self, device: Any = None) -> DeviceEnv:
-        """``to("cuda")``."""
+        """Move the device side to CUDA.
+
+        Args:
+            device: The GPU, or ``None`` for the current one.
+        """
         return self.to("cuda" if device is None else device)
 
     def append_transform(self, transform: Transform | Callable[[TensorDictBase], TensorDictBase]) -> DeviceEnv:
-        """Add a transform at the end of the device side."""
+        """Add a transform at the end of the device side, and return this env.
+
+        Args:
+            transform: A transform, a ``Compose``, or a function from a tensordict to a tensordict.
+        """
         return self.insert_transform(len(self.transform), transform)
 
     def insert_transform(
         self, index: int, transform: Transform | Callable[[TensorDictBase], TensorDictBase]
     ) -> DeviceEnv:
-        """Add a transform before the one at ``index``, on that one's side; before the cast is on the host."""
+        """Insert a transform, and return this env.
+
+        Args:
+            index: Its position in ``env.transform``. Up to the cast's position it runs on the host.
+            transform: A transform, a ``Compose``, or a function from a tensordict to a tensordict.
+        """
         size, cast_index = len(self.transform), len(self.sides()[0])
         if not -size <= index <= size:
             raise DeviceKitError(f"Asked to insert a transform at index {index}, expected {-size} to {size}.")
@@ -112,35 +126,60 @@ class DeviceEnv(TransformedEnv):
         return self
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seed the base env and note ``seed`` in ``last_seed``; see ``EnvBase.set_seed``."""
+        """Seed the next reset, note the seed in ``last_seed``, and return a seed for another env.
+
+        Args:
+            seed: The seed. Env ``i`` of a batch gets ``seed + i``.
+            static_seed: Whether all envs of a batch get the same seed.
+        """
         following = super().set_seed(seed, static_seed=static_seed)
         self.last_seed = None if seed is None else int(seed)
         return following
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        """Start new episodes; see ``EnvBase.reset``. Over Gymnasium it also takes ``seed`` and ``options``."""
-        if tensordict is None and not kwargs and (stepper := self._moving()):
+        """Start new episodes, and return their first data.
+
+        Args:
+            tensordict: State to start from, or a ``"_reset"`` mask of the envs to reset.
+            **kwargs: Passed to the base env. A Gymnasium env takes ``seed`` and ``options``.
+        """
+        if tensordict is None and not kwargs and (stepper := self._begin_step()):
             return stepping.reset(stepper)
         return super().reset(tensordict, **kwargs)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Take a step; see ``EnvBase.step``."""
-        if stepper := self._moving(tensordict):
+        """Take a step, and return ``tensordict`` with the results under ``"next"``.
+
+        Args:
+            tensordict: The present data, with an action.
+        """
+        if stepper := self._begin_step(tensordict):
             tensordict_compat.entries(tensordict)["next"] = stepping.outcome(stepper, tensordict)
             return tensordict
         return super().step(tensordict)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """Take a step and reset what has ended; see ``EnvBase.step_and_maybe_reset``."""
-        if not torchrl_compat.is_compiled(self) and (stepper := self._moving(tensordict)):
+        """Take a step and reset the envs that have ended. Return the step, and the input of the next one.
+
+        Args:
+            tensordict: The present data, with an action.
+        """
+        if not torchrl_compat.is_compiled(self) and (stepper := self._begin_step(tensordict)):
             return stepping.step_and_maybe_reset(stepper, tensordict)
         return super().step_and_maybe_reset(tensordict)
 
     def rollout(self, max_steps: int, policy: Any = None, callback: Any = None, **kwargs: Any) -> TensorDictBase:
-        """Run a policy; see ``EnvBase.rollout``."""
+        """Run a policy, and return its steps along a last dimension named ``"time"``.
+
+        Args:
+            max_steps: The most steps to take.
+            policy: A module or a function. ``None`` takes legal random actions.
+            callback: A function of the env and the data, which is called after each step.
+            **kwargs: The options of ``EnvBase.rollout``, such as ``break_when_any_done``.
+        """
         start, auto_reset = kwargs.get("tensordict"), kwargs.get("auto_reset", True)
         usual = callback is None and kwargs.keys() <= _OWN_ROLLOUT_OPTIONS and max_steps > 0
-        if not usual or (start is None and not auto_reset) or not (stepper := self._moving(start)):
+        if not usual or (start is None and not auto_reset) or not (stepper := self._begin_step(start)):
             return super().rollout(max_steps, policy, callback, **kwargs)
         trusted = kwargs.get("trust_policy", False)
         act = sampling.RandomActions(self) if policy is None else torchrl_compat.as_policy(policy, self, trusted)
@@ -149,7 +188,11 @@ class DeviceEnv(TransformedEnv):
         return stepping.rollout(stepper, act, start, max_steps, kwargs.get("break_when_any_done") in (None, True))
 
     def any_done(self, tensordict: TensorDictBase) -> bool:
-        """Whether an episode has ended, from the host's copy of ``done`` while that is still true to it."""
+        """Return whether an episode has ended, without a download if ``done`` is as the env gave it.
+
+        Args:
+            tensordict: Data with the end flags at its root. It gets a ``"_reset"`` mask if an episode has ended.
+        """
         done = self._on_host(tensordict, "done")
         if done is None:
             return super().any_done(tensordict)
@@ -160,35 +203,76 @@ class DeviceEnv(TransformedEnv):
         return True
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Sample a legal action."""
+        """Sample a legal action.
+
+        Args:
+            tensordict: The present data, whose masks the action obeys. The action is added to it.
+        """
         return sampling.rand_action(self, tensordict)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each simulator's result of calling its method ``name``, as in ``gymnasium.vector``."""
+        """Call a method of each sub-env and return the results, as ``gymnasium.vector`` does.
+
+        Args:
+            name: The method, of the env or of a wrapper around it.
+            *args: Its arguments.
+            **kwargs: Its keyword arguments.
+        """
         return sub_envs.reachable(self).call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each simulator's value of ``name``, in a tuple also for one."""
+        """Return each sub-env's value of an attribute, in a tuple also for one env.
+
+        Args:
+            name: The attribute, of the env or of a wrapper around it.
+        """
         return sub_envs.reachable(self).get_attr(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set ``name`` in every simulator. A list or tuple has a value for each; anything else goes to all."""
+        """Set an attribute in every sub-env.
+
+        Args:
+            name: The attribute, of the env or of a wrapper around it.
+            values: A list or tuple has a value for each sub-env. Anything else goes to all.
+        """
         sub_envs.reachable(self).set_attr(name, values)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
-        """A copy of the transforms' state on the host, which loads on any device and with ``weights_only=True``."""
+        """Return a copy of the transforms' state, which loads on any device and with ``weights_only=True``.
+
+        Args:
+            destination: A dict to add the entries to.
+            prefix: What each key starts with.
+            keep_vars: Ignored: the tensors are always copies on the host.
+        """
         destination = OrderedDict() if destination is None else destination
         destination.update((prefix + key, value) for key, value in state.save(self).items())
         return destination
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Take a copy of a saved state. If it does not fit, the env keeps the state that it has."""
+        """Take a copy of a saved state. If it does not fit, the env keeps the state that it has.
+
+        Args:
+            state_dict: What :meth:`state_dict` gave.
+            strict: Whether a missing or an unexpected entry is an error.
+        """
         state.load(self, state_dict, strict)
 
     def close(self, *, raise_if_closed: bool = False) -> None:
-        """Close the env. Closing again does nothing."""
+        """Close the env. Closing again does nothing.
+
+        Args:
+            raise_if_closed: Passed to a TorchRL base env, which may then refuse to close twice.
+        """
         if not self.is_closed or not isinstance(self.base_env, HostEnv):
             super().close(raise_if_closed=raise_if_closed)
+
+    def __getattr__(self, name: str) -> Any:
+        # Python comes here when a property raises AttributeError, and TorchRL would then ask the base env.
+        member = getattr(type(self), name, None)
+        if isinstance(member, property) and "_modules" in vars(self):
+            return member.__get__(self)
+        return super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key not in _UNPICKLED}
@@ -213,24 +297,20 @@ class DeviceEnv(TransformedEnv):
         body = "\n".join(lines).replace("\n", "\n    ")
         return f"DeviceEnv(\n    {body}\n)"
 
-    def note_move(self) -> None:
-        """Count a step or a reset in ``moves``."""
-        self.__dict__["moves"] = self.moves + 1
-
-    def _moving(self, tensordict: TensorDictBase | None = None) -> Stepper | None:
-        """The stepper for a move from this input, if it takes it."""
-        self.note_move()
+    def _begin_step(self, tensordict: TensorDictBase | None = None) -> Stepper | None:
+        """Count a step or a reset, and return the stepper if it takes this input."""
+        advance_step_version(self.base_env)
         stepper = self.stepper
         return stepper if stepper and (tensordict is None or stepping.accepts(stepper, tensordict)) else None
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if stepper := self._moving(tensordict):
+        if stepper := self._begin_step(tensordict):
             return stepping.outcome(stepper, tensordict)
         with self._default_device():
             return super()._step(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        self.note_move()
+        advance_step_version(self.base_env)
         with self._default_device():
             return super()._reset(tensordict, **kwargs)
 

@@ -6,6 +6,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs import Transform
 
 import torchrl_devicekit as dk
 from tests.collect import parts
@@ -54,14 +55,14 @@ def test_a_policy_that_names_its_device_stays_there(accelerator):
     collector = dk.make_collector(short_env(), policy, frames_per_batch=10)
     assert collector.act_on == "device"
     assert_on(next(iter(collector)), accelerator)
-    with pytest.raises(dk.DeviceKitError, match=r"host copy of the policy does not work.*act_on='device'"):
-        dk.make_collector(short_env(), policy, frames_per_batch=10, act_on="cpu")
+    with pytest.warns(UserWarning, match=r"CPU copy of TensorDictModule does not work.*act_on='device'"):
+        assert dk.make_collector(short_env(), policy, frames_per_batch=10, act_on="cpu").act_on == "device"
 
 
 @pytest.mark.parametrize(("size", "expected"), [(10, "cpu"), (2_000_000, "device")])
-def test_auto_judges_an_unknown_transform_by_its_size(accelerator, size, expected):
-    table = torch.zeros(size, device=accelerator)
-    env = short_env().append_transform(lambda data: data.set("observation", data["observation"] + table[0]))
+def test_auto_judges_a_device_side_transform_by_its_size(accelerator, size, expected):
+    env = short_env().append_transform(transform := Transform())
+    transform.register_buffer("table", torch.zeros(size, device=accelerator))
     collector = dk.make_collector(env, parts.deterministic(env), frames_per_batch=10)
     assert collector.act_on == expected
     assert f"{size + 50:,} parameters" in collector.act_on_reason

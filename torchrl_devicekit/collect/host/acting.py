@@ -1,194 +1,274 @@
-"""``Acting``: the engine's loop for one batch, with each part on the side that was chosen for it."""
+"""``Acting``: runs the engine's loop for a collector, on the CPU copy or on the originals."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect import env_parts
-from torchrl_devicekit.collect.host.choice import Choice, device_of
-from torchrl_devicekit.collect.host.loan import Loan
-from torchrl_devicekit.collect.host.replica import Replica, host_side_shares, others_may_look
-from torchrl_devicekit.collect.host.trial import Trial
+from torchrl_devicekit.collect.host.choice import Choice, find_device, make_copy
+from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
+from torchrl_devicekit.collect.host.undo import Savepoint
+from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.engine import Batch, Placement, PolicySteps, RolloutState, Stepper, StockStepper, run
-from torchrl_devicekit.engine.placement import WHOLE, Hook
+from torchrl_devicekit.engine.placement import WHOLE, Hook, HookMaker
+from torchrl_devicekit.engine.watch import is_from_library
+from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.env.sampling import RandomActions
 from torchrl_devicekit.errors import DeviceKitError
 
 LOG = logging.getLogger("torchrl_devicekit")
 
-_ABOUT_DEVICES = re.compile(r"\b(?i:devices?|cuda|mps|xpu|cpu|gpu)(?![a-z])")
-
 
 class Acting:
-    """``choice`` changes when a part proves unable to run on the host, unless the caller has ``insisted``."""
+    """Acts where ``choose`` says, until the CPU copy proves unable to serve; from then on, on the device.
 
-    def __init__(self, env: EnvBase, choice: Choice, insisted: bool, policy: Any, lock: Any) -> None:
-        self.choice = choice
-        self._env, self._insisted, self._lock = env, insisted, lock
-        home, self._env_is_on_host = device_of(policy), is_host(env.device)
+    ``insisted`` says that the user passed ``act_on="cpu"``. ``lock`` is held while the device is in use.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: Policy | None,
+        choose: Callable[[], Choice],
+        insisted: bool,
+        lock: AbstractContextManager[object],
+    ) -> None:
+        self._env, self._choose, self._insisted, self._lock = env, choose, insisted, lock
+        home = find_device(policy)
         self._policy_device: torch.device = env.device if home is None or is_host(home) else home
-        self._builder, self._replica = threading.current_thread(), Replica()
-        self._loan, self._epoch = Loan(self._policy_device, lock), object()
-        self._skipped: set[int] = set()
-        self._steppers = {False: env_parts.Steppers(), True: env_parts.Steppers(self._guard)}
-        #: The ids of the parts that have run on the host, and of those that could not.
-        self._able: set[int] = set()
-        self._unable: set[int] = set()
-        # Lazy layers must make their weights where they live.
-        self._is_lazy = isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, policy.parameters()))
+        self._random, self._policy_is_on_host = RandomActions(env), home is not None and is_host(home)
+        self.choice = choose()
+        #: The copy, and what it was made for. It is ``None`` while the originals act.
+        self._copy: CpuCopy | None = None
+        self._copied: tuple[object, ...] = ()
+        self._has_user_reset = False
+        #: The hooks whose first call on the CPU went well: the id of the original part, and the hook's name.
+        self._tried: set[tuple[int, str]] = set()
+        self._is_lazy = self._has_acted = False
+        if (cpu_copy := self._get_copy(policy)) and not self._judge(cpu_copy) and cpu_copy.lazy:
+            self._is_lazy, reason = True, f"{cpu_copy.lazy} is lazy, and has yet to make its weights"
+            self.choice = Choice("cpu" if self._policy_is_on_host else "device", reason)
 
-    def log(self, policy: Any) -> None:
-        """Say where the policy acts, and which of its modules have no lean form."""
-        self._choose(self.choice)
+    def log(self, policy: Policy | None) -> None:
+        """Say where the policy acts, and which of its modules have no fast path."""
+        self._set_choice(self.choice)
         if LOG.isEnabledFor(logging.INFO):
-            with torch.no_grad(), ExitStack() as stack:
-                for module in self._parts(stack, policy, whole=False)[1].adapted:
+            with torch.no_grad(), self._prepare(policy) as (_, steps):
+                for module in steps.adapted:
                     LOG.info("%s [adapter]", _name(module))
 
-    def call(self, policy: Any, tensordict: TensorDictBase) -> TensorDictBase:
-        """One call of the policy, outside any batch."""
-        row = {WHOLE: tensordict}
-        with ExitStack() as stack:
-            for act in self._parts(stack, policy, whole=True)[1].runs:
-                act(row)
-        self._is_lazy = False
-        if self.choice.lends_policy:
-            self._able.update(map(id, policy.modules() if isinstance(policy, nn.Module) else ()))
-        return move_tensordict(row[WHOLE], self._env.device or HOST).clear_device_()
+    def call(self, policy: Policy, tensordict: TensorDictBase) -> TensorDictBase:
+        """Call the policy once, outside any batch."""
+        data = {WHOLE: tensordict}
+        with self._prepare(policy, whole=True) as (_, steps):
+            for act in steps.runs:
+                act(data)
+        if self._copy is not None and isinstance(policy, nn.Module):
+            self._tried.update((id(module), "forward") for module in policy.modules())
+        self._has_acted = True
+        return move_tensordict(data[WHOLE], self._env.device or HOST).clear_device_()
 
-    def run(self, policy: Any, position: RolloutState, steps: int, reset: bool) -> Batch:
-        """Take ``steps`` steps, after a ``reset`` or if there is no position. The policy ``None`` acts at random."""
-        with ExitStack() as stack:
-            stepper, act = self._parts(stack, policy, whole=False)
-            if reset or position.row is None:
-                before, position.row = position.row or {}, None
-                position.row = stepper.restart(before)
-            batch = run(stepper, act, position, steps)
-        self._is_lazy = self._is_lazy and policy is None
+    def run(self, policy: Policy | None, state: RolloutState, count: int, reset: bool) -> Batch:
+        """Take ``count`` steps, after a reset if it is asked for or needed. The policy ``None`` acts at random."""
+        with self._prepare(policy) as (stepper, steps):
+            if reset or state.row is None:
+                before, state.row = state.row or {}, None
+                state.row = steps.around_reset(partial(stepper.restart, before))
+            batch = run(stepper, steps, state, count)
+        self._has_acted = self._has_acted or policy is not None
         return batch
 
-    def _parts(self, stack: ExitStack, policy: Any, whole: bool) -> tuple[Stepper | StockStepper, PolicySteps]:
-        """The env and the policy, where they are to run until ``stack`` closes."""
-        choice, env = self.choice, self._env
-        if self._is_lazy and choice.lends_policy:
-            choice = Choice("device", "")
-        elif choice.lends_env or (choice.lends_policy and policy is not None):
-            env, policy = self._borrow(stack, policy)
-            choice = self.choice
-        lends_policy = choice.lends_policy and policy is not None
-        if choice.act_on == "device" or not (choice.lends_env or self._env_is_on_host):
-            stack.enter_context(self._lock)
-        stepper = self._steppers[choice.lends_env].of(env)
+    @contextlib.contextmanager
+    def _prepare(
+        self, policy: Policy | None, whole: bool = False
+    ) -> Iterator[tuple[Stepper | StockStepper, PolicySteps]]:
+        """Give the env's stepper and the policy's steps. Afterwards the originals have all that their twins changed."""
+        if self._is_lazy and self._has_acted:
+            self._is_lazy = False
+            self._set_choice(self._choose())
+        env, act, guard, sync = self._env, self._random if policy is None else policy, None, None
+        if cpu_copy := self._get_copy(policy):
+            with self._lock:
+                cpu_copy.take()
+            if not self._judge(cpu_copy):
+                env, act = cpu_copy.get_twin(env), cpu_copy.get_twin(act)
+                guard, sync = partial(self._guard, cpu_copy), self._sync_at_reset
+        choice = self.choice
+        stepper = wrapped.get_stepper(env, guard if choice.copies_env else None, reports_resets=sync is not None)
         placement = stepper.placement
         if policy is not None and placement.on_host != (choice.act_on == "cpu"):
             placement = placement.at(HOST if choice.act_on == "cpu" else self._policy_device)
-        act = RandomActions(env) if policy is None else policy
-        return stepper, PolicySteps(act, placement, stepper, whole=whole, guard=self._guard if lends_policy else None)
-
-    def _borrow(self, stack: ExitStack, policy: Any) -> tuple[EnvBase, Any]:
-        """Bring the parts to the host until ``stack`` closes. Return the env and the policy to use meanwhile."""
-        env, core, (before, after) = self._env, env_parts.core_of(self._env), env_parts.sides(self._env)
-        lends_policy, lends_env = self.choice.lends_policy, self.choice.lends_env
-        roots = [*[policy] * lends_policy, *([*env_parts.layers(env), *after] if lends_env else [])]
-        self._skipped = set(map(id, [*before, *after * (not lends_env), *[policy] * (not lends_policy)]))
-        shared = core is not None and host_side_shares(core.base_env, before, roots, self._skipped)
-        if shared and not self._insisted:
-            self._choose(Choice("device" if lends_policy else "cpu", "the host side uses the same device tensors"))
-            return env, policy
-        if core is not None and self._epoch is not core.cast.epoch:
-            self._loan, self._epoch = (
-                Loan(env.device if lends_env else self._policy_device, self._lock),
-                core.cast.epoch,
-            )
-        if shared or others_may_look(self._builder):
-            stand_in = stack.enter_context(self._replica.of(roots, self._skipped))
-            env, policy, roots = stand_in(env), stand_in(policy), list(map(stand_in, roots))
-        stack.enter_context(self._loan.of(roots, self._skipped))
-        return env, policy
-
-    def _guard(self, part: Any, hook: Hook, elsewhere: Callable[[Placement], Hook], placement: Placement) -> Hook:
-        """``hook``, or the same on the device once it has failed here for want of one."""
-        tried = id(part) in self._able
-
-        def guarded(*flats: Flat) -> None:
-            nonlocal tried
-            if id(part) in self._unable:
-                failure = None
-            elif not tried:
-                tried, failure = True, self._try(part, hook, flats)
-                if failure is None:
-                    return
-            else:
-                try:
-                    return hook(*flats)
-                except (RuntimeError, TypeError, AssertionError) as error:
-                    if not _ABOUT_DEVICES.search(str(failure := error)):
-                        raise
-            with self._loan.suspended():
-                there = placement.at(placement.env.device if isinstance(part, Transform) else self._policy_device)
-                for flat in flats:
-                    there.fetch(flat)
-                elsewhere(there)(*flats)
-                for flat in flats:
-                    placement.fetch(flat)
-            if failure is not None:
-                self._give_up(part, failure)
-
-        return guarded
-
-    def _try(self, part: Any, hook: Hook, flats: Sequence[Flat]) -> Exception | None:
-        """A first call, which may fail in any way, and is then undone."""
-        trial, moves = Trial(part, flats, self._skipped), env_parts.moves(self._env)
+        if policy is not None and not choice.copies_policy:
+            guard = None
+        uses_device = not (placement.on_host and stepper.placement.on_host)
         try:
-            with trial:
-                hook(*flats)
-        except Exception as error:
-            trial.undo()
-            if env_parts.moves(self._env) == moves:
-                return error
-            self._give_up(part, error)
-            raise DeviceKitError(
-                f"{_name(part)} has stepped the simulator and then failed on the host ({error}), so this batch is "
-                "lost. The next one runs it on the device; pass act_on='device' to start there."
-            ) from error
-        self._able.add(id(part))
-        if trial.on_purpose:
-            self._loan.leave_on_host(trial.on_purpose)
-        return None
+            with self._lock if uses_device else contextlib.nullcontext():
+                yield stepper, PolicySteps(act, placement, stepper, whole=whole, guard=guard, sync=sync)
+        finally:
+            self._give_back()
 
-    def _give_up(self, part: Any, error: Exception) -> None:
-        failure = f"{type(error).__name__}: {error}".splitlines()[0]
-        is_transform = any(type(part) is type(transform) for transform in env_parts.sides(self._env)[1])
-        if self._insisted and not is_transform:
-            raise DeviceKitError(
-                f"act_on='cpu', but a host copy of the policy does not work: {failure}. Make it a module that follows "
-                "the device of its inputs, or pass act_on='device'."
-            ) from error
-        self._unable.add(id(part))
-        reason = f"a host copy of {_name(part) if is_transform else 'the policy'} does not work: {failure}"
-        if is_transform and (self._insisted or not self.choice.lends_policy):
-            self._choose(replace(self.choice, reason=f"the device side stays on the device: {reason}", lends_env=False))
+    def _get_copy(self, policy: Policy | None) -> CpuCopy | None:
+        """Return the copy that the choice calls for. It is made anew when the env's transforms have changed."""
+        choice = self.choice
+        if not (choice.copies_env or (choice.copies_policy and policy is not None)):
+            self._copy = None
+            return None
+        act, core = self._random if policy is None else policy, wrapped.find_device_env(self._env)
+        wanted = act, choice, self._env.input_spec, None if core is None else core.cast.epoch
+        if self._copy is None or any(new is not old for new, old in zip(wanted, self._copied, strict=True)):
+            parts = replace(choice, copies_policy=True) if policy is None else choice
+            self._copy, self._copied = make_copy(parts, self._env, act), wanted
+            transforms = [transform for side in wrapped.list_sides(self._env) for transform in side]
+            self._has_user_reset = core is not None and any(map(_has_user_reset, transforms))
+        return self._copy
+
+    def _give_back(self) -> None:
+        if cpu_copy := self._copy:
+            with self._lock:
+                cpu_copy.check_calls()
+                cpu_copy.give_back()
+            self._judge(cpu_copy)
+
+    def _sync_at_reset(self, reset: Callable[[], Flat]) -> Flat:
+        """Run a reset, whose code may change the originals. The user's own hook may do so unseen, through ``.data``."""
+        if self._has_user_reset:
+            self._give_back()
+        result = reset()
+        if (cpu_copy := self._copy) and (self._has_user_reset or cpu_copy.is_stale()):
+            with self._lock:
+                cpu_copy.check_calls(originals_too=False)
+                cpu_copy.take()
+            self._judge(cpu_copy)
+        return result
+
+    def _judge(self, cpu_copy: CpuCopy) -> bool:
+        """Give the copy up if there is an objection to it, and return whether there was."""
+        objection = cpu_copy.objection or (None if self._insisted else cpu_copy.unknown)
+        if objection is not None:
+            self._give_up(cpu_copy, objection)
+        return objection is not None
+
+    def _give_up(self, cpu_copy: CpuCopy, reason: str, keeps_policy: bool = False) -> None:
+        """Let the originals act from now on, in the running batch too."""
+        with self._lock:
+            cpu_copy.give_back()
+        self._copy = None
+        if self._policy_is_on_host or keeps_policy:
+            self._set_choice(replace(self.choice, reason=f"the device side stays there: {reason}", copies_env=False))
         else:
-            self._choose(Choice("device", reason))
+            self._set_choice(Choice("device", reason))
+        if self._insisted:
+            part = "the env's device side runs" if self.choice.act_on == "cpu" else "the policy acts"
+            message = f"act_on='cpu', but {part} on the device: {reason}. Change that, or pass act_on='device'."
+            warnings.warn(message, stacklevel=2)
 
-    def _choose(self, choice: Choice) -> None:
+    def _set_choice(self, choice: Choice) -> None:
         self.choice = choice
         LOG.info("The policy acts on %s (%s).", "cpu" if choice.act_on == "cpu" else self._policy_device, choice.reason)
 
+    def _guard(
+        self, cpu_copy: CpuCopy, twin: object, name: str, hook: Hook, make_hook: HookMaker, placement: Placement
+    ) -> Hook:
+        """Return a hook that runs the twin's ``hook``, or the original's on its device once the copy is given up."""
+        original, is_transform = cpu_copy.get_original(twin), name != "forward"
+        if is_transform and original is twin:
+            return hook
+        key = id(original), name
+        device = self._env.device if is_transform or original is self._random else self._policy_device
+        is_host_side = is_transform and any(original is other for other in wrapped.list_sides(self._env)[0])
+        about_devices = re.compile(rf"\b{device.type}|same device", re.IGNORECASE)
 
-def _name(part: Any) -> str:
+        def guarded(*flats: Flat) -> None:
+            if self._copy is cpu_copy and key in self._tried:
+                version = wrapped.get_step_version(self._env) if is_transform else None
+                try:
+                    return hook(*flats)
+                except Exception as error:
+                    if not about_devices.search(str(error)):
+                        raise
+                    self._fail(cpu_copy, twin, error, is_transform, version)
+            elif self._copy is cpu_copy and self._try(cpu_copy, twin, name, hook, flats):
+                return self._tried.add(key)
+            there = placement if is_host_side else placement.at(device)
+            with self._lock:
+                for flat in flats:
+                    there.fetch(flat)
+                make_hook(original, there)(*flats)
+                for flat in flats:
+                    placement.fetch(flat)
+
+        return guarded
+
+    def _try(self, cpu_copy: CpuCopy, twin: object, name: str, hook: Hook, flats: Sequence[Flat]) -> bool:
+        """Make a first call on the CPU. If it fails or breaks the rule, undo it, give the copy up and return False."""
+        is_transform, may_change_originals = name != "forward", name in ("reset", "before_reset")
+        with self._lock:
+            savepoint, version = Savepoint(cpu_copy, flats), wrapped.get_step_version(self._env)
+            try:
+                with _refuse_steps(twin):
+                    hook(*flats)
+            except Exception as error:
+                savepoint.restore()
+                self._fail(cpu_copy, twin, error, is_transform, version)
+                return False
+            cpu_copy.check_calls(originals_too=not may_change_originals)
+            if not may_change_originals and (pair := savepoint.find_changed_original()):
+                cpu_copy.objection = f"{pair.path} is changed in the original while its copy acts"
+            if cpu_copy.objection is None:
+                return True
+            has_stepped = wrapped.get_step_version(self._env) != version
+            if not has_stepped:
+                savepoint.restore()
+            self._give_up(cpu_copy, cpu_copy.objection, keeps_policy=is_transform and self._insisted)
+            return has_stepped
+
+    def _fail(self, cpu_copy: CpuCopy, twin: object, error: Exception, is_transform: bool, version: int | None) -> None:
+        """Give the copy up after a call that raised. A call that has stepped the base env cannot be repeated."""
+        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        reason = f"the CPU copy of {_name(twin)} does not work: {failure}"
+        self._give_up(cpu_copy, reason, keeps_policy=is_transform and self._insisted)
+        if version is not None and wrapped.get_step_version(self._env) != version:
+            raise DeviceKitError(
+                f"{_name(twin)} has stepped the base env and then failed on the CPU ({error}), so this batch is "
+                "lost. The next one runs it on the device; pass act_on='device' to start there."
+            ) from error
+
+
+@contextlib.contextmanager
+def _refuse_steps(twin: object) -> Iterator[None]:
+    """Stop a user's transform before it steps its parent env in a first call, since no step can be undone."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise DeviceKitError("it steps or resets its parent env")
+
+    parent = twin.parent if isinstance(twin, Transform) and not is_from_library(type(twin)) else None
+    attributes = {} if parent is None else vars(parent)
+    attributes.update(_step=refuse, _reset=refuse)
+    try:
+        yield
+    finally:
+        del attributes["_step"], attributes["_reset"]
+
+
+def _has_user_reset(transform: Transform) -> bool:
+    hooks = torchrl_compat.transform_hooks(transform)
+    return any(hook is not None and not is_from_library(hook) for hook in (hooks.reset, hooks.before_reset))
+
+
+def _name(part: object) -> str:
     return getattr(part, "__qualname__", None) or type(part).__name__

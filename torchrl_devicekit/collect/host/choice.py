@@ -2,107 +2,102 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import nn
-from torchrl.envs import EnvBase
+from torchrl.envs import ActionMask, EnvBase
+from torchrl.modules import RandomPolicy
 
-from torchrl_devicekit.collect import env_parts
-from torchrl_devicekit.collect.host.loan import device_leaves
-from torchrl_devicekit.collect.workers import graph
+from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import is_host
+from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.engine import Stepper
+from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
 
+ActOn = Literal["auto", "cpu", "device"]
+
 # A step on the device costs about 250 µs in waits alone. A CPU core reads about a million weights in that time, or
-# multiplies about ten million; and lending host copies costs about as much as eight such steps.
+# multiplies about ten million. Bringing the CPU copy up to date costs about as much as eight such steps.
 MAX_PARAMETERS = 1_000_000
 MAX_PARAMETERS_TIMES_ENVS = 10_000_000
 MIN_STEPS = 8
 
 
-@dataclass
+@dataclass(frozen=True)
 class Choice:
-    """``act_on`` is ``"cpu"`` or ``"device"``."""
+    """Where the policy acts, and why."""
 
-    act_on: str
+    act_on: Literal["cpu", "device"]
     reason: str
-    #: Whether the policy, and the env's device side, are brought to the host for each batch.
-    lends_policy: bool = False
-    lends_env: bool = False
+    #: Whether the CPU copy acts in place of the policy, and in place of the env's device side.
+    copies_policy: bool = False
+    copies_env: bool = False
 
 
-def choose(asked: str, env: EnvBase, policy: Any, steps: int) -> Choice:
-    """The choice for batches of ``steps`` steps. The ``policy`` ``None`` acts at random."""
-    home = device_of(policy)
+def choose(asked: ActOn, env: EnvBase, policy: Policy | None, steps: int) -> Choice:
+    """Choose by devices and sizes, for batches of ``steps`` steps. The policy ``None`` acts at random."""
+    home = find_device(policy)
     if is_host(env.device) and is_host(home):
         return Choice("cpu", "the env is on the CPU")
-    obstacle = None if is_host(env.device) else _obstacle(env)
-    lends_env = not is_host(env.device) and obstacle is None
-    transforms = _unknown_transforms(env) if lends_env else []
+    obstacle = None if is_host(env.device) else _find_obstacle(env)
+    copies_env = not is_host(env.device) and obstacle is None
     if home is not None and is_host(home):
         if asked == "device":
             raise DeviceKitError(
                 f"act_on='device', but the policy is on cpu; expected it on {env.device}. "
                 "Call policy.to(env.device), or pass act_on='cpu'."
             )
-        lends_env = lends_env and (asked == "cpu" or not _is_large(_size(transforms, env), env))
-        return Choice("cpu", "the policy is on the CPU", False, lends_env)
-    if asked != "auto":
-        return Choice(asked, "as asked", asked == "cpu", asked == "cpu" and lends_env)
+        choice = Choice("cpu", "the policy is on the CPU", copies_env=copies_env)
+        is_large = asked == "auto" and _is_large(make_copy(choice, env, policy).count_numbers(), env)
+        return replace(choice, copies_env=copies_env and not is_large)
+    if asked == "device":
+        return Choice("device", "as asked")
+    choice = Choice("cpu", "as asked", copies_policy=True, copies_env=copies_env)
+    if asked == "cpu":
+        return choice
     if obstacle:
         return Choice("device", obstacle)
-    size = _size([policy, *transforms], env)
-    figures = f"{size:,} parameters, {env.batch_size.numel()} envs, {steps} steps a batch"
-    if _is_large(size, env) or steps < MIN_STEPS:
-        return Choice("device", figures)
-    if not isinstance(policy, nn.Module | None):
+    if not isinstance(policy, nn.Module | RandomPolicy | None):
         return Choice("device", "the size of a plain function is unknown")
-    return Choice("cpu", figures, True, lends_env)
+    size = make_copy(choice, env, policy).count_numbers()
+    figures = f"{size:,} parameters, {env.batch_size.numel()} envs, {steps} steps a batch"
+    return Choice("device", figures) if _is_large(size, env) or steps < MIN_STEPS else replace(choice, reason=figures)
 
 
-def device_of(policy: Any) -> torch.device | None:
-    """Where a module's weights are; on the host only if all are. ``None`` if it has none."""
+def make_copy(choice: Choice, env: EnvBase, policy: Policy | None) -> CpuCopy:
+    """Return a CPU copy of the parts that ``choice`` names. It has downloaded nothing yet."""
+    layers, (host_side, device_side) = list_layers(env), wrapped.list_sides(env)
+    specs = [spec for layer in layers for spec in (layer.input_spec, layer.output_spec)]  # The envs now cache them.
+    if choice.copies_env:
+        roots: list[object] = [*wrapped.list_outer_layers(env)]
+        # ActionMask writes to the action spec of the env that holds it, and a twin policy reads the twin env's.
+        shared = [*layers[len(roots) :], *(part for part in host_side if not isinstance(part, ActionMask))]
+    else:
+        roots, shared = [], [*layers, *host_side, *device_side]
+        shared += [part for spec in specs for part in spec.values(True) if part is not None]
+    device = (find_device(policy) if choice.copies_policy else None) or env.device
+    return CpuCopy([*roots, policy] if choice.copies_policy else roots, shared, device)
+
+
+def find_device(policy: object) -> torch.device | None:
+    """Return where a module's weights are, or ``None`` if it has none. They are on the host only if all are."""
     tensors = [*policy.parameters(), *policy.buffers()] if isinstance(policy, nn.Module) else []
     devices = [tensor.device for tensor in tensors if not tensor.is_meta]
     return next((device for device in devices if not is_host(device)), devices[0] if devices else None)
 
 
-def _obstacle(env: EnvBase) -> str | None:
-    core = env_parts.core_of(env)
+def _find_obstacle(env: EnvBase) -> str | None:
+    """Return why the env's device side cannot run on the CPU, if it cannot."""
+    core = wrapped.find_device_env(env)
     if core is None:
         return "the env was not made by make_env"
     if not is_host(core.base_env.device):
-        return f"the simulator runs on {core.base_env.device}"
-    if core.stepper is None and core.sides()[1]:
-        return "TorchRL steps this env, and it has transforms on the device side"
-    stepping = [type(transform).__name__ for transform in core.sides()[1] if _steps_and_names_a_device(transform)]
-    return f"{stepping[0]} steps the simulator and names a device" if stepping else None
-
-
-def _steps_and_names_a_device(transform: Any) -> bool:
-    """Trying such a transform on the host could cost a step, which cannot be undone."""
-    functions = graph.methods(transform)
-    names = {name for function in functions for name in function.__code__.co_names}
-    if "parent" not in names or names.isdisjoint(("step", "_step", "rand_step", "reset", "_reset")):
-        return False
-    slots = [("", value) for function in functions for value in function.__code__.co_consts]
-    slots += [slot for function in functions for slot in graph.slots(function).items()]
-    return "cuda" in names or any(device_leaves(*slot) for slot in slots)
-
-
-def _unknown_transforms(env: EnvBase) -> list[Any]:
-    adapted = env_parts.Steppers().of(env).adapted
-    return [transform for transform in env_parts.sides(env)[1] if any(transform is part for part in adapted)]
-
-
-def _size(parts: list[Any], env: EnvBase) -> int:
-    """All that would be copied for each batch, parameter or not."""
-    skipped = set(map(id, env_parts.sides(env)[0]))
-    slots = [slot for _, content in graph.walk(parts, skipped) for slot in content.items()]
-    tensors = {id(leaf): leaf for slot in slots for leaf in device_leaves(*slot) if isinstance(leaf, torch.Tensor)}
-    return sum(tensor.numel() for tensor in tensors.values())
+        return f"the base env runs on {core.base_env.device}"
+    return None if isinstance(wrapped.get_stepper(env), Stepper) else "TorchRL steps this env"
 
 
 def _is_large(size: int, env: EnvBase) -> bool:

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect.host.choice import Choice, device_of
+from torchrl_devicekit.collect.host.choice import Choice, find_device
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
@@ -22,7 +22,7 @@ from torchrl_devicekit.collect.workers.worker import BatchRequest
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.engine import Batch
-from torchrl_devicekit.env import DeviceEnv, sub_envs
+from torchrl_devicekit.env import DeviceEnv, sub_envs, wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import iter_transforms
 
@@ -57,7 +57,11 @@ class WorkerCollector(DeviceCollector):
         # Such as the primers that the stock constructor adds for a recurrent policy.
         appended = [t.clone() for t in list(iter_transforms(env.transform, by_hooks=True))[transform_count:]]
         try:
-            self._updates, self._moves, self._epoch = updates.UpdatePickler(self.env), env.moves, env.cast.epoch
+            self._updates, self._step_version, self._epoch = (
+                updates.UpdatePickler(self.env),
+                wrapped.get_step_version(env),
+                env.cast.epoch,
+            )
             pool = backend(workers, _pickle_env_source(make, appended), options)
             self._pool = PoolAccess(pool, workers, sub_envs.reachable(env))
             setattr(env, sub_envs.STAND_IN, self._pool)
@@ -107,7 +111,7 @@ class WorkerCollector(DeviceCollector):
 
     def _choose(self, act_on: str) -> Choice:
         """For the one call that the stock constructor makes here, which stays where the policy is."""
-        home = device_of(self.policy)
+        home = find_device(self.policy)
         return Choice("cpu" if is_host(home or self.env.device) else "device", f"in {self.num_workers} workers")
 
     def _gather(self, policy: Policy | None) -> Batch:
@@ -124,7 +128,7 @@ class WorkerCollector(DeviceCollector):
                 at_random=policy is None,
                 state=env.state_dict() if self._send_state else None,
                 reset=self._restart,
-                learner_stepped=env.moves != self._moves,
+                learner_stepped=wrapped.get_step_version(env) != self._step_version,
                 new_specs=env.cast.epoch is not self._epoch,
             )
         seeds = [None if self._seed is None else self._seed + index * self.n_env for index in range(self.num_workers)]
@@ -132,7 +136,7 @@ class WorkerCollector(DeviceCollector):
         statistics.merge(self.env, [answer.statistics for answer in answers])
         if answers[0].restarted or self.reset_at_each_iter:
             self._ids = self._new_ids()
-        self._seed, self._moves, self._epoch = None, env.moves, env.cast.epoch
+        self._seed, self._step_version, self._epoch = None, wrapped.get_step_version(env), env.cast.epoch
         self._send_state = self._restart = False
         return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
 

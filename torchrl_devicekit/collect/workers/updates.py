@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect import env_parts
 from torchrl_devicekit.collect.workers import objects, statistics
 from torchrl_devicekit.collect.workers.generators import Generator
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.compat.torchrl_compat import HOLDER, Policy
+from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.transforms.chain import leaf_specs
@@ -72,7 +72,7 @@ class UpdatePickler:
 
 def list_transforms(env: EnvBase) -> list[Transform]:
     """All transforms but the ``DeviceCast``."""
-    return [transform for side in env_parts.sides(env) for transform in side]
+    return [transform for side in wrapped.list_sides(env) for transform in side]
 
 
 def find_shared_objects(env: EnvBase) -> dict[Hashable, object]:
@@ -80,7 +80,7 @@ def find_shared_objects(env: EnvBase) -> dict[Hashable, object]:
 
     For example, a policy that holds its env's action spec must see the mask that the worker's ``ActionMask`` sets.
     """
-    layers = env_parts.layers(env)
+    layers = wrapped.list_outer_layers(env)[::-1]
     base = layers[0].base_env
     shared: dict[Hashable, object] = {"base": base}
     shared.update(enumerate(list_transforms(env)))

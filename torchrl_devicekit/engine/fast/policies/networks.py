@@ -167,14 +167,15 @@ def _normal_parameters(layer: NormalParamExtractor, arithmetic: Arithmetic | Non
 
 @network_fast_path(AddStateIndependentNormalScale)
 def _fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic | None) -> Function | None:
-    scales: dict[Any, Any] = {}
+    weights = None if arithmetic is None else arithmetic.constant(layer.state_independent_scale)
+    key, scale = None, None
 
     def add_scale(loc: Any, *others: Any) -> Any:
-        if others or type(loc) is not np.ndarray:
+        nonlocal key, scale
+        if others or type(loc) is not np.ndarray or type(weights) is not np.ndarray:
             return layer.forward(as_tensor(loc), *map(as_tensor, others))
-        if loc.shape not in scales:
-            scales[loc.shape] = as_value(layer.forward(as_tensor(loc))[1])
-        scale = scales[loc.shape]
+        if key != (now := (loc.shape, weights.tobytes())):
+            key, scale = now, as_value(layer.forward(as_tensor(loc))[1])
         return loc, scale.copy() if type(scale) is np.ndarray else scale
 
     return None if arithmetic is None else add_scale

@@ -1,0 +1,103 @@
+"""Telling cheaply whether objects have changed since something was built from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.data import Composite, TensorSpec
+from torchrl.modules import RandomPolicy
+
+from torchrl_devicekit.compat import torch_compat
+
+_LIBRARIES = ("torch", "tensordict", "torchrl", "torchrl_devicekit", "builtins")
+
+
+def is_from_library(code: object) -> bool:
+    """Return whether a class, a function or a callable object is defined by torch, TorchRL or this package."""
+    return str(getattr(code, "__module__", None)).partition(".")[0] in _LIBRARIES
+
+
+class Watch:
+    """Notices when an attribute or an item of one of ``holders`` is added, removed or bound to another object."""
+
+    def __init__(self, holders: Iterable[object]) -> None:
+        self._views = [_view(holder) for holder in holders]
+        self._values = list(chain.from_iterable(self._views))
+
+    def has_changed(self) -> bool:
+        """Return whether any has."""
+        values = list(chain.from_iterable(self._views))
+        return len(values) != len(self._values) or not all(map(operator.is_, values, self._values))
+
+
+class PolicyWatch:
+    """Notices the changes of a policy after which its fast paths must be built anew.
+
+    A fast path views the memory of weights, so it follows a change in place by itself. It calls a module of the user's
+    own class, and so reads nothing from it ahead.
+    """
+
+    def __init__(self, policy: object) -> None:
+        self._holders: dict[int, object] = {}
+        self._tensors: list[torch.Tensor] = []
+        self._add(policy)
+        self._attributes, self._marks = Watch(self._holders.values()), self._read_marks()
+
+    def has_changed(self) -> bool:
+        """Return whether there has been such a change."""
+        return self._attributes.has_changed() or self._read_marks() != self._marks
+
+    def _read_marks(self) -> list[object]:
+        """Constants are derived from tensors that are not weights, such as bounds, so their versions count too."""
+        versions = [torch_compat.version(tensor) for tensor in self._tensors if type(tensor) is torch.Tensor]
+        return [*versions, *map(torch.Tensor.data_ptr, self._tensors)]
+
+    def _add(self, value: Any) -> None:
+        if id(value) in self._holders:
+            return
+        if isinstance(value, torch.Tensor):
+            is_plain = not nn.parameter.is_lazy(value) and not torch_compat.is_vmapped(value)
+            self._tensors += [value] * (is_plain and value.layout is torch.strided)
+        elif isinstance(value, nn.Module) and not is_from_library(type(value)):
+            self._holders.update({id(table): table for table in torch_compat.get_forward_hook_tables(value)})
+        elif isinstance(value, TensorSpec):  # Not its attributes: its mask is new at each step.
+            for leaf in value.values(True, True) if isinstance(value, Composite) else [value]:
+                self._add(getattr(getattr(leaf, "space", None), "__dict__", None))
+        elif isinstance(value, (nn.Module, RandomPolicy, dict, list)) and not _is_idle(value):
+            self._holders[id(value)] = value
+            if isinstance(value, nn.Module):
+                self._holders.update({id(table): table for table in torch_compat.get_forward_hook_tables(value)})
+            for item in list(_view(value)):
+                self._add(item)
+
+
+def _is_idle(value: object) -> bool:
+    """Most of a module's attributes are empty tables. A TensorDict of weights has them in its own table too."""
+    return not isinstance(value, (TensorDictBase, nn.Module, RandomPolicy)) and not value
+
+
+class _Slots:
+    """A live view of the fields of a dataclass with slots."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+
+    def __iter__(self) -> Any:
+        return (getattr(self._holder, field.name) for field in dataclasses.fields(self._holder))
+
+
+def _view(holder: Any) -> Iterable[object]:
+    """Return an iterable that gives what ``holder`` holds at the time of each iteration."""
+    if isinstance(holder, (list, deque, set)):
+        return holder
+    if isinstance(holder, dict):
+        return dict.values(holder)
+    return vars(holder).values() if hasattr(holder, "__dict__") else _Slots(holder)

@@ -1,0 +1,75 @@
+"""A ``DeviceEnv`` with the stock ``TransformedEnv`` layers that a user or a collector has put around it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from torchrl.envs import EnvBase, Transform, TransformedEnv
+
+from torchrl_devicekit.core import layers
+from torchrl_devicekit.engine import Stepper, StockStepper
+from torchrl_devicekit.engine.placement import Guard
+from torchrl_devicekit.env.device_env import DeviceEnv
+from torchrl_devicekit.env.stepping import get_cached_stepper
+from torchrl_devicekit.transforms.chain import iter_transforms
+
+
+class LimitedEnv(TransformedEnv):
+    """What a collector's ``max_frames_per_traj`` puts around a ``DeviceEnv``. It has that env's state and mode."""
+
+    def state_dict(self, **kwargs: object) -> object:
+        """Return the state of the env within."""
+        return self.base_env.state_dict(**kwargs)
+
+    def load_state_dict(self, state_dict: object, **kwargs: object) -> None:
+        """Load the state of the env within."""
+        self.base_env.load_state_dict(state_dict, **kwargs)
+
+    def train(self, mode: bool = True) -> LimitedEnv:
+        """Set the mode of all transforms."""
+        self.base_env.train(mode)
+        return super().train(mode)
+
+    def eval(self) -> LimitedEnv:
+        """Call ``train(False)``."""
+        return self.train(False)
+
+
+def list_outer_layers(env: EnvBase) -> list[EnvBase]:
+    """Return ``env`` and its layers down to the ``DeviceEnv``, or nothing if there is none under plain wrappers."""
+    found = layers.list_layers(env)
+    depth = next(depth for depth, layer in enumerate(found) if type(layer) not in (TransformedEnv, LimitedEnv))
+    return found[: depth + 1] if isinstance(found[depth], DeviceEnv) else []
+
+
+def find_device_env(env: EnvBase) -> DeviceEnv | None:
+    """Return the ``DeviceEnv`` that ``env`` is or wraps."""
+    return env if isinstance(env, DeviceEnv) else next(reversed(list_outer_layers(env)), None)
+
+
+def list_sides(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
+    """Return the host-side and the device-side transforms of all layers. Both are empty without a ``DeviceEnv``."""
+    outer = list_outer_layers(env)
+    host_side, device_side = outer.pop().sides() if outer else ([], [])
+    for layer in reversed(outer):
+        device_side.extend(iter_transforms(layer.transform, by_hooks=True))
+    return host_side, device_side
+
+
+def get_step_version(env: EnvBase) -> int:
+    """Return a number that grows when the ``DeviceEnv`` in ``env``, or its base env, is stepped or reset."""
+    core = find_device_env(env)
+    return 0 if core is None else layers.get_step_version(core.base_env) + vars(core.base_env).get("moves", 0)
+
+
+def is_stateless(env: DeviceEnv) -> bool:
+    """Return whether all that the env knows of an episode is in its data."""
+    known = env.stepper is not None and not any(isinstance(part, Transform) for part in env.stepper.adapted)
+    return known and not env.base_env.batch_locked and next(env.transform.buffers(), None) is None
+
+
+def get_stepper(env: EnvBase, guard: Guard | None = None, reports_resets: bool = False) -> Stepper | StockStepper:
+    """Return what steps ``env`` as it now is, with all its layers."""
+    core = find_device_env(env)
+    stepper = None if core is None else get_cached_stepper(env, core, partial(list_sides, env), guard)
+    return stepper or StockStepper(env, reports_resets)
