@@ -40,13 +40,13 @@ _GYMNASIUM = _SCRIPT.format(
 
 def measure(repeats: int) -> pairs.Table:
     turns = [(_run_script(_OURS), _run_script(_GYMNASIUM)) for _ in range(repeats)]
-    rows = []
+    rows: list[list[object]] = []
     for index, (name, form) in enumerate([("CPU time, s", ".1f"), ("PSS of all children, MB", ".0f")]):
         costs = [(ours[index], theirs[index]) for ours, theirs in turns]
         medians = [format(statistics.median(column), form) for column in zip(*costs, strict=True)]
         rows.append([name, *medians, *judged(statistics.median(ours / theirs for ours, theirs in costs), TARGET)])
     title = f"Starting and resetting {PROCESSES} {NAME} processes: median of {repeats} paired turns"
-    return title, ["", "ours", "Gymnasium", "ratio", "target", ""], rows
+    return title, ["", "ours", "Gymnasium", "ratio", "target", "verdict"], rows
 
 
 def _run_script(text: str) -> tuple[float, float]:

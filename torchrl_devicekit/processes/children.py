@@ -143,7 +143,7 @@ def _pickle_call(method: str) -> bytes:
 def _make_waiter(handles: list[Connection | int]) -> Callable[[], list[int]]:
     """A function that waits up to a second for any of these pipes and sentinels, and says which are ready."""
     if not hasattr(select, "poll"):  # Windows.
-        return lambda: [handles.index(ready) for ready in wait(handles, 1)]
+        return lambda: [handles.index(ready) for ready in wait(handles, 1)]  # type: ignore[arg-type]
     # Kept, where multiprocessing's wait builds a selector at each call.
     poll = select.poll()
     places = {handle if isinstance(handle, int) else handle.fileno(): place for place, handle in enumerate(handles)}

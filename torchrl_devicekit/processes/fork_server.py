@@ -79,7 +79,7 @@ if sys.platform == "linux":
             except (OSError, ValueError) as error:
                 raise _ServerRefused from error
             # The pipe stays open: its other end is the child's sentinel for this process.
-            self.finalizer = util.Finalize(self, util.close_fds, (pipe, self.sentinel))
+            self.finalizer = util.Finalize(self, util.close_fds, (pipe, self.sentinel))  # type: ignore[attr-defined]
             with open(pipe, "wb", closefd=False) as file:
                 file.write(message)
             self.pid = forkserver.read_signed(self.sentinel)

@@ -25,6 +25,7 @@ from torchrl.data import ReplayBuffer, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.transforms.chain import CACHE_ATTRIBUTES
 
 SEQUENCES = (list, deque)
 TORCH_LIBRARIES = frozenset({"torch", "tensordict", "torchrl"})
@@ -33,7 +34,7 @@ _PACKAGE = __name__.split(".")[0]
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib", "platstdlib")})
 _ALWAYS_NODES = (dict, *SEQUENCES, types.CellType, types.SimpleNamespace, argparse.Namespace)
 _NEVER_NODES = (type, torch.Tensor, types.ModuleType, EnvBase, gymnasium.Env, BaseCollector, ReplayBuffer)
-_TRANSFORM_CACHES = (*torchrl_compat.ENV_CACHES, "_derived")
+_TRANSFORM_CACHES = (*torchrl_compat.ENV_CACHES, *CACHE_ATTRIBUTES)
 
 
 def walk(roots: Iterable[object], skipped: Container[int]) -> Iterator[tuple[Any, dict[Any, Any]]]:
