@@ -21,7 +21,7 @@ from benchmarks.trained import CHEETAH, TRAINED, Trained, network
 
 
 class HalveReward(stock.Transform):
-    """A transform of the user's, which takes the adapter."""
+    """A transform of the user's, which takes the fallback."""
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         return next_tensordict.set("reward", next_tensordict.get("reward") / 2)

@@ -16,7 +16,7 @@ MPS_ONLY = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 class Unknown(Transform):
-    """Changes nothing, but an env cannot know that, and so gives it the adapter."""
+    """Changes nothing, but an env cannot know that, and so gives it the fallback."""
 
     def forward(self, tensordict):
         return tensordict
@@ -42,7 +42,7 @@ def general(env):
 
 
 def mixed(env):
-    """``env``, with a transform that takes the adapter."""
+    """``env``, with a transform that takes the fallback."""
     assert env.append_transform(Unknown()).lean is None
     return env
 

@@ -42,7 +42,7 @@ def test_add_a_fast_path(mps, monkeypatch, side):
     fallback = make(BinarizeReward())
     assert fallback.lean is None
     expected = roll_out(fallback)
-    monkeypatch.setattr(stages, "_FORMS", dict(stages._FORMS))  # The recipe registers in this copy.
+    monkeypatch.setattr(stages, "_FAST_PATHS", dict(stages._FAST_PATHS))  # The recipe registers in this copy.
     run_recipe("Add a fast path")
     fast = make(BinarizeReward())
     assert fast.lean is not None and make(BinarizeReward(out_keys=["won"])).lean is None

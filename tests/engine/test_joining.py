@@ -1,4 +1,4 @@
-"""``CatTensors`` has a lean form, which gives the stock transform's data."""
+"""``CatTensors`` has a fast path, which gives the stock transform's data."""
 
 import pytest
 from torchrl.envs import CatTensors
@@ -9,7 +9,7 @@ from tests.runs import MPS_ONLY, assert_same, counting_policy, roll
 
 
 class Stock(CatTensors):
-    """A subclass takes the adapter."""
+    """A subclass takes the fallback."""
 
 
 @MPS_ONLY

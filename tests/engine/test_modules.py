@@ -80,7 +80,7 @@ def test_a_rollout_has_the_same_data(accelerator, name, num_envs):
     for wrap in (lambda policy: policy, opaque):
         torch.manual_seed(0)
         env, policy = env_with_state(num_envs), {**DIRECT, **NOT_DIRECT}[name]().to(accelerator)
-        assert bool(PolicySteps(policy, env.stepper.placement, env.stepper).adapted) == (name in NOT_DIRECT)
+        assert bool(PolicySteps(policy, env.stepper.placement, env.stepper).fallbacks) == (name in NOT_DIRECT)
         results.append(env.rollout(15, wrap(policy), break_when_any_done=False))
     assert_on(results[0], accelerator)
     assert_same(*results)

@@ -1,4 +1,4 @@
-"""Each lean policy step gives, from one seed, the batches that the stock collector gets from the module itself."""
+"""Each module's fast path gives, from one seed, the batches that the stock collector gets from the module itself."""
 
 import logging
 
@@ -196,7 +196,7 @@ def batches(kind, name, device, num_envs, **options):
 def test_the_batches_are_stock_s(name, num_envs, exploration):
     env, policy = build(name, "cpu", num_envs)
     with torch.no_grad(), set_exploration_type(exploration):
-        assert PolicySteps(policy, env.stepper.placement, env.stepper).adapted == []
+        assert PolicySteps(policy, env.stepper.placement, env.stepper).fallbacks == []
     found, expected = (
         batches(k, name, "cpu", num_envs, exploration_type=exploration) for k in (dk.make_collector, Collector)
     )

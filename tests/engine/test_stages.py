@@ -1,4 +1,4 @@
-"""Which parts take the adapter, and that an env steps from what its caller gives it."""
+"""Which parts take the fallback, and that an env steps from what its caller gives it."""
 
 import pytest
 import torch

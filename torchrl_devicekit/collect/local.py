@@ -28,8 +28,9 @@ from torchrl_devicekit.collect.host import choice
 from torchrl_devicekit.collect.host.acting import Acting
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.compat.torchrl_compat import TORCHRL, Policy
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import Array, to_array
+from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.flat import Flat, as_path
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
@@ -75,7 +76,7 @@ class DeviceCollector(Collector):
     _opened: TensorDictBase | None
     #: The same as the engine's loop keeps them, and the last of those that no interrupted step has spoilt.
     _rollout_state: RolloutState
-    _last_row: Flat
+    _last_data: Flat
     #: The id of each env's running trajectory.
     _ids: Array
 
@@ -226,8 +227,8 @@ class DeviceCollector(Collector):
     def _carrier(self) -> TensorDictBase:
         """The stock class's inputs of the next step. The loop keeps a flat dict, and takes these at its next batch."""
         if self._opened is None:
-            row = self._rollout_state.row or self._last_row
-            self._opened = Placement(self.env, None).nest(row).copy().clear_device_()
+            data = self._rollout_state.data or self._last_data
+            self._opened = Placement(self.env, None).nest(data).copy().clear_device_()
             if self.track_traj_ids:
                 self._opened.set(_IDS, torch.from_numpy(self._ids))
         return self._opened
@@ -254,9 +255,9 @@ class DeviceCollector(Collector):
         if self._opened is not None:
             self._ids = to_array(self._opened.get(_IDS)) if self.track_traj_ids else self._new_ids()
             self._rollout_state, self._opened = RolloutState({WHOLE: self._opened.exclude("collector")}), None
-        self._last_row = self._rollout_state.row or self._last_row
+        self._last_data = self._rollout_state.data or self._last_data
         if lost:
-            self._rollout_state.row = None
+            self._rollout_state.data = None
         if lost or self._interrupted or (self.reset_at_each_iter and TORCHRL >= (0, 14, 1)):
             self._ids = self._new_ids()
         if (lost or self._interrupted) and TORCHRL >= (0, 15):
@@ -272,7 +273,7 @@ class DeviceCollector(Collector):
 
     def _has_lost_episodes(self) -> bool:
         """Return whether a step was cut short, or other code has stepped an env whose state is not in its data."""
-        if self._rollout_state.row is None:
+        if self._rollout_state.data is None:
             return True
         return (
             self._core is not None
@@ -349,7 +350,7 @@ class DeviceCollector(Collector):
 
     def _make_carrier(self) -> None:
         super()._make_carrier()
-        self._last_row = {WHOLE: self._carrier.exclude("collector")}
+        self._last_data = {WHOLE: self._carrier.exclude("collector")}
         choose = partial(self._choose, self._asked)
         self._acting = Acting(self.env, self._given_policy, choose, self._asked == "cpu", self.device_lock)
 

@@ -1,6 +1,7 @@
-"""The one loop that steps every env, over a simulator, a stage for each transform, and the steps of a policy.
+"""The one loop that steps every env. Its parts are the base env, each transform, and each module of the policy.
 
-Each of the three kinds has a table from exact type to lean form, and an adapter for everything else.
+For each kind of part, a registry maps an exact type to its fast path. Any other part takes the fallback, which calls
+its own code with a TensorDict. docs/engine.md has more.
 """
 
 from torchrl_devicekit.engine.batch import Batch

@@ -1,4 +1,4 @@
-"""Arithmetic for lean policy steps: NumPy's on the host, where it is several times faster, and torch's elsewhere.
+"""Arithmetic for a policy's fast paths: NumPy's on the host, where it is much faster, and torch's elsewhere.
 
 Random numbers come from torch's generator either way, by the calls that TorchRL's own code comes down to.
 """
@@ -24,14 +24,11 @@ _BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
 
 class Arithmetic:
-    """``xp`` is the module whose functions take the site's values."""
+    """Operations on the values of one placement. ``xp`` is NumPy on the host, and torch on a device."""
 
     def __init__(self, placement: Placement) -> None:
-        self.placement, self.on_host, self.device = (
-            placement,
-            placement.on_host,
-            HOST if placement.on_host else placement.device,
-        )
+        self.placement, self.on_host = placement, placement.on_host
+        self.device = HOST if placement.on_host else placement.device
         self.xp: Any = np if placement.on_host else torch
         self.kind: Any = np.ndarray if placement.on_host else torch.Tensor
         self.float32: Any = FLOAT32 if placement.on_host else torch.float32
@@ -39,13 +36,13 @@ class Arithmetic:
 
     @classmethod
     def of(cls, placement: Placement) -> Arithmetic | None:
-        """``None`` where torch would do more than compute in float32: record a gradient, or change the precision."""
+        """Return ``None`` where torch would record gradients or change the precision, which NumPy cannot do."""
         autocast = torch.is_autocast_enabled((placement.device or HOST).type)
         plain = not torch.is_grad_enabled() and not autocast and torch.get_default_dtype() is torch.float32
         return cls(placement) if plain else None
 
     def constant(self, value: Any) -> Any:
-        """A module's float32 tensor or number as a value, which follows changes in place; else ``None``."""
+        """Return a view of a module's float32 tensor, or a number as a value. Anything else gives ``None``."""
         if type(value) in (int, float):
             return np.array(value, FLOAT32) if self.on_host else torch.full((), value, device=self.device)
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.dtype is not torch.float32:
@@ -55,29 +52,29 @@ class Arithmetic:
         return value if value.device == self.device else None
 
     def cast(self, value: Any, dtype: torch.dtype) -> Any:
-        """``value`` in ``dtype``."""
+        """Convert ``value`` to ``dtype``."""
         return np.asarray(value, numpy_dtype(dtype)) if self.on_host else value.to(dtype)
 
     def clip(self, value: Any, low: Any, high: Any) -> Any:
-        """A NaN stays."""
+        """Clip ``value``, and keep its NaNs."""
         return np.minimum(np.maximum(value, low), high) if self.on_host else torch.clamp(value, low, high)
 
     def exact_tanh(self, value: Any) -> Any:
-        """Rounded once. NumPy's own may be a step off, which near 1 is a large step in a log-probability."""
+        """Return a correctly rounded tanh. Near 1, NumPy's last bit makes a large error in a log-probability."""
         return np.tanh(value, dtype=np.float64).astype(FLOAT32) if self.on_host else value.tanh()
 
     def sigmoid(self, value: Any) -> Any:
-        """In a form that cannot overflow."""
+        """Return the logistic function, by a formula that cannot overflow."""
         return 0.5 * np.tanh(0.5 * value) + 0.5 if self.on_host else value.sigmoid()
 
     def pick(self, values: Any, index: Any) -> Any:
-        """The element at ``index`` of each last dimension, which is kept."""
+        """Gather the element at ``index`` along the last dimension, which keeps the size 1."""
         if not self.on_host:
             return values.gather(-1, index.unsqueeze(-1))
         return values[int(index), None].copy() if values.ndim == 1 else np.take_along_axis(values, index[..., None], -1)
 
     def one_hot(self, index: Any, size: int, dtype: torch.dtype = torch.int64) -> Any:
-        """A last dimension of ``size``."""
+        """Encode ``index`` in a new last dimension of ``size``."""
         if self.on_host and not index.ndim:
             result = np.zeros(size, numpy_dtype(dtype))
             result[index] = 1
@@ -86,7 +83,7 @@ class Arithmetic:
         return self.cast(index[..., None] == choices, dtype)
 
     def draw(self, method: str, shape: Shape, *arguments: int, dtype: torch.dtype = torch.float32) -> Any:
-        """What a tensor's in-place ``method`` draws. The next draw may overwrite it."""
+        """Draw with a tensor's in-place ``method``, such as ``"normal_"``. The next draw may overwrite the result."""
         if not self.on_host:
             return getattr(torch.empty(shape, dtype=dtype, device=self.device), method)(*arguments)
         scratch = self._scratch.get((shape, dtype))
@@ -97,14 +94,14 @@ class Arithmetic:
         return scratch[1]
 
     def bounds(self, spec: TensorSpec) -> tuple[Any, Any] | None:
-        """Those of a stock float32 box."""
+        """Return the bounds of a stock float32 ``Bounded`` spec, or ``None`` for any other."""
         if type(spec) is not BoundedContinuous:
             return None
         low, high = self.constant(spec.space.low), self.constant(spec.space.high)
         return None if low is None or high is None else (low, high)
 
     def sampler(self, spec: TensorSpec, batch: Shape = ()) -> Callable[[], Any]:
-        """``spec.rand(batch)``."""
+        """Return a function that does ``spec.rand(batch)``."""
         shape = (*batch, *spec.shape)
 
         def stock() -> Any:
@@ -129,7 +126,7 @@ class Arithmetic:
         return lambda: unmasked() if spec.mask is None else stock()
 
     def projector(self, spec: TensorSpec) -> Callable[[Any], Any]:
-        """``spec.project``, which on a device would wait to learn whether it has anything to do."""
+        """Return a function that does ``spec.project``, without that method's wait for the device."""
         bounds, shape = self.bounds(spec), tuple(spec.shape)
 
         def project(value: Any) -> Any:

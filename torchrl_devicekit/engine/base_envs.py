@@ -1,4 +1,4 @@
-"""Simulators: a base env as two functions over flat dicts."""
+"""A base env as two functions over flat dicts."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.dtypes import marked_rows, to_array
-from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.flat import Flat, as_tensor
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.engine.placement import Placement, as_tensor
+from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.libs.common.host_env import HostEnv, require_input
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
@@ -23,39 +23,40 @@ from torchrl_devicekit.transforms.chain import leaf_specs
 
 
 @dataclass
-class Simulator:
+class BaseSteps:
     """Each function returns new entries: all of the specs' outputs, but no reward from a reset."""
 
     step: Callable[[Flat], Flat]
     #: Its argument is empty, or has the masks of the envs to reset.
     reset: Callable[[Flat], Flat]
-    #: The keys that a step looks at; ``None`` for the adapter, which is handed all.
+    #: The keys that a step looks at; ``None`` for the fallback, which is handed all.
     reads: Sequence[Key] | None = None
     #: Whether what it was built from is still as it was.
     is_current: Callable[[], bool] = lambda: True
 
 
-Form = Callable[[Any, Placement], Simulator | None]
+FastPath = Callable[[Any, Placement], BaseSteps | None]
 
-_FORMS: dict[type, Form] = {}
-
-
-def register_simulator(kind: type, form: Form) -> None:
-    """Give base envs of exactly this type a lean form. It may return ``None`` for one that it cannot step."""
-    _FORMS[kind] = form
+_FAST_PATHS: dict[type, FastPath] = {}
 
 
-def simulator_for(env: EnvBase, placement: Placement) -> Simulator:
-    """The lean form of ``env``, or else its adapter."""
-    form = _FORMS.get(type(env))
-    return (form and not torchrl_compat.has_own_hooks(env) and form(env, placement)) or adapter(env, placement)
+def register_env_fast_path(kind: type, fast_path: FastPath) -> None:
+    """Give base envs of exactly this type a fast path. It may return ``None`` for one that it cannot step."""
+    _FAST_PATHS[kind] = fast_path
 
 
-def adapter(env: EnvBase, placement: Placement) -> Simulator:
-    """Steps any TorchRL env through its own hooks."""
+def build_base_steps(env: EnvBase, placement: Placement) -> BaseSteps:
+    """Return the fast path of ``env``, or else its fallback."""
+    fast_path = _FAST_PATHS.get(type(env))
+    steps = fast_path(env, placement) if fast_path and not torchrl_compat.has_own_hooks(env) else None
+    return steps or build_fallback(env, placement)
+
+
+def build_fallback(env: EnvBase, placement: Placement) -> BaseSteps:
+    """Step any TorchRL env through its own ``_step`` and ``_reset``."""
     shapes = {key: spec.shape for key, spec in leaf_specs(env.full_done_spec).items()}
 
-    def completed(result: TensorDictBase) -> Flat:
+    def complete(result: TensorDictBase) -> Flat:
         outputs = placement.flatten(result)
         if all(key in outputs and outputs[key].shape == shape for key, shape in shapes.items()):
             return outputs
@@ -63,17 +64,17 @@ def adapter(env: EnvBase, placement: Placement) -> Simulator:
         return placement.flatten(result)
 
     def step(inputs: Flat) -> Flat:
-        return completed(placement.run(torchrl_compat.step_base_env, env, placement.nest(inputs)))
+        return complete(placement.run(torchrl_compat.step_base_env, env, placement.nest(inputs)))
 
     def reset(inputs: Flat) -> Flat:
-        return completed(placement.run(torchrl_compat.reset_base_env, env, placement.nest(inputs) if inputs else None))
+        return complete(placement.run(torchrl_compat.reset_base_env, env, placement.nest(inputs) if inputs else None))
 
-    return Simulator(step, reset)
+    return BaseSteps(step, reset)
 
 
-def over_arrays(env: Any, placement: Placement, arrays: Any = None) -> Simulator | None:
-    """The form of an env whose ``arrays`` has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
-    arrays, actions, rows = arrays or env.runner, list(env.action_keys), placement.batch_size.numel()
+def build_array_steps(env: Any, placement: Placement, arrays: Any = None) -> BaseSteps | None:
+    """Fast path for an env whose runner, or ``arrays``, has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
+    arrays, actions, count = arrays or env.runner, list(env.action_keys), placement.batch_size.numel()
     if any(
         isinstance(spec, NonTensor) for spec in leaf_specs(env.full_observation_spec, env.full_action_spec).values()
     ):
@@ -81,7 +82,7 @@ def over_arrays(env: Any, placement: Placement, arrays: Any = None) -> Simulator
 
     def step(inputs: Flat) -> Flat:
         if "_step" in inputs:
-            return adapter(env, placement).step(inputs)
+            return build_fallback(env, placement).step(inputs)
         for key in actions:
             if type(inputs.get(key)) is not np.ndarray:
                 inputs = {**inputs, key: to_array(require_input(inputs, key))}
@@ -89,11 +90,11 @@ def over_arrays(env: Any, placement: Placement, arrays: Any = None) -> Simulator
 
     def reset(inputs: Flat) -> Flat:
         mask = inputs.get("_reset")
-        return placement.run(arrays.reset, None if mask is None else marked_rows(as_tensor(mask), rows))
+        return placement.run(arrays.reset, None if mask is None else marked_rows(as_tensor(mask), count))
 
-    return Simulator(step, reset, actions)
+    return BaseSteps(step, reset, actions)
 
 
-register_simulator(HostEnv, over_arrays)
-register_simulator(GymnasiumEnv, over_arrays)
-register_simulator(PettingZooEnv, over_arrays)
+register_env_fast_path(HostEnv, build_array_steps)
+register_env_fast_path(GymnasiumEnv, build_array_steps)
+register_env_fast_path(PettingZooEnv, build_array_steps)

@@ -27,18 +27,18 @@ class _Within(dict[Key, bool]):
 
 
 class Episodes:
-    """Carries an env's data across steps and episode ends. Values may be at ``placement`` or at ``simulator``.
+    """Carries data across steps and episode ends. Values may be at ``placement`` or at ``base_placement``.
 
-    ``plain`` outputs are all arrays and tensors.
+    ``plain`` says that the outputs are all arrays and tensors.
     """
 
-    def __init__(self, placement: Placement, simulator: Placement, plain: bool) -> None:
+    def __init__(self, placement: Placement, base_placement: Placement, plain: bool) -> None:
         env, self._plain = placement.env, plain
         #: The keys of the latest step; those of them that do not go on, and the outputs that do not replace an input.
         self._keys: tuple[Key | None, ...] = ()
         self._gone: list[Key] = []
         self._kept: list[Key] = []
-        self._site, self._simulator = placement, simulator
+        self._placement, self._base_placement = placement, base_placement
         rewards = set(env.reward_keys) - set(env.state_keys)
         carried = [*torchrl_compat.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
         self._carried = _Within(carried, above=True)
@@ -46,48 +46,48 @@ class Episodes:
         self._flags = list(env.done_keys)
         self._ends_at_root = {"done", "terminated"} <= set(env.done_keys)
 
-    def carried(self, row: Flat) -> list[Key]:
-        """The keys of ``row`` that each step renews."""
-        return [key for key in row if self._carried[key]]
+    def list_carried(self, data: Flat) -> list[Key]:
+        """Return the keys of ``data`` that each step renews."""
+        return [key for key in data if self._carried[key]]
 
-    def following(self, row: Flat, outputs: Flat) -> Flat:
-        """The inputs of the step after the one that took ``row`` and gave ``outputs``."""
-        keys = (*row, None, *outputs)
+    def carry(self, data: Flat, outputs: Flat) -> Flat:
+        """Return the next step's inputs, as ``step_mdp`` does, after a step that took ``data`` and gave ``outputs``."""
+        keys = (*data, None, *outputs)
         if keys != self._keys:
             self._keys, dropped, carried = keys, self._dropped, self._carried
-            self._kept = [key for key in outputs if key in row and not carried[key] and not dropped[key]]
-            left = [key for key in {**row, **outputs} if key not in self._kept]
-            self._gone = [k for k in left if not (k in outputs and carried[k]) and (k not in row or dropped[k])]
-        following = {**row, **outputs}
+            self._kept = [key for key in outputs if key in data and not carried[key] and not dropped[key]]
+            left = [key for key in {**data, **outputs} if key not in self._kept]
+            self._gone = [k for k in left if not (k in outputs and carried[k]) and (k not in data or dropped[k])]
+        following = {**data, **outputs}
         for key in self._gone:
             del following[key]
         for key in self._kept:
-            following[key] = row[key]
+            following[key] = data[key]
         for key, value in () if self._plain else following.items():
             if type(value) is not np.ndarray and not isinstance(value, torch.Tensor):
                 following[key] = value.copy()
         return following
 
-    def ended(self, outputs: Flat) -> Flat | None:
-        """The reset masks, where the simulator is, if an episode has ended."""
+    def find_ends(self, outputs: Flat) -> Flat | None:
+        """Return the reset masks, on the base env's device, or ``None`` if no episode has ended."""
         if self._ends_at_root:
             done = outputs["done"]
-            done = done if type(done) is np.ndarray else self._fetched(outputs, ["done"])["done"]
+            done = done if type(done) is np.ndarray else self._fetch_flags(outputs, ["done"])["done"]
             return (
                 {"_reset": done | False}
                 if (np.count_nonzero(done) if type(done) is np.ndarray else done.any())
                 else None
             )
-        flags = self._simulator.nest(self._fetched(outputs, self._flags))
-        if not self._simulator.run(self._site.env.any_done, flags):
+        flags = self._base_placement.nest(self._fetch_flags(outputs, self._flags))
+        if not self._base_placement.run(self._placement.env.any_done, flags):
             return None
-        return {key: value for key, value in self._simulator.flatten(flags).items() if key not in self._flags}
+        return {key: value for key, value in self._base_placement.flatten(flags).items() if key not in self._flags}
 
     def require_running(self, fresh: Flat, masks: Flat) -> None:
         """Raise if an env that was reset has ended already, as TorchRL does."""
-        env = self._site.env
+        env = self._placement.env
         if not torchrl_compat.allows_done_after_reset(env):
-            flags = self._fetched(fresh, [key for key in self._flags if key in fresh])
+            flags = self._fetch_flags(fresh, [key for key in self._flags if key in fresh])
             for key, flag in flags.items():
                 mask = masks.get(torchrl_compat.reset_key(key), None if masks else True)
                 if mask is not None and (flag & mask).any():
@@ -96,8 +96,8 @@ class Episodes:
                         "Correct the reset, or build the env with allow_done_after_reset=True."
                     )
 
-    def restarted(self, following: Flat, fresh: Flat, masks: Flat) -> Flat:
-        """``following`` with ``fresh`` in the envs that were reset, in which all else becomes zero."""
+    def merge_reset(self, following: Flat, fresh: Flat, masks: Flat) -> Flat:
+        """Return ``following`` with ``fresh`` in the envs that were reset. Their other entries become zero."""
         mask = masks.get("_reset")
         if mask is not None and mask.all():
             return {**following, **fresh}
@@ -105,22 +105,24 @@ class Episodes:
         if mask is None or not all(isinstance(value, (np.ndarray, torch.Tensor)) for value in merged.values()):
             parts = [dict(fresh), {**following, **masks}]
             for part in parts:
-                self._site.fetch(part)
-            return self._site.flatten(torchrl_compat.merge_reset(self._site.env, *map(self._site.nest, parts)))
-        mask = mask.reshape(*self._site.batch_size, -1).any(-1)
+                self._placement.fetch(part)
+            return self._placement.flatten(
+                torchrl_compat.merge_reset(self._placement.env, *map(self._placement.nest, parts))
+            )
+        mask = mask.reshape(*self._placement.batch_size, -1).any(-1)
         # Each entry is merged where it was.
         there = [key for key in merged if not all(map(_on_host, (mask, following.get(key), fresh.get(key))))]
         if there:
             following, fresh = dict(following), {**fresh, "_reset": mask}
-            self._site.fetch(following, there)
-            self._site.fetch(fresh, [*there, "_reset"])
+            self._placement.fetch(following, there)
+            self._placement.fetch(fresh, [*there, "_reset"])
         return {
             key: _where(fresh["_reset"] if key in there else mask, fresh.get(key), following.get(key)) for key in merged
         }
 
-    def _fetched(self, flat: Flat, keys: list[Key]) -> Flat:
+    def _fetch_flags(self, flat: Flat, keys: list[Key]) -> Flat:
         flags = {key: flat[key] for key in keys}
-        self._simulator.fetch(flags, unchanged=keys)
+        self._base_placement.fetch(flags, unchanged=keys)
         return flags
 
 

@@ -13,36 +13,36 @@ _FIRST_CAPACITY = 256
 
 
 class RolloutState:
-    """The inputs from which an env can go on; ``None`` while it steps, and once anything else has moved it."""
+    """The inputs of an env's next step. They are ``None`` during a step, and so after one that was interrupted."""
 
-    def __init__(self, row: Flat | None = None) -> None:
-        self.row = row
+    def __init__(self, data: Flat | None = None) -> None:
+        self.data = data
 
 
 def run(
     stepper: Stepper | StockStepper,
     policy: PolicySteps,
-    position: RolloutState,
+    state: RolloutState,
     steps: int,
     *,
     stop_at_done: bool = False,
     continues: bool = True,
 ) -> Batch:
-    """Act for ``steps`` steps from ``position``, which stays true whatever is raised.
+    """Act for ``steps`` steps from ``state``, which stays true whatever is raised.
 
     Unless the run ``continues`` later, an episode that ends at the last step is not restarted.
     """
     recorder = Recorder(stepper.placement, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
-    assert position.row is not None
-    advance, record, following = stepper.advance, recorder.add, stepper.admit(position.row)
+    assert state.data is not None
+    advance, record, following = stepper.advance, recorder.add, stepper.admit(state.data)
     acts, restart = policy.runs, None if stop_at_done else policy.around_reset
     for remaining in range(steps - 1, -1, -1):
-        row = following.copy()
+        data = following.copy()
         for act in acts:
-            act(row)
-        position.row = None
-        following, ended = advance(row, record, restart if continues or remaining else None)
+            act(data)
+        state.data = None
+        following, ended = advance(data, record, restart if continues or remaining else None)
         if ended:
             break
-        position.row = following
+        state.data = following
     return recorder.finish()

@@ -18,10 +18,9 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import Key, numpy_dtype
-from torchrl_devicekit.core.flat import Flat, Groups, as_path, flatten, nest
-from torchrl_devicekit.core.flat import as_tensor as as_tensor
-from torchrl_devicekit.core.flat import as_value as as_value
+from torchrl_devicekit.core.dtypes import numpy_dtype
+from torchrl_devicekit.core.flat import Flat, Groups, as_path, as_value, flatten, nest
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import UploadCache, move_tensordict
 
 #: The one key of a flat dict that stands for a tensordict which cannot be taken apart, such as a lazy stack.
@@ -48,7 +47,7 @@ class Placement:
         self.groups, self.upload_cache = _groups(env), upload_cache or UploadCache()
 
     def at(self, device: torch.device | None) -> Placement:
-        """The same env's site on another device."""
+        """Return the same env's placement on another device."""
         placement = copy.copy(self)
         placement.device, placement.on_host = device, is_host(device)
         return placement
@@ -61,7 +60,7 @@ class Placement:
         return function(*arguments)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Any:
-        """A new value."""
+        """Return a new array or tensor that is filled with ``value``."""
         if self.on_host:
             return np.full(shape, value, numpy_dtype(dtype)) if value else np.zeros(shape, numpy_dtype(dtype))
         return torch.full(shape, value, dtype=dtype, device=self.device)
@@ -91,19 +90,19 @@ class Placement:
             flat.update(self.upload_cache.send(away, self.device))
 
     def nest(self, flat: Flat) -> TensorDictBase:
-        """A tensordict over values that are here."""
+        """Return a tensordict over the values, which must be on this device."""
         if WHOLE in flat:
             return flat[WHOLE]
         tensors = {key: torch.from_numpy(value) if type(value) is _ARRAY else value for key, value in flat.items()}
         return nest(tensors, self.batch_size, self.device, self.groups)
 
     def flatten(self, tensordict: TensorDictBase) -> Flat:
-        """The values of a tensordict, on whichever devices they are."""
+        """Return the values of a tensordict, on whichever devices they are."""
         plain = tensordict if type(tensordict) is TensorDict else tensordict.to_tensordict()
         return {key: as_value(value) for key, value in flatten(plain, self.groups).items()}
 
     def call(self, function: Callable[..., Any], *flats: Flat) -> None:
-        """The adapter: hand ``function`` a tensordict for each flat dict, and keep all that it changes in them.
+        """Call ``function`` with a tensordict for each flat dict, and keep all that it changes in them.
 
         A tensordict that it returns takes the place of the last.
         """

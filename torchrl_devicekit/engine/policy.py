@@ -13,8 +13,8 @@ from torch import nn
 from torchrl.data import Composite
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
-from torchrl_devicekit.core.dtypes import Key
 from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement
 from torchrl_devicekit.engine.registry import register
@@ -30,41 +30,42 @@ class Step:
 
     module: Any
     run: Hook
-    #: The keys that it looks at; ``None`` for the adapter, which is handed all.
+    #: The keys that it looks at; ``None`` for the fallback, which is handed all.
     reads: Sequence[Key] | None = None
 
 
-Form = Callable[[Any, Placement], list[Step] | None]
-F = TypeVar("F", bound=Form)
-#: Takes a module's inputs, ``None`` for a missing one. Gives its outputs, or ``None`` before it has drawn anything.
+FastPath = Callable[[Any, Placement], list[Step] | None]
+F = TypeVar("F", bound=FastPath)
+#: Takes a module's inputs, with ``None`` for a missing one. Returns the outputs, or ``None`` to fall back to the
+#: module. Return ``None`` before drawing any random number.
 Formula = Callable[..., Flat | None]
 
-_FORMS: dict[type, Form] = {}
+_FAST_PATHS: dict[type, FastPath] = {}
 
 
 def policy_fast_path(*kinds: type) -> Callable[[F], F]:
-    """Make a function the lean form of modules of exactly these types. It returns ``None`` for options it lacks."""
-    return register(_FORMS, kinds)
+    """Make a function the fast path of modules of exactly these types. It returns ``None`` for options it lacks."""
+    return register(_FAST_PATHS, kinds)
 
 
 def formula_fast_path(*kinds: type) -> Callable[[Any], Any]:
-    """As :func:`policy_form`, for a function from a module and its ``Arithmetic`` to its input keys and its formula.
+    """As :func:`policy_fast_path`, for a function that takes a module and returns its input keys and its formula.
 
-    The adapter takes the inputs that the formula declines.
+    The fallback takes the inputs that the formula declines.
     """
 
     def register(make: Callable[[Any, Arithmetic], tuple[Sequence[Key], Formula] | None]) -> Any:
         @policy_fast_path(*kinds)
-        def form(module: Any, placement: Placement) -> list[Step] | None:
+        def fast_path(module: Any, placement: Placement) -> list[Step] | None:
             arithmetic = Arithmetic.of(placement)
             made = None if arithmetic is None else make(module, arithmetic)
             if made is None:
                 return None
             keys, formula = made
 
-            def run(row: Flat) -> None:
-                outputs = formula(*map(row.get, keys))
-                adapter(module, placement)(row) if outputs is None else row.update(outputs)
+            def run(data: Flat) -> None:
+                outputs = formula(*map(data.get, keys))
+                build_fallback(module, placement)(data) if outputs is None else data.update(outputs)
 
             return [Step(module, run, keys)]
 
@@ -73,32 +74,32 @@ def formula_fast_path(*kinds: type) -> Callable[[Any], Any]:
     return register
 
 
-def steps_for(module: Any, placement: Placement) -> list[Step]:
-    """The lean form of ``module``, or else its adapter."""
-    form, steps = _FORMS.get(type(module)), None
-    if form is not None and (not isinstance(module, nn.Module) or torch_compat.only_calls_forward(module)):
-        steps = form(module, placement)
-    elif form is not None and torchrl_compat.only_projects(module) and (arithmetic := Arithmetic.of(placement)):
-        steps = form(module, placement)
+def build_steps(module: Any, placement: Placement) -> list[Step]:
+    """Return the fast path of ``module``, or else its fallback."""
+    fast_path, steps = _FAST_PATHS.get(type(module)), None
+    if fast_path is not None and (not isinstance(module, nn.Module) or torch_compat.only_calls_forward(module)):
+        steps = fast_path(module, placement)
+    elif fast_path is not None and torchrl_compat.only_projects(module) and (arithmetic := Arithmetic.of(placement)):
+        steps = fast_path(module, placement)
         steps = None if steps is None else [*steps, _projection(module, arithmetic)]
-    return [Step(module, adapter(module, placement))] if steps is None else steps
+    return [Step(module, build_fallback(module, placement))] if steps is None else steps
 
 
-def adapter(module: Any, placement: Placement) -> Hook:
-    """Calls any module or function with a tensordict."""
+def build_fallback(module: Any, placement: Placement) -> Hook:
+    """Return a step that calls any module or function with a TensorDict."""
 
     def act(tensordict: TensorDictBase) -> None:
         result = module(tensordict)
         if result is not tensordict and result is not None:
             tensordict.update(result)
 
-    def run(row: Flat) -> None:
-        placement.fetch(row)
-        if WHOLE in row:
-            row[WHOLE] = row[WHOLE].copy()
-            placement.run(act, row[WHOLE])
+    def run(data: Flat) -> None:
+        placement.fetch(data)
+        if WHOLE in data:
+            data[WHOLE] = data[WHOLE].copy()
+            placement.run(act, data[WHOLE])
         else:
-            placement.call(act, row)
+            placement.call(act, data)
 
     return run
 
@@ -108,10 +109,10 @@ def _projection(module: Any, arithmetic: Arithmetic) -> Step:
     specs = leaf_specs(module.spec) if isinstance(module.spec, Composite) else {module.out_keys[0]: module.spec}
     projectors = {key: arithmetic.projector(spec) for key, spec in specs.items()}
 
-    def run(row: Flat) -> None:
+    def run(data: Flat) -> None:
         for key, project in projectors.items():
-            if key in row:
-                row[key] = project(row[key])
+            if key in data:
+                data[key] = project(data[key])
 
     return Step(None, run, list(specs))
 
@@ -150,17 +151,17 @@ class PolicySteps:
     def _build(self) -> None:
         policy, placement, guard = self._policy, self._placement, self._guard
         is_whole = self._whole or skip_existing()
-        steps = [Step(policy, adapter(policy, placement))] if is_whole else steps_for(policy, placement)
+        steps = [Step(policy, build_fallback(policy, placement))] if is_whole else build_steps(policy, placement)
         #: The modules that have no fast path.
-        self.adapted = [step.module for step in steps if step.reads is None]
+        self.fallbacks = [step.module for step in steps if step.reads is None]
         runs = [
-            guard(step.module, "forward", step.run, adapter, placement)
+            guard(step.module, "forward", step.run, build_fallback, placement)
             if guard and step.module is not None
             else step.run
             for step in steps
         ]
         if not (placement.on_host and self._env_placement.on_host):
-            reads = None if self.adapted else list({key: None for step in steps for key in step.reads or ()})
+            reads = None if self.fallbacks else list({key: None for step in steps for key in step.reads or ()})
             runs.insert(0, partial(placement.fetch, keys=reads))
         if self._env_placement.on_host and not placement.on_host:
             runs.append(self._env_placement.fetch)

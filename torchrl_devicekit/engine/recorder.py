@@ -65,8 +65,8 @@ class _Columns:
             larger = np.concatenate([_time_in_place(column, self._axis)] * 2, self._axis)
             self._arrays[index] = key, _time_first(larger, self._axis), shape, dtype
 
-    def stacked(self, length: int) -> Flat:
-        """The first ``length`` steps, with time after the batch's dimensions."""
+    def stack(self, length: int) -> Flat:
+        """Return the first ``length`` steps, with time after the batch's dimensions."""
         axis = self._axis
         flat: Flat = {}
         for key, column, _, _ in self._arrays:
@@ -86,33 +86,34 @@ class Recorder:
     """Keeps each entry on the device where the loop left it. It makes room for ``capacity`` steps, and then more."""
 
     def __init__(self, placement: Placement, capacity: int) -> None:
-        self._site, self._capacity, self._length = placement, capacity, 0
+        self._placement, self._capacity, self._length = placement, capacity, 0
         self._columns: tuple[_Columns, _Columns] | None = None
         #: One tensordict a step, once they have stopped being alike.
         self._steps: list[TensorDictBase] = []
 
-    def add(self, row: Flat, outputs: Flat) -> None:
+    def add(self, data: Flat, outputs: Flat) -> None:
         """Record a step's root entries, and those of its ``"next"``."""
         time, columns = self._length, self._columns
-        if time == 0 and WHOLE not in row:
-            axis = len(self._site.batch_size)
-            columns = self._columns = _Columns(row, axis, self._capacity), _Columns(outputs, axis, self._capacity)
+        if time == 0 and WHOLE not in data:
+            axis = len(self._placement.batch_size)
+            columns = self._columns = _Columns(data, axis, self._capacity), _Columns(outputs, axis, self._capacity)
         if columns is not None and time == self._capacity:
             self._capacity *= 2
             for part in columns:
                 part.grow()
-        if columns is None or not (columns[0].add(row, time) and columns[1].add(outputs, time)):
+        if columns is None or not (columns[0].add(data, time) and columns[1].add(outputs, time)):
             if columns is not None:
                 self._steps, self._columns = list(self.finish().on(None).unbind(-1)), None
             step = {
-                key: value.copy() if type(value) is np.ndarray else value for key, value in joined(row, outputs).items()
+                key: value.copy() if type(value) is np.ndarray else value
+                for key, value in join_step(data, outputs).items()
             }
-            self._steps.append(self._site.at(None).nest(step))
+            self._steps.append(self._placement.at(None).nest(step))
         self._length += 1
 
     def finish(self) -> Batch:
-        """All steps."""
-        placement, length = self._site, self._length
+        """Return all recorded steps."""
+        placement, length = self._placement, self._length
         if self._columns is None:
             # As in TorchRL, steps that differ in their keys or shapes stack lazily.
             steps = (
@@ -123,15 +124,15 @@ class Recorder:
             return Batch.whole(TensorDict.maybe_dense_stack(steps, steps[0].ndim))
         axis, columns = (
             len(placement.batch_size),
-            joined(self._columns[0].stacked(length), self._columns[1].stacked(length)),
+            join_step(self._columns[0].stack(length), self._columns[1].stack(length)),
         )
         groups = {path: torch.Size((*size[:axis], length, *size[axis:])) for path, size in placement.groups.items()}
         return Batch(columns, torch.Size((*placement.batch_size, length)), groups)
 
 
-def joined(row: Flat, outputs: Flat) -> Flat:
-    """A step's root entries with its outputs under ``"next"``."""
-    return {**row, **{("next", key) if type(key) is str else ("next", *key): v for key, v in outputs.items()}}
+def join_step(data: Flat, outputs: Flat) -> Flat:
+    """Return a step's root entries with its outputs under ``"next"``."""
+    return {**data, **{("next", key) if type(key) is str else ("next", *key): v for key, v in outputs.items()}}
 
 
 def _time_first(column: Array, axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""Tables from exact type to lean form."""
+"""Registries, which map an exact type to its fast path."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 F = TypeVar("F")
 
 
-def register(table: dict[type, Any], kinds: Iterable[type]) -> Callable[[F], F]:
-    """A decorator that enters a form in ``table`` for each of ``kinds``."""
+def register(registry: dict[type, Any], kinds: Iterable[type]) -> Callable[[F], F]:
+    """Return a decorator that makes a function the fast path of each of ``kinds``."""
 
-    def decorate(form: F) -> F:
-        table.update(dict.fromkeys(kinds, form))
-        return form
+    def decorate(fast_path: F) -> F:
+        registry.update(dict.fromkeys(kinds, fast_path))
+        return fast_path
 
     return decorate

@@ -21,7 +21,7 @@ HOOKS = ("inverse", "step", "before_reset", "reset", "after_step_mdp")
 
 @dataclass
 class Stage:
-    """A hook that is ``None`` does nothing. Each puts its results into its last argument."""
+    """A transform's hooks. Each writes its results into its last argument, and ``None`` does nothing."""
 
     #: Takes a step's inputs.
     inverse: Hook | None = None
@@ -35,37 +35,36 @@ class Stage:
     after_step_mdp: Hook | None = None
     #: The inputs that ``inverse`` and ``step`` look at; ``None`` for all.
     reads: Sequence[Key] | None = ()
-    #: Those of them without which the simulator must not be stepped.
+    #: Those of them without which the base env must not be stepped.
     needs: Sequence[Key] = ()
-    #: Whether it has neither tensors nor an inverse, so that it may as well run before the data crosses.
+    #: Whether it has neither tensors nor an inverse, so that it may as well run before the transfer.
     runs_anywhere: bool = False
-    lean: bool = True
+    is_fast: bool = True
 
 
-Form = Callable[[Any, Placement], Stage | None]
-F = TypeVar("F", bound=Form)
+FastPath = Callable[[Any, Placement], Stage | None]
+F = TypeVar("F", bound=FastPath)
 
-_FORMS: dict[type, Form] = {}
+_FAST_PATHS: dict[type, FastPath] = {}
 
 
 def transform_fast_path(*kinds: type) -> Callable[[F], F]:
-    """Make a function the lean form of transforms of exactly these types. It returns ``None`` for options it lacks."""
-    return register(_FORMS, kinds)
+    """Make a function the fast path of transforms of exactly these types. It returns ``None`` for options it lacks."""
+    return register(_FAST_PATHS, kinds)
 
 
-def stage_for(transform: Transform, placement: Placement) -> Stage:
-    """The lean form of ``transform``, or else its adapter."""
-    # One that was put in by index knows no parent, from which a form would learn the specs.
-    form = None if torchrl_compat.holder(transform) is None else _FORMS.get(type(transform))
-    return (form and not torchrl_compat.has_own_hooks(transform) and form(transform, placement)) or adapter(
-        transform, placement
-    )
+def build_stage(transform: Transform, placement: Placement) -> Stage:
+    """Return the fast path of ``transform``, or else its fallback."""
+    # One that was put in by index knows no parent, from which a fast path would learn the specs.
+    fast_path = None if torchrl_compat.holder(transform) is None else _FAST_PATHS.get(type(transform))
+    stage = fast_path(transform, placement) if fast_path and not torchrl_compat.has_own_hooks(transform) else None
+    return stage or build_fallback(transform, placement)
 
 
-def adapter(transform: Transform, placement: Placement) -> Stage:
-    """Hands tensordicts to those hooks of any transform that do something."""
+def build_fallback(transform: Transform, placement: Placement) -> Stage:
+    """Return a stage that calls the transform's own hooks with TensorDicts, but for those that do nothing."""
     own = torchrl_compat.transform_hooks(transform)
-    stage = Stage(lean=False, reads=None if own.inverse or own.step else ())
+    stage = Stage(is_fast=False, reads=None if own.inverse or own.step else ())
     if own.inverse:
         stage.inverse = partial(placement.call, own.inverse)
     if own.step:

@@ -1,4 +1,4 @@
-"""``Stepper``: a simulator and its stages, joined as ``TransformedEnv`` joins a base env and its transforms."""
+"""``Stepper``: steps a base env and its transforms over flat dicts, in the order that ``TransformedEnv`` does."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import Key
-from torchrl_devicekit.core.flat import Flat, as_key, flatten
+from torchrl_devicekit.core.flat import Flat, as_key, as_tensor, as_value, flatten
+from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine import stages
-from torchrl_devicekit.engine.base_envs import simulator_for
+from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.episodes import Episodes
-from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement, as_tensor, as_value
-from torchrl_devicekit.engine.recorder import joined
-from torchrl_devicekit.engine.stages import HOOKS, Stage, stage_for
+from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement
+from torchrl_devicekit.engine.recorder import join_step
+from torchrl_devicekit.engine.stages import HOOKS, Stage, build_stage
 from torchrl_devicekit.libs.common.host_env import require_input
 from torchrl_devicekit.transforms.chain import downcast, is_env_cast, leaf_specs, read_only_keys
 
@@ -31,17 +31,17 @@ Record = Callable[[Flat, Flat], None]
 
 
 class _Side:
-    """Neighbouring stages that run at one site. ``below`` is what is read nearer the simulator, at the same site."""
+    """Neighbouring stages on one device. ``below`` has the keys that parts nearer the base env read on that device."""
 
-    def __init__(self, placement: Placement, members: Sequence[Stage], below: Sequence[Key] | None) -> None:
+    def __init__(self, placement: Placement, side_stages: Sequence[Stage], below: Sequence[Key] | None) -> None:
         self.placement = placement
-        self.inverses = [stage.inverse for stage in reversed(members) if stage.inverse]
-        self.steps = [stage.step for stage in members if stage.step]
-        self.before_resets = [stage.before_reset for stage in reversed(members) if stage.before_reset]
-        self.resets = [stage.reset for stage in members if stage.reset]
-        self.needs = [key for stage in members for key in stage.needs]
-        self.adapted = any(stage.reads is None for stage in members)
-        reads = [below, *(stage.reads for stage in members)]
+        self.inverses = [stage.inverse for stage in reversed(side_stages) if stage.inverse]
+        self.steps = [stage.step for stage in side_stages if stage.step]
+        self.before_resets = [stage.before_reset for stage in reversed(side_stages) if stage.before_reset]
+        self.resets = [stage.reset for stage in side_stages if stage.reset]
+        self.needs = [key for stage in side_stages for key in stage.needs]
+        self.has_fallback = any(stage.reads is None for stage in side_stages)
+        reads = [below, *(stage.reads for stage in side_stages)]
         self.reads = None if None in reads else list({key: None for keys in reads for key in keys or ()})
 
 
@@ -62,31 +62,32 @@ class Stepper:
     ) -> None:
         self.placement, env = outer, outer.env
         inner = outer.at(base.device or HOST)
-        self._simulator = simulator_for(base, inner)
-        own = [stage_for(transform, inner) for transform in before]
-        far = [stage_for(transform, outer) for transform in after]
-        #: The base env and the transforms that have no lean form.
-        self.adapted = [t for t, stage in zip([*before, *after], own + far, strict=True) if not stage.lean]
-        self._watched = [(t, _settings(t, stage)) for t, stage in zip([*before, *after], own + far, strict=True)]
-        self._watched.append((base, _settings(base, Stage(lean=False))))
-        if self._simulator.reads is None:
-            self.adapted.insert(0, base)
+        self._base = build_base_steps(base, inner)
+        own = [build_stage(transform, inner) for transform in before]
+        far = [build_stage(transform, outer) for transform in after]
+        #: The base env and the transforms that have no fast path.
+        self.fallbacks = [t for t, stage in zip([*before, *after], own + far, strict=True) if not stage.is_fast]
+        self._watched = [(t, _read_settings(t, stage)) for t, stage in zip([*before, *after], own + far, strict=True)]
+        self._watched.append((base, _read_settings(base, Stage(is_fast=False))))
+        if self._base.reads is None:
+            self.fallbacks.insert(0, base)
 
         # TorchRL hands every such hook the outermost data.
         late = [
-            stages.adapter(t, outer) if stage.after_step_mdp else stage for t, stage in zip(before, own, strict=True)
+            stages.build_fallback(t, outer) if stage.after_step_mdp else stage
+            for t, stage in zip(before, own, strict=True)
         ]
         if guard is not None:
-            own = [_guarded(stage, transform, inner, guard) for stage, transform in zip(own, before, strict=True)]
-            far = [_guarded(stage, transform, outer, guard) for stage, transform in zip(far, after, strict=True)]
+            own = [_guard_stage(stage, transform, inner, guard) for stage, transform in zip(own, before, strict=True)]
+            far = [_guard_stage(stage, transform, outer, guard) for stage, transform in zip(far, after, strict=True)]
         self._after_step_mdp = [stage.after_step_mdp for stage in late + far if stage.after_step_mdp]
         if base_hook := torchrl_compat.after_step_mdp_hook(base):
             self._after_step_mdp.append(partial(stages.after_step_mdp, outer, base_hook))
 
-        self._sides = [_Side(inner, own, self._simulator.reads)]
+        self._sides = [_Side(inner, own, self._base.reads)]
         near: list[Stage] = []
         while inner.on_host and len(near) < len(far) and (outer.on_host or far[len(near)].runs_anywhere):
-            near.append(far[len(near)] if outer.on_host else stage_for(after[len(near)], inner))
+            near.append(far[len(near)] if outer.on_host else build_stage(after[len(near)], inner))
         if near:
             self._sides.append(_Side(outer if outer.on_host else inner, near, self._sides[0].reads))
         if far[len(near) :]:
@@ -94,14 +95,14 @@ class Stepper:
         self._inward = self._sides[::-1]
         #: Where a step's outputs are left.
         self.outlet = self._sides[-1].placement
-        #: The inputs that a step looks at, if it all runs at one site; ``None`` for all.
+        #: The inputs that a step looks at, if it all runs on one device; ``None`` for all.
         self.reads = self._sides[-1].reads
         #: Whether any of it is off the host.
-        self.crosses = not (inner.on_host and outer.on_host)
+        self.uses_device = not (inner.on_host and outer.on_host)
         self._needs = [key for side in self._sides for key in side.needs]
-        self._episodes = Episodes(outer, inner, plain=not self.adapted)
+        self._episodes = Episodes(outer, inner, plain=not self.fallbacks)
         self._reward_shapes = {
-            key: spec.shape for key, spec in leaf_specs(env.full_reward_spec).items() if self.adapted
+            key: spec.shape for key, spec in leaf_specs(env.full_reward_spec).items() if self.fallbacks
         }
         self._read_only = read_only_keys(env, base)
 
@@ -125,34 +126,34 @@ class Stepper:
                     return False
         except (RuntimeError, ValueError):  # Lists compare by identity first, so this is a new tensor or array.
             return False
-        return self._simulator.is_current()
+        return self._base.is_current()
 
-    def admit(self, row: Flat) -> Flat:
-        """The inputs of a run's first step, where those of its later steps will be."""
-        row = self.placement.flatten(row[WHOLE]) if WHOLE in row else dict(row)
-        self.outlet.fetch(row, None if self.placement.on_host else self._episodes.carried(row))
-        return row
+    def admit(self, data: Flat) -> Flat:
+        """Return the inputs of a run's first step, on the devices where later steps leave theirs."""
+        data = self.placement.flatten(data[WHOLE]) if WHOLE in data else dict(data)
+        self.outlet.fetch(data, None if self.placement.on_host else self._episodes.list_carried(data))
+        return data
 
-    def inputs(self, tensordict: TensorDict) -> Flat:
-        """The entries of a step's input. Only those that it reads are made arrays, which takes time."""
-        if self.adapted or self.reads is None or self.crosses:
+    def read_inputs(self, tensordict: TensorDict) -> Flat:
+        """Flatten a step's input. Only the entries that the step reads become arrays, since that takes time."""
+        if self.fallbacks or self.reads is None or self.uses_device:
             return self.placement.flatten(tensordict)
-        row = flatten(tensordict, self.placement.groups)
+        data = flatten(tensordict, self.placement.groups)
         for key in self.reads:
-            if key in row:
-                row[key] = as_value(row[key])
-        return row
+            if key in data:
+                data[key] = as_value(data[key])
+        return data
 
-    def restart(self, row: Flat) -> Flat:
-        """``row`` with new episodes in all envs."""
-        return {**self.admit(row), **self.reset()}
+    def restart(self, data: Flat) -> Flat:
+        """Reset all envs, and return ``data`` with their first entries."""
+        return {**self.admit(data), **self.reset()}
 
-    def step(self, row: Flat) -> Flat:
-        """The entries of ``"next"``. What the policy has written there is taken out of ``row``."""
-        inputs, views, crosses = row, [], self.crosses
+    def step(self, data: Flat) -> Flat:
+        """Step, and return the entries of ``"next"``. Those that the policy has written move there from ``data``."""
+        inputs, views, uses_device = data, [], self.uses_device
         for side in self._inward:
             inputs = inputs.copy()
-            if crosses:
+            if uses_device:
                 self._fetch(side, inputs)
             for hook in side.inverses:
                 hook(inputs)
@@ -160,31 +161,31 @@ class Stepper:
         for key in self._needs:
             if key not in inputs and not any(key in view for view in views):
                 require_input(inputs, key)
-        given = _under_next(row)
-        outputs = self._skipped(inputs) if "_step" in inputs else None
+        given = _list_next_keys(data)
+        outputs = self._skip_step(inputs) if "_step" in inputs else None
         if outputs is None:
-            outputs = self._simulator.step(inputs)
+            outputs = self._base.step(inputs)
             for side in self._sides:
                 view = views.pop()
-                for key in _under_next(view) if given or side.adapted else ():
+                for key in _list_next_keys(view) if given or side.has_fallback else ():
                     if side.reads is None or key in side.reads:
                         outputs.setdefault(as_key(key[1:]), view[key])
                 if view is not inputs:
-                    if side.adapted and not inputs.keys() <= view.keys():
-                        view.update(_added(inputs, view, side.placement))
-                    if crosses:
+                    if side.has_fallback and not inputs.keys() <= view.keys():
+                        view.update(_find_added(inputs, view, side.placement))
+                    if uses_device:
                         side.placement.fetch(outputs)
                 for hook in side.steps:
                     hook(view, outputs)
         for key in given:
-            outputs.setdefault(as_key(key[1:]), row.pop(key))
+            outputs.setdefault(as_key(key[1:]), data.pop(key))
         for key, shape in self._reward_shapes.items():
             if outputs[key].shape != shape:
                 outputs[key] = outputs[key].reshape(shape)
         return outputs
 
     def reset(self, masks: Flat | None = None) -> Flat:
-        """The first entries of an episode. With ``masks``, the rows that they do not mark mean nothing."""
+        """Reset, and return the first entries. With ``masks``, the entries of unmarked envs mean nothing."""
         inputs, views = masks or {}, []
         for side in reversed(self._sides):
             inputs = dict(inputs)
@@ -193,45 +194,45 @@ class Stepper:
             for hook in side.before_resets:
                 hook(inputs)
             views.append(inputs)
-        outputs = self._simulator.reset(inputs)
+        outputs = self._base.reset(inputs)
         for side, view in zip(self._sides, reversed(views), strict=True):
-            if self.crosses:
+            if self.uses_device:
                 side.placement.fetch(outputs)
             for hook in side.resets:
                 hook(view, outputs)
-        if self.adapted:
+        if self.fallbacks:
             self._episodes.require_running(outputs, masks or {})
         return outputs
 
     def advance(
-        self, row: Flat, record: Record, restart: AroundReset | None, deliver: bool = False
+        self, data: Flat, record: Record, restart: AroundReset | None, deliver: bool = False
     ) -> tuple[Flat, bool]:
         """Take a step. Return the next one's inputs, and whether an episode has ended and was not restarted.
 
         ``restart`` runs the reset after an episode's end; without it there is none. ``deliver`` makes the outputs
         tensors on the env's device, and brings the next inputs there.
         """
-        flags = outputs = self.step(row)
+        flags = outputs = self.step(data)
         if deliver:
             outputs = {key: torch.from_numpy(v) if type(v) is np.ndarray else v for key, v in outputs.items()}
-            if self.crosses:
+            if self.uses_device:
                 self.placement.fetch(outputs)
-        following = self._episodes.following(row, outputs)
+        following = self._episodes.carry(data, outputs)
         if self._after_step_mdp:
-            (row, outputs), flags = self._run_late_hooks(row, outputs, following), following
-        record(row, outputs)
-        masks = self._episodes.ended(flags)
+            (data, outputs), flags = self._run_late_hooks(data, outputs, following), following
+        record(data, outputs)
+        masks = self._episodes.find_ends(flags)
         if masks is None or restart is None:
             return following, masks is not None
-        following = self._episodes.restarted(following, restart(partial(self.reset, masks)), masks)
+        following = self._episodes.merge_reset(following, restart(partial(self.reset, masks)), masks)
         if not deliver:
             return self.admit(following), False
         self.placement.fetch(following)
         return following, False
 
     def _fetch(self, side: _Side, inputs: Flat) -> None:
-        if side.reads is not None and not self.adapted:
-            # No gradient can come back, and tensors without one cross together.
+        if side.reads is not None and not self.fallbacks:
+            # No gradient can come back, and tensors without one share a transfer.
             inputs.update(
                 {key: inputs[key].detach() for key in side.reads if isinstance(inputs.get(key), torch.Tensor)}
             )
@@ -239,8 +240,8 @@ class Stepper:
         if side.placement.on_host:
             inputs.update({key: as_value(inputs[key]) for key in side.reads or () if key in inputs})
 
-    def _skipped(self, inputs: Flat) -> Flat | None:
-        """The outputs, if an inverse has asked that no env step."""
+    def _skip_step(self, inputs: Flat) -> Flat | None:
+        """Return the outputs of a skipped step if an inverse transform has asked that no env step, else ``None``."""
         inner = self._sides[0].placement
         inner.fetch(inputs)
         if inputs["_step"].any():
@@ -253,8 +254,8 @@ class Stepper:
         self.outlet.fetch(outputs)
         return outputs
 
-    def _run_late_hooks(self, row: Flat, outputs: Flat, following: Flat) -> tuple[Flat, Flat]:
-        stored = joined(row, outputs)
+    def _run_late_hooks(self, data: Flat, outputs: Flat, following: Flat) -> tuple[Flat, Flat]:
+        stored = join_step(data, outputs)
         self.placement.fetch(stored)
         self.placement.fetch(following)
         for hook in self._after_step_mdp:
@@ -264,11 +265,11 @@ class Stepper:
         return stored, outputs
 
 
-def _under_next(flat: Flat) -> Sequence[Any]:
+def _list_next_keys(flat: Flat) -> Sequence[Any]:
     return [key for key in flat if type(key) is tuple and key[0] == "next"] if tuple in map(type, flat) else ()
 
 
-def _added(inner: Flat, outer: Flat, placement: Placement) -> Flat:
+def _find_added(inner: Flat, outer: Flat, placement: Placement) -> Flat:
     """What host-side inverses have added to a step's inputs, which TorchRL shows to every transform."""
     added = {key: as_tensor(value) for key, value in inner.items() if key not in outer}
     added = {key: as_value(downcast(key, v)) if isinstance(v, torch.Tensor) else v for key, v in added.items()}
@@ -276,9 +277,9 @@ def _added(inner: Flat, outer: Flat, placement: Placement) -> Flat:
     return added
 
 
-def _guarded(stage: Stage, transform: Transform, placement: Placement, guard: Guard) -> Stage:
+def _guard_stage(stage: Stage, transform: Transform, placement: Placement, guard: Guard) -> Stage:
     def make_hook(name: str, original: Transform, there: Placement) -> Hook:
-        return getattr(stages.adapter(original, there), name) or (lambda *flats: None)
+        return getattr(stages.build_fallback(original, there), name) or (lambda *flats: None)
 
     hooks = {name: hook for name in HOOKS if (hook := getattr(stage, name))}
     guarded: dict[str, Any] = {
@@ -287,6 +288,6 @@ def _guarded(stage: Stage, transform: Transform, placement: Placement, guard: Gu
     return replace(stage, **guarded)
 
 
-def _settings(part: Any, stage: Stage) -> tuple[Any, Callable[[Any], Any]]:
-    read = torch_compat.attribute_values if stage.lean else torchrl_compat.hook_choices
+def _read_settings(part: Any, stage: Stage) -> tuple[Any, Callable[[Any], Any]]:
+    read = torch_compat.attribute_values if stage.is_fast else torchrl_compat.hook_choices
     return read(part), read

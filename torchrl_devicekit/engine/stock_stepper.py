@@ -17,32 +17,32 @@ class StockStepper:
         #: Whether a reset is reported, after the fact: the env makes it within its step. Finding it costs a wait.
         self._reports_resets = reports_resets
         self.placement = self.outlet = Placement(env, env.device)
-        self.adapted = [env]
+        self.fallbacks = [env]
 
     def is_current(self) -> bool:
         """It reads nothing ahead."""
         return True
 
-    def admit(self, row: Flat) -> Flat:
+    def admit(self, data: Flat) -> Flat:
         """As ``Stepper.admit``."""
-        row = dict(row)
-        self.placement.fetch(row)
-        return {WHOLE: self.placement.nest(row)}
+        data = dict(data)
+        self.placement.fetch(data)
+        return {WHOLE: self.placement.nest(data)}
 
-    def restart(self, row: Flat) -> Flat:
+    def restart(self, data: Flat) -> Flat:
         """As ``Stepper.restart``."""
         fresh = self.placement.env.reset()
-        return {WHOLE: self.admit(row)[WHOLE].copy().update(fresh) if row else fresh}
+        return {WHOLE: self.admit(data)[WHOLE].copy().update(fresh) if data else fresh}
 
-    def advance(self, row: Flat, record: Record, restart: AroundReset | None) -> tuple[Flat, bool]:
+    def advance(self, data: Flat, record: Record, restart: AroundReset | None) -> tuple[Flat, bool]:
         """As ``Stepper.advance``."""
         env = self.placement.env
-        self.placement.fetch(row)
+        self.placement.fetch(data)
         if restart:
-            stored, following = env.step_and_maybe_reset(row[WHOLE])
+            stored, following = env.step_and_maybe_reset(data[WHOLE])
             if self._reports_resets and any(stored.get(("next", key)).any() for key in env.done_keys):
                 restart(dict)
         else:
-            stored, following = torchrl_compat.advance(env, env.step(row[WHOLE]))
+            stored, following = torchrl_compat.advance(env, env.step(data[WHOLE]))
         record({WHOLE: stored}, {})
         return {WHOLE: following}, not restart and bool(env.any_done(following.copy()))

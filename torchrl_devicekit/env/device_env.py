@@ -67,7 +67,7 @@ class DeviceEnv(TransformedEnv):
     def lean(self) -> Stepper | None:
         """The stepper, if every part has a fast path."""
         stepper = self.stepper
-        return None if stepper is None or stepper.adapted else stepper
+        return None if stepper is None or stepper.fallbacks else stepper
 
     def to(self, *args: Any, **kwargs: Any) -> DeviceEnv:
         """Move the device side, in place. The base env and the host side stay where they are.
@@ -280,12 +280,12 @@ class DeviceEnv(TransformedEnv):
     def __repr__(self) -> str:
         before, after = self.sides()
         try:
-            adapted = self.stepper.adapted if self.stepper else [self.base_env, *before, *after]
+            fallbacks = self.stepper.fallbacks if self.stepper else [self.base_env, *before, *after]
         except Exception:  # The specs are at fault, and printing the env is how people find out where.
-            adapted = []
+            fallbacks = []
 
         def line(part: object) -> str:
-            return f"    {part}{' [adapter]' if any(part is other for other in adapted) else ''}"
+            return f"    {part}{' [adapter]' if any(part is other for other in fallbacks) else ''}"
 
         lines = [
             f"host side ({self.base_env.device or HOST}):",

@@ -10,10 +10,10 @@ import torch
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import ActionMask, EnvBase
 
+from torchrl_devicekit.core.flat import as_tensor
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import match_action_masks
-from torchrl_devicekit.engine.placement import as_tensor
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.transforms.chain import iter_transforms, leaf_specs

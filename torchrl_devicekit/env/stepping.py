@@ -14,7 +14,7 @@ from torchrl_devicekit.core.flat import Flat, nest
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.engine import Placement, PolicySteps, RolloutState, Stepper, run
 from torchrl_devicekit.engine.placement import Guard
-from torchrl_devicekit.engine.recorder import joined
+from torchrl_devicekit.engine.recorder import join_step
 from torchrl_devicekit.transforms import DeviceCast
 
 #: The host-side transforms, and the device-side ones.
@@ -62,28 +62,28 @@ def accepts(stepper: Stepper, tensordict: TensorDictBase) -> bool:
 
 def reset(stepper: Stepper) -> TensorDictBase:
     """As ``EnvBase.reset()``."""
-    return _delivered(stepper, stepper.reset())
+    return _deliver(stepper, stepper.reset())
 
 
 def outcome(stepper: Stepper, tensordict: TensorDictBase) -> TensorDictBase:
     """Take a step, and return the entries of ``"next"``."""
-    return _delivered(stepper, stepper.step(stepper.inputs(tensordict)))
+    return _deliver(stepper, stepper.step(stepper.read_inputs(tensordict)))
 
 
 def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     """As ``EnvBase.step_and_maybe_reset``."""
     placement = stepper.placement
     stored = tensordict if tensordict.device is not None else move_tensordict(tensordict, placement.env.device)
-    given = stepper.inputs(stored)
+    given = stepper.read_inputs(stored)
 
-    def record(row: Flat, outputs: Flat) -> None:
+    def record(data: Flat, outputs: Flat) -> None:
         nonlocal stored
-        if row is given:
+        if data is given:
             tensordict_compat.entries(stored)["next"] = nest(
                 outputs, placement.batch_size, placement.device, placement.groups
             )
         else:
-            stored = placement.nest(joined(row, outputs))
+            stored = placement.nest(join_step(data, outputs))
 
     following, _ = stepper.advance(given, record, restart=lambda reset: reset(), deliver=True)
     return stored, placement.nest(following)
@@ -92,12 +92,12 @@ def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[
 def rollout(stepper: Stepper, policy: Any, start: TensorDictBase | None, steps: int, stop: bool) -> TensorDictBase:
     """As ``EnvBase.rollout``, from ``start`` or else from a reset."""
     placement = stepper.placement
-    position = RolloutState(stepper.reset() if start is None else placement.flatten(start))
+    state = RolloutState(stepper.reset() if start is None else placement.flatten(start))
     act = PolicySteps(policy, placement, stepper)
-    return run(stepper, act, position, steps, stop_at_done=stop, continues=False).on(placement.device)
+    return run(stepper, act, state, steps, stop_at_done=stop, continues=False).on(placement.device)
 
 
-def _delivered(stepper: Stepper, flat: Flat) -> TensorDictBase:
-    if stepper.crosses:
+def _deliver(stepper: Stepper, flat: Flat) -> TensorDictBase:
+    if stepper.uses_device:
         stepper.placement.fetch(flat)
     return stepper.placement.nest(flat)

@@ -59,12 +59,12 @@ def list_sides(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
 def get_step_version(env: EnvBase) -> int:
     """Return a number that grows when the ``DeviceEnv`` in ``env``, or its base env, is stepped or reset."""
     core = find_device_env(env)
-    return 0 if core is None else layers.get_step_version(core.base_env) + vars(core.base_env).get("moves", 0)
+    return 0 if core is None else layers.get_step_version(core.base_env)
 
 
 def is_stateless(env: DeviceEnv) -> bool:
     """Return whether all that the env knows of an episode is in its data."""
-    known = env.stepper is not None and not any(isinstance(part, Transform) for part in env.stepper.adapted)
+    known = env.stepper is not None and not any(isinstance(part, Transform) for part in env.stepper.fallbacks)
     return known and not env.base_env.batch_locked and next(env.transform.buffers(), None) is None
 
 

@@ -14,13 +14,13 @@ import torchrl_devicekit as dk
 from tests import zoo
 from tests.runs import MPS_ONLY, Unknown, assert_same, collect, counting_policy, general, roll
 from torchrl_devicekit.compat import gymnasium_compat
-from torchrl_devicekit.engine.base_envs import simulator_for
+from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.placement import Placement
 
 
 def direct_simulator(env):
-    """The engine's simulator for ``env``, over arrays, unless it is the adapter."""
-    simulator = simulator_for(env, Placement(env, env.device or torch.device("cpu")))
+    """The engine's steps for ``env``, over arrays, unless it is the fallback."""
+    simulator = build_base_steps(env, Placement(env, env.device or torch.device("cpu")))
     return None if simulator.reads is None else simulator
 
 

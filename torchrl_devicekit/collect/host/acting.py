@@ -69,7 +69,7 @@ class Acting:
         self._set_choice(self.choice)
         if LOG.isEnabledFor(logging.INFO):
             with torch.no_grad(), self._prepare(policy) as (_, steps):
-                for module in steps.adapted:
+                for module in steps.fallbacks:
                     LOG.info("%s [adapter]", _name(module))
 
     def call(self, policy: Policy, tensordict: TensorDictBase) -> TensorDictBase:
@@ -86,9 +86,9 @@ class Acting:
     def run(self, policy: Policy | None, state: RolloutState, count: int, reset: bool) -> Batch:
         """Take ``count`` steps, after a reset if it is asked for or needed. The policy ``None`` acts at random."""
         with self._prepare(policy) as (stepper, steps):
-            if reset or state.row is None:
-                before, state.row = state.row or {}, None
-                state.row = steps.around_reset(partial(stepper.restart, before))
+            if reset or state.data is None:
+                before, state.data = state.data or {}, None
+                state.data = steps.around_reset(partial(stepper.restart, before))
             batch = run(stepper, steps, state, count)
         self._has_acted = self._has_acted or policy is not None
         return batch

@@ -33,8 +33,8 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 @formula_fast_path(RandomPolicy)
-def random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> Made:
-    """From its own copy of the spec."""
+def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> Made:
+    """Fast path for ``RandomPolicy``: samples from the policy's own ``action_spec``."""
     spec = policy.action_spec
     if spec is None or spec.device != arithmetic.device:
         return None
@@ -44,8 +44,8 @@ def random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(QValueModule)
-def greedy(module: QValueModule, arithmetic: Arithmetic) -> Made:
-    """For one choice, as an index or one-hot."""
+def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> Made:
+    """Fast path for ``QValueModule`` with one discrete action, as an index or one-hot."""
     xp, one_hot = arithmetic.xp, module.action_space == "one_hot"
     keys = [unravel_key(key) for key in module.out_keys]
     spec, group = module.spec.get(keys[0], None), as_path(keys[0])[:-1]
@@ -71,8 +71,8 @@ def greedy(module: QValueModule, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(TanhModule)
-def tanh(module: TanhModule, arithmetic: Arithmetic) -> Made:
-    """For one key."""
+def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> Made:
+    """Fast path for ``TanhModule`` with one key."""
     (in_key, *others), key = module.in_keys, unravel_key(module.out_keys[0])
     low, high = (arithmetic.constant(getattr(module, "_".join((*as_path(key), end)))) for end in ("low", "high"))
     if others or low is None or high is None:
@@ -89,8 +89,8 @@ def tanh(module: TanhModule, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(EGreedyModule)
-def epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
-    """It draws a random action at every step, as TorchRL does."""
+def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
+    """Fast path for ``EGreedyModule``. It draws a random action at every step, as TorchRL does."""
     if not _explores():
         return _IDLE
     xp, key, eps = arithmetic.xp, unravel_key(module.action_key), arithmetic.constant(module.eps)
@@ -98,7 +98,7 @@ def epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
     if spec is None or eps is None or spec.device != arithmetic.device:
         return None
     placement, samplers = arithmetic.placement, {}
-    rows = tuple(placement.groups.get(as_path(key)[:-1], placement.batch_size))
+    batch_shape = tuple(placement.groups.get(as_path(key)[:-1], placement.batch_size))
 
     def formula(action: Any, *mask: Any) -> Flat | None:
         if type(action) is not arithmetic.kind or (mask and type(mask[0]) is not arithmetic.kind):
@@ -106,12 +106,12 @@ def epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
         shape = tuple(action.shape)
         if shape not in samplers:
             batch = shape[: len(shape) - spec.ndim]
-            if (*batch, *spec.shape) != shape or shape[: len(rows)] != rows:
+            if (*batch, *spec.shape) != shape or shape[: len(batch_shape)] != batch_shape:
                 return None
             own = spec.expand(shape) if batch and mask else spec
             samplers[shape] = own, arithmetic.sampler(own, () if mask else batch)
         own, sample = samplers[shape]
-        explores = arithmetic.draw("uniform_", rows) < eps
+        explores = arithmetic.draw("uniform_", batch_shape) < eps
         if mask:
             own.update_mask(as_tensor(mask[0]))
         drawn = sample()
@@ -119,16 +119,16 @@ def epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
             drawn, action = as_tensor(drawn), as_tensor(action)
             dtype = torch.promote_types(drawn.dtype, action.dtype)
             drawn, action = as_value(drawn.to(dtype)), as_value(action.to(dtype))
-        if arithmetic.on_host and not rows:
+        if arithmetic.on_host and not batch_shape:
             return {key: drawn if explores else action}
-        return {key: xp.where(explores.reshape(rows + (1,) * (len(shape) - len(rows))), drawn, action)}
+        return {key: xp.where(explores.reshape(batch_shape + (1,) * (len(shape) - len(batch_shape))), drawn, action)}
 
     return [unravel_key(name) for name in module.in_keys], formula
 
 
 @formula_fast_path(AdditiveGaussianModule)
-def gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic) -> Made:
-    """The result is projected on the spec."""
+def build_gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic) -> Made:
+    """Fast path for ``AdditiveGaussianModule``. The noisy action is projected on the spec."""
     if not _explores():
         return _IDLE
     key = unravel_key(module.action_key)
@@ -146,8 +146,8 @@ def gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic) -> Ma
 
 
 @formula_fast_path(OrnsteinUhlenbeckProcessModule)
-def correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: Arithmetic) -> Made:
-    """For an action at the root. The noise and its age are carried in the data."""
+def build_correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: Arithmetic) -> Made:
+    """Fast path for Ornstein-Uhlenbeck noise on a root action. The step data carries the noise and its age."""
     if not _explores():
         return _IDLE
     xp, process, eps = arithmetic.xp, module.ou, arithmetic.constant(module.eps)
@@ -155,14 +155,18 @@ def correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: Arithme
     if eps is None or type(process.key) is not str or not all(type(number) in (int, float) for number in numbers):
         return None
     (start, theta, mu, dt, slope, sigma, least), placement = numbers, arithmetic.placement
-    rows = tuple(placement.batch_size)
+    batch_shape = tuple(placement.batch_size)
 
     def formula(action: Any, is_init: Any, noise: Any, steps: Any) -> Flat | None:
-        if not arithmetic.is_float32(action) or type(is_init) is not arithmetic.kind or is_init.shape != (*rows, 1):
+        if (
+            not arithmetic.is_float32(action)
+            or type(is_init) is not arithmetic.kind
+            or is_init.shape != (*batch_shape, 1)
+        ):
             return None
         if steps is None:
-            noise, steps = placement.full(action.shape, 0, torch.float32), placement.full(rows, 0, torch.int64)
-        spread = rows + (1,) * (action.ndim - len(rows))
+            noise, steps = placement.full(action.shape, 0, torch.float32), placement.full(batch_shape, 0, torch.int64)
+        spread = batch_shape + (1,) * (action.ndim - len(batch_shape))
         steps, noise = xp.where(is_init[..., 0], 0, steps), xp.where(is_init.reshape(spread), 0, noise) + start
         scale = arithmetic.clip(slope * arithmetic.cast(steps, torch.float32).reshape(spread) + sigma, least, math.inf)
         noise = noise + theta * (mu - noise) * dt + scale * math.sqrt(dt) * arithmetic.draw("normal_", action.shape)

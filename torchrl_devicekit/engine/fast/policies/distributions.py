@@ -28,22 +28,22 @@ _ROUNDING = 4e-5
 
 
 @formula_fast_path(ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
-def head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
-    """For one sample of one of ``_DISTRIBUTIONS``, from torch's own generator."""
-    form, names, options = _DISTRIBUTIONS.get(module.distribution_class, (None, (), ()))
+def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
+    """Fast path for a head that draws one sample of one of ``_DISTRIBUTIONS``, from torch's global generator."""
+    build_sampler, names, options = _DISTRIBUTIONS.get(module.distribution_class, (None, (), ()))
     keys = {
         name if type(name) is str else name[-1]: key for name, key in zip(module.dist_keys, module.in_keys, strict=True)
     }
     given, (out_key, *others) = module.distribution_kwargs, module.dist_sample_keys
     if (
-        form is None
+        build_sampler is None
         or others
         or keys.keys() != set(names)
         or type(given) is not dict
         or not given.keys() <= set(options)
     ):
         return None
-    sampler = form(arithmetic, exploration_type() or module.default_interaction_type, **given)
+    sampler = build_sampler(arithmetic, exploration_type() or module.default_interaction_type, **given)
     if sampler is None or not tensordict_compat.draws_plainly(module):
         return None
     log_prob_key, wrap = module.log_prob_key if module.return_log_prob else None, arithmetic.xp.asarray
@@ -107,7 +107,7 @@ def _tanh_normal(
         value = middle + half * arithmetic.clip(arithmetic.exact_tanh(drawn), -_TANH_LIMIT, _TANH_LIMIT)
 
         def density(point: Any) -> Any:
-            """But for the terms that are the same at every point."""
+            """Return the log-density, without the terms that are the same at every point."""
             standard = (point - loc) / scale
             return 2 * xp.logaddexp(point, -point) - 0.5 * standard * standard
 
@@ -124,7 +124,7 @@ def _tanh_normal(
 
 
 def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
-    def form(arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
+    def build_sampler(arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
         xp, at_random = arithmetic.xp, kind is InteractionType.RANDOM
 
         def sample(logits: Any, *mask: Any) -> tuple[Any, Callable[[], Any]] | None:
@@ -157,7 +157,7 @@ def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
 
         return sample if at_random or kind in (InteractionType.DETERMINISTIC, InteractionType.MODE) else None
 
-    return form
+    return build_sampler
 
 
 def _are_normal(arithmetic: Arithmetic, loc: Any, scale: Any, dims: int) -> bool:
@@ -165,7 +165,7 @@ def _are_normal(arithmetic: Arithmetic, loc: Any, scale: Any, dims: int) -> bool
     return plain and loc.shape == scale.shape and loc.ndim >= dims
 
 
-#: For each distribution its form, the parameters that come from the data, and the options that the form takes.
+#: For each distribution, what builds its sampler, the parameters that come from the data, and its known options.
 _DISTRIBUTIONS: dict[type, tuple[Any, tuple[str, ...], tuple[str, ...]]] = {
     modules.IndependentNormal: (_normal, ("loc", "scale"), ("event_dim", "tanh_loc", "upscale")),
     modules.TanhNormal: (

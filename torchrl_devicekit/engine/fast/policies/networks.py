@@ -13,18 +13,18 @@ from torch import nn
 from torchrl.modules import MLP, ConvNet, MultiAgentMLP
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
-from torchrl_devicekit.core.dtypes import FLOAT32, Array
+from torchrl_devicekit.core.arrays import FLOAT32, Array
+from torchrl_devicekit.core.flat import as_tensor, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.placement import as_tensor, as_value
 from torchrl_devicekit.engine.registry import register
 
 #: Takes and gives arrays or tensors.
 Function = Callable[..., Any]
-Form = Callable[[Any, Arithmetic | None], Function | None]
+FastPath = Callable[[Any, Arithmetic | None], Function | None]
 
 # Beyond this many multiplications NumPy's BLAS starts threads, which fight with torch's.
 _SMALL = 1 << 18
-_FORMS: dict[type, Form] = {}
+_FAST_PATHS: dict[type, FastPath] = {}
 _ACTIVATIONS: dict[type, Callable[[Any, Array], Array]] = {
     nn.Identity: lambda layer, x: x,
     nn.Tanh: lambda layer, x: np.tanh(x),
@@ -36,21 +36,21 @@ _ACTIVATIONS: dict[type, Callable[[Any, Array], Array]] = {
 }
 
 
-def network_fast_path(*kinds: type) -> Callable[[Form], Form]:
-    """Make a function the lean form of networks of exactly these types. It returns ``None`` for options it lacks."""
-    return register(_FORMS, kinds)
+def network_fast_path(*kinds: type) -> Callable[[FastPath], FastPath]:
+    """Make a function the fast path of networks of exactly these types. It returns ``None`` for options it lacks."""
+    return register(_FAST_PATHS, kinds)
 
 
-def function_of(network: Any, arithmetic: Arithmetic | None) -> Function:
-    """The lean form of any network or function, or else a call of it. Without ``arithmetic``, torch does all."""
+def build_function(network: Any, arithmetic: Arithmetic | None) -> Function:
+    """Return a network's fast path, or else a plain call of it. Without ``arithmetic``, torch does all the work."""
     if not isinstance(network, nn.Module) or not torch_compat.only_calls_forward(network):
-        return _in_torch(network)
-    form = _FORMS.get(type(network))
-    return (form and form(network, arithmetic)) or _in_torch(network.forward)
+        return _wrap_torch(network)
+    fast_path = _FAST_PATHS.get(type(network))
+    return (fast_path and fast_path(network, arithmetic)) or _wrap_torch(network.forward)
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
-    """``nn.functional.linear``."""
+    """Return ``nn.functional.linear`` with these weights. Small inputs on the host are multiplied in NumPy."""
 
     def large(x: Any) -> Any:
         return nn.functional.linear(as_tensor(x), weight, bias)
@@ -93,16 +93,16 @@ def _activation(layer: nn.Module, arithmetic: Arithmetic | None) -> Function | N
 
 @network_fast_path(nn.Sequential)
 def _sequential(network: nn.Sequential, arithmetic: Arithmetic | None) -> Function:
-    return _chained([function_of(layer, arithmetic) for layer in network])
+    return _chain([build_function(layer, arithmetic) for layer in network])
 
 
 @network_fast_path(MLP)
 def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
-    layers = _chained([function_of(layer, arithmetic) for layer in network])
+    layers = _chain([build_function(layer, arithmetic) for layer in network])
     shape = tuple(network.out_features) if isinstance(network.out_features, Sequence) else None
 
     def forward(x: Any, *others: Any) -> Any:
-        y = layers(_joined(x, *others) if others else x)
+        y = layers(_concatenate(x, *others) if others else x)
         return y if shape is None else y.reshape(*y.shape[:-1], *shape)
 
     return forward
@@ -110,7 +110,7 @@ def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
 
 @network_fast_path(ConvNet)
 def _convolutions(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
-    layers = _chained([function_of(layer, arithmetic) for layer in network])
+    layers = _chain([build_function(layer, arithmetic) for layer in network])
 
     def forward(x: Any) -> Any:
         if x.ndim < 5:
@@ -132,14 +132,14 @@ def _agents(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function |
 
     def layer(name: str, module: nn.Module) -> Function:
         if type(module) is not nn.Linear:
-            return function_of(module, arithmetic)
+            return build_function(module, arithmetic)
         weight, bias = network.params.get((name, "weight")), network.params.get((name, "bias"), None)
         return _stacked_linear(weight, bias, arithmetic) if stacked else linear(weight, bias, arithmetic)
 
-    layers = _chained([layer(str(index), module) for index, module in enumerate(template)])
+    layers = _chain([layer(str(index), module) for index, module in enumerate(template)])
 
     def forward(*inputs: Any) -> Any:
-        x = _joined(*inputs)
+        x = _concatenate(*inputs)
         if x.ndim < 2 or x.shape[-2] != network.n_agents:
             return network(*map(as_tensor, inputs))
         y = layers(x.reshape(*x.shape[:-2], 1, -1) if network.centralized else x)
@@ -193,7 +193,7 @@ def _stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic:
     return apply
 
 
-def _chained(layers: Sequence[Function]) -> Function:
+def _chain(layers: Sequence[Function]) -> Function:
     def forward(value: Any) -> Any:
         for layer in layers:
             value = layer(value)
@@ -202,11 +202,11 @@ def _chained(layers: Sequence[Function]) -> Function:
     return forward
 
 
-def _joined(*inputs: Any) -> Any:
+def _concatenate(*inputs: Any) -> Any:
     return inputs[0] if len(inputs) == 1 else as_value(torch.cat([as_tensor(value) for value in inputs], -1))
 
 
-def _in_torch(function: Function) -> Function:
+def _wrap_torch(function: Function) -> Function:
     def tensors(value: Any) -> Any:
         return tuple(map(as_tensor, value)) if type(value) is tuple else as_tensor(value)
 

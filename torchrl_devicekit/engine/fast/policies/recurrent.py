@@ -19,8 +19,8 @@ from torchrl_devicekit.engine.policy import Formula, formula_fast_path
 
 
 @formula_fast_path(LSTMModule, GRUModule)
-def recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
-    """For one direction, without a projection or dropout."""
+def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
+    """Fast path for a recurrent module of one direction, without a projection or dropout."""
     network, cell, count = (module.lstm, _lstm, 2) if type(module) is LSTMModule else (module.gru, _gru, 1)
     if type(network) not in (nn.LSTM, nn.GRU, LSTM, GRU) or not torch_compat.only_calls_forward(network):
         return None
@@ -31,15 +31,15 @@ def recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> tuple[S
         [linear(weights[index], weights[index + 2] if network.bias else None, arithmetic) for index in (0, 1)]
         for weights in network.all_weights
     ]
-    rows, out_keys = tuple(placement.batch_size), [unravel_key(key) for key in module.out_keys]
-    shape = (*rows, len(layers), size)
+    batch_shape, out_keys = tuple(placement.batch_size), [unravel_key(key) for key in module.out_keys]
+    shape = (*batch_shape, len(layers), size)
 
     def formula(x: Any, is_init: Any, *states: Any) -> Flat | None:
-        if not arithmetic.is_float32(x) or x.shape[:-1] != rows or type(is_init) is not arithmetic.kind:
+        if not arithmetic.is_float32(x) or x.shape[:-1] != batch_shape or type(is_init) is not arithmetic.kind:
             return None
         if all(state is None for state in states):
             states = (placement.full(shape, 0, torch.float32),) * count
-        if is_init.shape != (*rows, 1) or not all(arithmetic.is_float32(s) and s.shape == shape for s in states):
+        if is_init.shape != (*batch_shape, 1) or not all(arithmetic.is_float32(s) and s.shape == shape for s in states):
             return None
         if not arithmetic.on_host or is_init.any():
             states = tuple(xp.where(is_init[..., None], 0, state) for state in states)

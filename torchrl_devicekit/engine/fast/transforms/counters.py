@@ -12,8 +12,8 @@ from torchrl_devicekit.engine.stages import Stage, transform_fast_path
 
 
 @transform_fast_path(StepCounter)
-def step_counter(counter: StepCounter, placement: Placement) -> Stage | None:
-    """Not for groups of agents with flags of their own."""
+def build_step_counter(counter: StepCounter, placement: Placement) -> Stage | None:
+    """Fast path for ``StepCounter``. Falls back if groups of agents have end flags of their own."""
     key, parent = counter.step_count_key, counter.parent
     if parent.reset_keys != ["_reset"] or counter.step_count_keys != [key] or counter.truncated_keys != ["truncated"]:
         return None
@@ -38,8 +38,8 @@ def step_counter(counter: StepCounter, placement: Placement) -> Stage | None:
 
 
 @transform_fast_path(InitTracker)
-def init_tracker(tracker: InitTracker, placement: Placement) -> Stage | None:
-    """Not for an env without flags at its root."""
+def build_init_tracker(tracker: InitTracker, placement: Placement) -> Stage | None:
+    """Fast path for ``InitTracker``. Falls back if the env has no end flags at its root."""
     key = tracker.init_key
     if tracker.init_keys != [key]:
         return None
@@ -56,8 +56,8 @@ def init_tracker(tracker: InitTracker, placement: Placement) -> Stage | None:
 
 
 @transform_fast_path(RewardSum)
-def reward_sum(transform: RewardSum, placement: Placement) -> Stage | None:
-    """Not for sums that count as rewards themselves."""
+def build_reward_sum(transform: RewardSum, placement: Placement) -> Stage | None:
+    """Fast path for ``RewardSum``. Falls back if the sums count as rewards themselves."""
     pairs, specs = list(zip(transform.in_keys, transform.out_keys, strict=True)), transform.parent.full_reward_spec
     if transform.reward_spec:
         return None

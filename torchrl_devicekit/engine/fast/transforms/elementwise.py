@@ -50,7 +50,7 @@ _FORMULAS: dict[type, tuple[Callable[..., Array], tuple[str, ...]]] = {
 
 @transform_fast_path(*_FORMULAS)
 def build_elementwise(transform: Transform, placement: Placement) -> Stage | None:
-    """Only for keys that the specs have: TorchRL's own code deals with the rest."""
+    """Fast path for the transforms of ``_FORMULAS``. Falls back for a key that the specs lack."""
     parent, (forward, backward) = transform.parent, torchrl_compat.value_functions(transform)
     known = {*leaf_specs(parent.full_observation_spec, parent.full_reward_spec, parent.full_done_spec)}
     if len(transform.in_keys) != len(transform.out_keys) or not known.union(transform.out_keys).issuperset(

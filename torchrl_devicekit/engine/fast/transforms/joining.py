@@ -13,8 +13,8 @@ from torchrl_devicekit.transforms.chain import leaf_specs
 
 
 @transform_fast_path(CatTensors)
-def cat_tensors(transform: CatTensors, placement: Placement) -> Stage | None:
-    """Only for observations at the root: deleting one below it may leave an empty node."""
+def build_cat_tensors(transform: CatTensors, placement: Placement) -> Stage | None:
+    """Fast path for ``CatTensors`` of root observations. Deleting a nested one could leave an empty node."""
     specs, keys = leaf_specs(transform.parent.full_observation_spec), list(transform.in_keys)
     if transform.unsqueeze_if_oor or not all(type(key) is str and key in specs for key in keys):
         return None

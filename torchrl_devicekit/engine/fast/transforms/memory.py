@@ -11,13 +11,13 @@ from torchrl.envs import ActionMask, CatFrames, TensorDictPrimer
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.flat import Flat, as_path, as_tensor, as_value
 from torchrl_devicekit.engine.placement import Placement
-from torchrl_devicekit.engine.stages import Stage, adapter, transform_fast_path
+from torchrl_devicekit.engine.stages import Stage, build_fallback, transform_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 
 @transform_fast_path(TensorDictPrimer)
-def primer(transform: TensorDictPrimer, placement: Placement) -> Stage | None:
-    """Carries each entry on, unless the policy or the env has written its next value."""
+def build_primer(transform: TensorDictPrimer, placement: Placement) -> Stage | None:
+    """Fast path for ``TensorDictPrimer``: carries each entry on, unless the policy or the env wrote its next value."""
     specs = leaf_specs(transform.primers)
     keys = list(specs)
 
@@ -36,15 +36,15 @@ def primer(transform: TensorDictPrimer, placement: Placement) -> Stage | None:
     constant = type(values) is dict and all(type(values.get(key)) in (int, float, bool) for key in keys)
     fits = all(spec.shape[:dims] == placement.batch_size and spec.dtype != torch.bfloat16 for spec in specs.values())
     plain = constant and fits and not transform.random and not transform.call_before_env_reset
-    stock, reads = adapter(transform, placement), [*keys, *(("next", *as_path(key)) for key in keys)]
+    stock, reads = build_fallback(transform, placement), [*keys, *(("next", *as_path(key)) for key in keys)]
     before_reset = stock.before_reset if transform.call_before_env_reset else None
     return Stage(step=step, before_reset=before_reset, reset=reset if plain else stock.reset, reads=reads, needs=keys)
 
 
 @transform_fast_path(CatFrames)
-def cat_frames(transform: CatFrames, placement: Placement) -> Stage | None:
-    """Not with the options that are for replay buffers."""
-    stock, dim = adapter(transform, placement), transform.dim
+def build_cat_frames(transform: CatFrames, placement: Placement) -> Stage | None:
+    """Fast path for ``CatFrames``. Falls back for the options that are meant for replay buffers."""
+    stock, dim = build_fallback(transform, placement), transform.dim
     if transform.as_inverse or torchrl_compat.looks_ahead(transform) or stock.step is None:
         return None
 
@@ -56,12 +56,12 @@ def cat_frames(transform: CatFrames, placement: Placement) -> Stage | None:
             frames.copy_(stacked)
             outputs[out_key] = as_value(stacked)
 
-    return replace(stock, inverse=None, step=step, reads=(), lean=True)
+    return replace(stock, inverse=None, step=step, reads=(), is_fast=True)
 
 
 @transform_fast_path(ActionMask)
-def action_mask(transform: ActionMask, placement: Placement) -> Stage:
-    """Masks the spec of the env that is stepped, which under a collector may wrap the one that holds the transform."""
+def build_action_mask(transform: ActionMask, placement: Placement) -> Stage:
+    """Fast path for ``ActionMask``. It masks the spec of the stepped env too, which may wrap the transform's own."""
     (action_key, mask_key), own = transform.in_keys, transform.action_spec
     spec = placement.env.full_action_spec.get(action_key, None)
     specs = [spec] if type(spec) is type(own) and spec.shape == own.shape else []
