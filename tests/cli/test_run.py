@@ -67,14 +67,19 @@ def test_the_profile_lists_the_busiest_lines_first(devicekit, write, kind):
         x = torch.ones(3).to("mps")
         for _ in range(5):
             x.cpu()
+        x.exp().sum()
     """
     write("train.py", source)
     code, out, err = devicekit("run", "--simulate", kind, "--profile", "train.py")
     assert (code, out) == (0, "")
-    assert "1 uploads (12 bytes), 5 downloads (60 bytes), 5 waits" in err
-    assert [line.split()[:4] for line in err.splitlines()[-2:]] == [
+    assert "1 uploads (12 bytes), 5 downloads (60 bytes), 5 waits, 2 operators" in err
+    assert [line.split()[:4] for line in err.splitlines()[-6:]] == [
+        ["uploads", "downloads", "waits", "line"],
         ["0", "5", "5", "train.py:4"],
         ["1", "0", "0", "train.py:2"],
+        [],
+        ["operators", "line"],
+        ["2", "train.py:5", "x.exp().sum()"],
     ]
 
 

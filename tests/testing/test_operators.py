@@ -93,6 +93,7 @@ def test_the_variable_makes_it_fall_back_with_a_warning_copies_and_a_wait(simula
         values = [there.mode().values for _ in range(2)]
     assert [warning.filename for warning in warned] == [__file__]
     assert simulation.counts == Counts(uploads=4, downloads=2, waits=2, bytes_up=24, bytes_down=24)
+    assert simulation.counts.operators == 0  # The CPU ran them.
     assert [(value.device.type, value.item()) for value in values] == [("mps", 3)] * 2
     monkeypatch.setenv(operators.FALLBACK_VARIABLE, "0")
     with pytest.raises(NotImplementedError):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+from torchrl_devicekit import to_device
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import Counts, is_present, simulate
 
@@ -45,6 +46,39 @@ def test_counts(simulation, action, expected):
     simulation.reset_counts()
     action(tensor)
     assert counts == expected
+
+
+@only_mps
+@pytest.mark.parametrize(
+    ("action", "expected"),
+    [
+        (lambda x: (x + x).view(1, 4).tanh(), 2),
+        (lambda x: (x[1:].unsqueeze(0).t().detach(), x.split(2), x.expand(2, 4), x.reshape(2, 2), x.float()), 0),
+        (lambda x: (torch.empty_like(x), x.new_empty(2).resize_(3), torch.zeros_like(x, device="cpu")), 0),
+        (lambda x: (x.cpu().tanh().to(x.device), x[0].item(), x.tolist()), 0),
+        (lambda x: (x.half(), x.clone(), x[:2].copy_(x[2:]), x.zero_(), torch.ones(1, device=x.device)), 5),
+        (lambda x: torch.nn.functional.linear(x[None], x[None], x[:1]), 1),
+        (lambda x: torch.autograd.grad(x.requires_grad_().tanh(), x, x), 2),
+    ],
+)
+def test_operators_are_the_kernels_that_compute_on_the_device(simulation, action, expected):
+    tensor = torch.ones(4, device="mps")
+    simulation.reset_counts()
+    action(tensor)
+    assert simulation.counts.operators == expected
+
+
+@pytest.mark.skipif(is_present("mps"), reason="mps is really present, so it cannot be simulated")
+def test_hotspots_blame_the_users_line_for_what_this_package_does():
+    with simulate("mps", profile=True) as sim:
+        line = sys._getframe().f_lineno
+        there = to_device(torch.ones(3), "mps")
+        there.tanh()
+        there.exp().sum()
+        assert [(spot.filename, spot.lineno) for spot in sim.hotspots()] == [(__file__, line + 1)]
+        assert [(spot.lineno - line, spot.operators) for spot in sim.hotspots(by="operators")] == [(3, 2), (2, 1)]
+        with pytest.raises(DeviceKitError, match="'traffic' or 'operators'"):
+            sim.hotspots(by="time")
 
 
 @pytest.mark.skipif(is_present("cuda"), reason="cuda is really present, so it cannot be simulated")

@@ -52,7 +52,9 @@ def _make_parser() -> argparse.ArgumentParser:
     epilog = "The exit code is the script's, or 1 if --keep-going found a fault."
     run = commands.add_parser("run", help=summary, description=summary, epilog=epilog)
     run.add_argument("--simulate", required=True, choices=("mps", "cuda"), help="the device to simulate")
-    run.add_argument("--profile", action="store_true", help="list the lines that cause most copies and waits")
+    run.add_argument(
+        "--profile", action="store_true", help="list the lines that cause most copies, waits and operators"
+    )
     run.add_argument("--keep-going", action="store_true", help="repair each device fault, and list them all at the end")
     run.add_argument("script", nargs=argparse.PARSER, metavar="script.py [args]", help="the script and its arguments")
     return parser

@@ -21,7 +21,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device.faults import FaultLog
 
 if TYPE_CHECKING:
-    from torchrl_devicekit.testing import Simulation
+    from torchrl_devicekit.testing import Hotspot, Simulation
 
 _HOTSPOTS = 15
 
@@ -133,8 +133,7 @@ def _show_faults(log: FaultLog, kind: str) -> bool:
         for name, text in (("found:", fault.found), ("fix:", fault.fix)):
             lines.append(f"  {name:<7}{text}")
     lines += ["", f"FAILED on simulated {kind}: {len(counts)} device fault{'s' * (len(counts) > 1)}."]
-    sys.stdout.flush()
-    print("\n".join(lines), file=sys.stderr, flush=True)
+    _print_after_script("\n".join(lines))
     return True
 
 
@@ -143,18 +142,29 @@ def _shorten(path: str) -> str:
 
 
 def _show_profile(sim: Simulation) -> None:
-    counts, spots = sim.counts, sim.hotspots()
+    counts = sim.counts
     lines = [
         f"\nTraffic with the simulated {sim.kind} device, workers not included: {counts.uploads} uploads "
         f"({counts.bytes_up:,} bytes), {counts.downloads} downloads ({counts.bytes_down:,} bytes), {counts.waits} waits"
+        f", {counts.operators} operators",
+        *_format_hotspots(sim.hotspots(), {"uploads": 9, "downloads": 11, "waits": 9}),
+        *_format_hotspots(sim.hotspots(by="operators"), {"operators": 9}),
     ]
+    _print_after_script("\n".join(lines))
+
+
+def _format_hotspots(spots: list[Hotspot], widths: dict[str, int]) -> Iterator[str]:
+    """Yield the lines of a table that has a column of the given width for each named count."""
     if spots:
-        lines.append(f"{'uploads':>9}{'downloads':>11}{'waits':>9}  line")
+        yield "\n" + "".join(f"{name:>{width}}" for name, width in widths.items()) + "  line"
     for spot in spots[:_HOTSPOTS]:
-        place = f"{_shorten(spot.filename)}:{spot.lineno}"
+        numbers = "".join(f"{getattr(spot, name):>{width}}" for name, width in widths.items())
         source = linecache.getline(spot.filename, spot.lineno).strip()
-        lines.append(f"{spot.uploads:>9}{spot.downloads:>11}{spot.waits:>9}  {place}  {source:.80}")
+        yield f"{numbers}  {_shorten(spot.filename)}:{spot.lineno}  {source:.80}"
     if len(spots) > _HOTSPOTS:
-        lines.append(f"and {len(spots) - _HOTSPOTS} quieter lines")
+        yield f"and {len(spots) - _HOTSPOTS} quieter lines"
+
+
+def _print_after_script(text: str) -> None:
     sys.stdout.flush()
-    print("\n".join(lines), file=sys.stderr)
+    print(text, file=sys.stderr, flush=True)

@@ -39,7 +39,7 @@ _GENERIC = frozenset(
         *("_has_same_storage_numel", "_pack_padded_sequence", "resize_as", "_pin_memory"),
     }
 )
-_ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
 
 def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,11 +71,20 @@ def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
     result = op._op(*host_args, **host_kwargs)
     if not stays:
         return result
+    if sim is not None and _queues_a_kernel(op, sim.kind):
+        sim.record(operators=1)
     if isinstance(result, _Tensor):
         return _to_device(result, views)
     if isinstance(result, (tuple, list)):
         return type(result)(_to_device(part, views) for part in result)
     return result
+
+
+@functools.cache
+def _queues_a_kernel(op: OpOverload, kind: str) -> bool:
+    """Whether ``op`` counts in ``Counts.operators``: it computes, and does so on the device."""
+    falls_back = kind == "mps" and op.name().removeprefix("aten::") in operators.list_missing()
+    return not falls_back and refusals.get_family(op) not in (*_ALLOCATING, "resize", "_local_scalar_dense")
 
 
 def _run_moved(op: OpOverload, waits: bool, operands: list[refusals.Operand], args: Any, kwargs: dict[str, Any]) -> Any:

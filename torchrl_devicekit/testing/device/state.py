@@ -6,20 +6,21 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import Literal
 
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device.faults import Faults
 from torchrl_devicekit.testing.device.inflight import InFlight
-from torchrl_devicekit.testing.device.locations import list_frames_to_caller
+from torchrl_devicekit.testing.device.locations import find_user_frame
 from torchrl_devicekit.testing.device.threads import OneThreadAtATime
 
 
 @dataclass
 class Counts:
-    """The traffic between the host and the simulated device, in all threads of this process.
+    """The traffic with the simulated device and the operators queued on it, in all threads of this process.
 
     Args:
         uploads: Copies of tensors to the device.
@@ -29,6 +30,8 @@ class Counts:
         syncs: Those waits that were a device-wide ``synchronize``.
         bytes_up: The size of all uploads.
         bytes_down: The size of all downloads.
+        operators: Kernels queued on the device. Views, allocations and transfers are none. It is not traffic, so
+            ``==`` leaves it out.
     """
 
     uploads: int = 0
@@ -37,11 +40,12 @@ class Counts:
     syncs: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
+    operators: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
 class Hotspot:
-    """The traffic that one source line caused.
+    """The traffic and the operators that one source line caused.
 
     Args:
         filename: The line's file.
@@ -50,6 +54,7 @@ class Hotspot:
         uploads: Its copies to the device.
         downloads: Its copies to the host.
         waits: The times that it waited for the device.
+        operators: The kernels that it queued on the device.
     """
 
     filename: str
@@ -58,6 +63,7 @@ class Hotspot:
     uploads: int
     downloads: int
     waits: int
+    operators: int = field(default=0, compare=False)
 
 
 class Simulation:
@@ -101,21 +107,30 @@ class Simulation:
     def reset_counts(self) -> None:
         """Zero ``counts`` in place and forget the hotspots."""
         with self._lock:
-            for field in fields(Counts):
-                setattr(self.counts, field.name, 0)
+            for count in fields(Counts):
+                setattr(self.counts, count.name, 0)
             self._lines.clear()
 
-    def hotspots(self) -> list[Hotspot]:
+    def hotspots(self, *, by: Literal["traffic", "operators"] = "traffic") -> list[Hotspot]:
         """Return the source lines that caused traffic, busiest first.
+
+        Args:
+            by: With ``"operators"``, return the lines that queued operators instead.
 
         Raises:
             DeviceKitError: If the simulation was not started with ``profile=True``.
         """
         if not self._profile:
             raise DeviceKitError(f"No lines were recorded. Use simulate({self.kind!r}, profile=True).")
+        if by not in ("traffic", "operators"):
+            raise DeviceKitError(f"by is {by!r}, expected 'traffic' or 'operators'.")
+
+        def weigh(spot: Hotspot) -> int:
+            return spot.operators if by == "operators" else spot.uploads + spot.downloads + spot.waits
+
         with self._lock:
-            spots = [Hotspot(*line, n.uploads, n.downloads, n.waits) for line, n in self._lines.items()]
-        return sorted(spots, key=lambda spot: -(spot.uploads + spot.downloads + spot.waits))
+            spots = [Hotspot(*line, n.uploads, n.downloads, n.waits, n.operators) for line, n in self._lines.items()]
+        return sorted(filter(weigh, spots), key=weigh, reverse=True)
 
     def record(self, **amounts: int) -> None:
         """Add to the named fields of ``counts``."""
@@ -141,7 +156,7 @@ def active() -> Simulation | None:
 
 
 def _find_calling_line() -> tuple[str, int, str]:
-    frame = list_frames_to_caller()[-1]
+    frame = find_user_frame()
     return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from torchrl_devicekit.testing.device import hazards, locations, memory, refusals, state
@@ -12,15 +10,15 @@ from torchrl_devicekit.testing.device.inflight import Download, Upload
 _aten = torch.ops.aten
 
 
-def copy_(destination: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+def copy_(destination: torch.Tensor, source: torch.Tensor | complex, non_blocking: bool = False) -> torch.Tensor:
     """The kernel of ``aten::copy_``."""
     __tracebackhide__ = True
     if not isinstance(source, torch.Tensor):
-        memory.host_view(destination).fill_(source)
+        _copy_within(memory.host_view(destination), source)
     elif not memory.on_device(destination):
         _download(destination, memory.host_view(source), non_blocking)
     elif memory.on_device(source):
-        memory.host_view(destination).copy_(memory.host_view(source))
+        _copy_within(memory.host_view(destination), memory.host_view(source))
     else:
         _upload(memory.host_view(destination), source, non_blocking)
     return destination
@@ -54,10 +52,16 @@ def to_copy(
         return host
     result = memory.adopt(host)
     if from_device:
-        host.copy_(values)
+        _copy_within(host, values)
     else:
         _upload(host, source, non_blocking)
     return result
+
+
+def _copy_within(destination: torch.Tensor, source: torch.Tensor | complex) -> None:
+    destination.copy_(source) if isinstance(source, torch.Tensor) else destination.fill_(source)
+    if state.current is not None:
+        state.current.record(operators=1)
 
 
 def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
