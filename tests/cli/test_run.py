@@ -18,7 +18,10 @@ def kind(request):
 @pytest.mark.parametrize("kind", ["mps", "cuda"], indirect=True)
 def test_a_script_runs_as_main_with_its_arguments_and_its_neighbours(devicekit, write, kind):
     write("job/neighbour.py", "import torch\ndevice = torch.accelerator.current_accelerator()")
-    write("job/train.py", "import sys, neighbour\nprint(__name__, sys.argv, neighbour.device.type)")
+    write(
+        "job/train.py",
+        "import sys, torch, neighbour\ntorch.ones(1).to(neighbour.device)\nprint(__name__, sys.argv, neighbour.device.type)",
+    )
     argv, main = list(sys.argv), sys.modules["__main__"]
     code, out, err = devicekit("run", "--simulate", kind, "job/train.py", "--profile", "-h", "--", "a b")
     assert (code, err) == (0, "")
@@ -29,7 +32,7 @@ def test_a_script_runs_as_main_with_its_arguments_and_its_neighbours(devicekit, 
 @pytest.mark.parametrize(
     ("source", "code", "words"),
     [
-        ("raise SystemExit", 0, ""),
+        ("raise SystemExit", 0, "never used the simulated mps device"),
         ("raise SystemExit(7)", 7, ""),
         ("raise SystemExit('no data')", 1, "no data"),
         ("1 / 0", 1, "ZeroDivisionError"),
@@ -58,7 +61,23 @@ def test_a_traceback_has_the_users_frames_only(devicekit, write, kind, statement
     code, _, err = devicekit("run", "--simulate", kind, "train.py")
     frames = [line.rpartition("/")[2] for line in err.splitlines() if line.startswith("  File")]
     assert (code, frames) == (1, ['train.py", line 4, in <module>', 'train.py", line 3, in learn'])
-    assert err.splitlines()[-1].startswith(error)
+    assert err.partition("\n\ndevicekit run: ")[0].splitlines()[-1].startswith(error)
+    assert ("make_env" in err) == ("Cannot convert" in error)
+
+
+@pytest.mark.parametrize("options", [[], ["--keep-going"]])
+def test_the_float64_error_of_an_env_names_make_env(devicekit, write, kind, options):
+    pytest.importorskip("mujoco")
+    write("train.py", "from torchrl.envs import GymEnv\nGymEnv('InvertedPendulum-v5', device='mps')")
+    code, _, err = devicekit("run", "--simulate", kind, *options, "train.py")
+    assert code == 1 and "torchrl_devicekit.make_env" in err and "never used" not in err
+
+
+@pytest.mark.parametrize("options", [[], ["--keep-going"]])
+def test_a_script_that_only_knows_cuda_is_told_that_it_never_used_the_device(devicekit, write, kind, options):
+    write("train.py", "import torch\ntorch.ones(1, device='cuda' if torch.cuda.is_available() else 'cpu')")
+    code, _, err = devicekit("run", "--simulate", kind, *options, "train.py")
+    assert (code, len(err.splitlines())) == (0, 1) and "never used the simulated mps device" in err
 
 
 def test_the_profile_lists_the_busiest_lines_first(devicekit, write, kind):

@@ -190,3 +190,8 @@ def test_tensordict_forgets_what_it_knew_of_mps():
         with simulate(kind):
             assert tensordict._td._mps_available() == (kind == "mps")
         assert tensordict._td._mps_available() is outside
+
+
+def test_the_deprecated_flag_is_true_and_still_names_its_replacement(simulation):
+    with pytest.warns(UserWarning, match=rf"please use 'torch\.backends\.{simulation.kind}\.is_built\(\)'"):
+        assert getattr(torch, f"has_{simulation.kind}") is True

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.device.faults import FaultLog
+from torchrl_devicekit.testing.device.faults import FaultLog, get_fault
 
 if TYPE_CHECKING:
     from torchrl_devicekit.testing import Hotspot, Simulation
@@ -55,13 +55,24 @@ def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log
     with contextlib.ExitStack() as stack:
         sim = stack.enter_context(simulating(arguments.simulate, profile=arguments.profile, log=log))
         module = stack.enter_context(_install_main(argv))
+        code, pid = 1, os.getpid()
+        stack.callback(lambda: code == 0 and os.getpid() == pid and _note_if_unused(sim))  # A script may fork.
         if arguments.profile:
             stack.callback(_show_profile, sim)
         if arguments.owns_process:
             stack.callback(_flush_open_files)
             # The script's threads and exit handlers run on after its last line, and they need the device too.
             atexit.register(stack.pop_all().close)
-        return _execute(source, module)
+        code = _execute(source, module)
+        return code
+
+
+def _note_if_unused(sim: Simulation) -> None:
+    if not sim.used:
+        _print_after_script(
+            f"devicekit run: note: the script's main process never used the simulated {sim.kind} device, so this run "
+            "shows nothing about it. Take the device from torchrl_devicekit.detect_device(), or name it."
+        )
 
 
 def _flush_open_files() -> None:
@@ -94,25 +105,33 @@ def _execute(source: bytes, module: types.ModuleType) -> int:
         print(ending.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        _hide_own_frames(error, set())
+        errors = _list_linked_errors(error, [])
+        for each in errors:
+            _hide_own_frames(each)
         sys.excepthook(type(error), error, error.__traceback__)
+        for fix in {fault.fix for fault in map(get_fault, errors) if fault and fault.code == "float64"}:
+            _print_after_script(f"\ndevicekit run: MPS has no float64. {fix}")
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
-def _hide_own_frames(error: BaseException | None, seen: set[int]) -> None:
+def _list_linked_errors(error: BaseException | None, found: list[BaseException]) -> list[BaseException]:
+    """Add ``error`` and all the errors that its traceback would show to ``found``, and return that."""
+    if error is not None and not any(error is other for other in found):
+        found.append(error)
+        for other in (error.__cause__, error.__context__, *getattr(error, "exceptions", ())):
+            _list_linked_errors(other, found)
+    return found
+
+
+def _hide_own_frames(error: BaseException) -> None:
     """Remove our frames from a traceback, so that it ends where it would on hardware."""
-    if error is None or id(error) in seen:
-        return
-    seen.add(id(error))
     kept = None
     for frame, line, instruction in reversed(list(_iter_entries(error.__traceback__))):
         name = frame.f_globals.get("__name__", "")
         if name != __name__ and not name.startswith("torchrl_devicekit.testing."):
             kept = types.TracebackType(kept, frame, instruction, line)
     error.__traceback__ = kept
-    for other in (error.__cause__, error.__context__, *getattr(error, "exceptions", ())):
-        _hide_own_frames(other, seen)
 
 
 def _iter_entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameType, int, int]]:

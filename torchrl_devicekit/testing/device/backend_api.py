@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -95,6 +96,7 @@ def install(patches: Patches, sim: Simulation) -> None:
     else:
         patches.replace(torch.cuda, **shared, **gauges)
         _install_cuda(patches, sim, stream)
+    _install_deprecated_flag(patches, f"has_{sim.kind}")
     patches.set(torch, Generator=generators.Generator, Event=streams.Event, Stream=streams.Stream)
     patches.set(torch, compile=_wrap_compile(torch.compile))
     patches.set(torch.autocast, __init__=_wrap_autocast(torch.autocast.__init__, sim))
@@ -107,6 +109,12 @@ def install(patches: Patches, sim: Simulation) -> None:
         patches.callback(torch.get_device_module.cache_clear)
     accelerator = _make_constant(torch.device(sim.kind))
     patches.set(torch._C, _get_accelerator=accelerator, _accelerator_getAccelerator=accelerator)
+
+
+def _install_deprecated_flag(patches: Patches, name: str) -> None:
+    """Make ``torch.has_mps`` or ``torch.has_cuda`` true. Torch looks them up in a table of the real functions."""
+    if name in (table := getattr(torch, "_deprecated_attrs", {})):
+        patches.set_item(table, name, functools.wraps(table[name])(_make_constant(True)))
 
 
 def _select(device: Any) -> None:

@@ -31,6 +31,10 @@ device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.W
 upcasting = ContextVar("widening", default=False)
 
 MOVE_FIX = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
+_FLOAT64_FIX = (
+    "If it comes from an env, build that env on the CPU and pass it to torchrl_devicekit.make_env, which downcasts "
+    "before it moves. Otherwise convert it to float32 first: NumPy's arrays are float64 unless told otherwise."
+)
 
 INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"})
 
@@ -84,8 +88,7 @@ def require_dtype(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
             "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
             "Please use float32 instead."
         )
-        fix = "Keep it in float32 on the device. NumPy's arrays are float64 unless told otherwise: convert them first."
-        sim.faults.refuse("float64", error, fix)
+        sim.faults.refuse("float64", error, _FLOAT64_FIX)
     else:
         name = str(dtype).removeprefix("torch.").capitalize()
         error = TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
