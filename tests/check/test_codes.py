@@ -67,7 +67,7 @@ PLANTED = {
     "unsafe-copy": plant(applying(faults.spoil_an_upload)),
     "policy-device": plant(ZooEnv, "0.weight", policy=lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh())),
     "missing-operator": plant(applying(faults.take_the_mode), OBS, "Apply"),
-    "unsupported-operation": plant(applying(lambda _, x: x + nn.AdaptiveAvgPool1d(2)(x[None]).sum() * 0)),
+    "unsupported-operation": plant(applying(lambda _, x: x + x.new_zeros((1,) * 17).flatten())),
     "thread-race": plant(applying(faults.race)),
     "dtype-mismatch": plant(applying(lambda _, x: x.half()), OBS, "Apply"),
     "shape-mismatch": plant(lambda: Obs(lambda _, x: x[:2]), OBS),

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from torchrl_devicekit import testing
 
 pytestmark = pytest.mark.skipif(testing.is_present("mps"), reason="A real mps device cannot be simulated.")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This torch has no TorchScript.")
 COMMAND = ("run", "--simulate", "mps", "--keep-going", "train.py")
 
 
@@ -54,7 +56,7 @@ def test_one_run_lists_every_fault_once_with_its_line_count_and_fix(devicekit, w
         ("torch.tensor([0.5], dtype=torch.float64, device=device)", "float64"),
         ("torch.distributions.Normal(x, 1).log_prob(host)", "wrong-device"),
         ("torch.cat([host, x])", "wrong-device"),
-        ("torch.jit.trace(torch.mul, (host, host))(x, host)", "wrong-device"),
+        pytest.param("torch.jit.trace(torch.mul, (host, host))(x, host)", "wrong-device", marks=needs_jit),
         ("host.add_(x)", "wrong-device"),
         ("host[x.long()]", "wrong-device"),
         ("x.index_put_((x.long(),), host * 2)", "wrong-device"),
@@ -68,7 +70,7 @@ def test_one_run_lists_every_fault_once_with_its_line_count_and_fix(devicekit, w
         ("learn(nn.Embedding(3, 2).to(device), host.long())", "wrong-device"),
         ("torch.from_numpy(numpy.tanh(x.numpy()))", "numpy-on-device"),
         ("torch.from_numpy(numpy.asarray(x))", "numpy-on-device"),
-        ("nn.AdaptiveAvgPool1d(2)(x[None])", "unsupported-operation"),
+        ("x.new_ones((1,) * 17)", "unsupported-operation"),
         ("nn.functional.linear(x.long(), x.long()[None])", "operand-dtype"),
         ("reloaded(host.double()[1:] / 3, device)", "float64"),
         ("reloaded(host, device.replace('mps', 'cuda:1')) + x", "absent-device"),

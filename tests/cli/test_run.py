@@ -17,11 +17,8 @@ def kind(request):
 
 @pytest.mark.parametrize("kind", ["mps", "cuda"], indirect=True)
 def test_a_script_runs_as_main_with_its_arguments_and_its_neighbours(devicekit, write, kind):
-    write("job/neighbour.py", "import torch\ndevice = torch.accelerator.current_accelerator()")
-    write(
-        "job/train.py",
-        "import sys, torch, neighbour\ntorch.ones(1).to(neighbour.device)\nprint(__name__, sys.argv, neighbour.device.type)",
-    )
+    write("job/neighbour.py", "import torch\ndevice = torch.ones(1).to(torch.accelerator.current_accelerator()).device")
+    write("job/train.py", "import sys, neighbour\nprint(__name__, sys.argv, neighbour.device.type)")
     argv, main = list(sys.argv), sys.modules["__main__"]
     code, out, err = devicekit("run", "--simulate", kind, "job/train.py", "--profile", "-h", "--", "a b")
     assert (code, err) == (0, "")

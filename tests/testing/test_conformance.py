@@ -111,10 +111,20 @@ def test_mps_refuses_float64(accelerator, make):
 
 
 @only_mps
-@pytest.mark.parametrize("dtype", [torch.complex128, torch.float8_e4m3fn])
-def test_mps_has_no_complex128_or_float8(accelerator, dtype):
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.float8_e5m2])
+def test_mps_has_no_complex128_or_float8_e5m2(accelerator, dtype):
     with pytest.raises(TypeError, match="MPS"):
         torch.ones(2, device="mps").to(dtype)
+
+
+@only_mps
+@pytest.mark.parametrize(("dtype", "since"), [(torch.float8_e4m3fn, "2.15"), (torch.float8_e8m0fnu, "2.16")])
+def test_mps_holds_some_float8_in_later_releases(accelerator, dtype, since):
+    if torch.__version__ >= since:
+        assert torch.ones(2, device="mps").to(dtype).float().tolist() == [1, 1]
+    else:
+        with pytest.raises(TypeError, match="MPS"):
+            torch.ones(2, device="mps").to(dtype)
 
 
 @only_mps
@@ -368,6 +378,16 @@ def test_a_non_blocking_upload_is_safe_if_its_source_is_left_alone_until_a_sync(
     assert there.sum().item() == 4096
 
 
+def test_a_stream_waits_for_its_copies(accelerator):
+    backend = getattr(torch, accelerator.type)
+    assert hasattr(backend, "Stream") == (accelerator.type == "cuda" or torch.__version__ >= "2.15")
+    if hasattr(backend, "Stream"):
+        with backend.stream(stream := backend.Stream()):
+            host = torch.ones(2, device=accelerator).to("cpu", non_blocking=True)
+        stream.synchronize()
+        assert stream.query() and host.tolist() == [1, 1]
+
+
 @only_cuda
 def test_an_event_waits_for_the_copies_before_it(accelerator):
     host = torch.ones(2, device=accelerator).to("cpu", non_blocking=True)
@@ -387,19 +407,33 @@ def test_an_mps_tensor_cannot_be_sent_to_another_process(accelerator):
 @pytest.mark.parametrize(
     ("action", "words"),
     [
-        (lambda x: nn.AdaptiveAvgPool2d(2)(x.new_ones(1, 1, 5, 5)), "input sizes must be divisible by output sizes"),
-        (lambda x: nn.AdaptiveAvgPool1d(7)(x.new_ones(1, 1, 5)), "output sizes must be divisible by input sizes"),
-        (lambda x: nn.AdaptiveAvgPool2d((2, 8))(x.new_ones(1, 1, 4, 4)), "height and width must both be"),
         (lambda x: nn.functional.linear(x.long(), x.long()), "does not support linear for non-float inputs"),
         (lambda x: nn.functional.conv1d(x.long()[None], x.long()[None]), "supported only for Floating types"),
         (lambda x: x.new_ones((1,) * 17), "dimensions <= 16, but got 17"),
-        (lambda x: torch.zeros(3, dtype=torch.bool)[1:].copy_(x[0] > 0), "Unaligned blit request"),
     ],
 )
 def test_mps_kernels_refuse_what_the_cpus_take(accelerator, action, words):
     action(torch.ones(2, 2))
     with pytest.raises(RuntimeError, match=words):
         action(torch.ones(2, 2, device="mps"))
+
+
+@only_mps
+@pytest.mark.parametrize(
+    ("action", "words", "since"),
+    [
+        (lambda x: nn.AdaptiveAvgPool2d(2)(x.new_ones(1, 1, 5, 5)), "input sizes must be divisible by output", "2.16"),
+        (lambda x: nn.AdaptiveAvgPool1d(7)(x.new_ones(1, 1, 5)), "output sizes must be divisible by input", "2.16"),
+        (lambda x: nn.AdaptiveAvgPool2d((2, 8))(x.new_ones(1, 1, 4, 4)), "height and width must both be", "2.16"),
+        (lambda x: nn.AdaptiveMaxPool2d((2, 8))(x.new_ones(1, 1, 4, 4)), "height and width must both be", "2.14"),
+        (lambda x: torch.zeros(3, dtype=torch.bool)[1:].copy_(x[0] > 0), "Unaligned blit request", "2.16"),
+    ],
+)
+def test_mps_kernels_take_more_in_later_releases(accelerator, action, words, since):
+    if torch.__version__ >= since:
+        assert torch.equal(action(torch.ones(2, 2, device="mps")).cpu(), action(torch.ones(2, 2)))
+    else:
+        test_mps_kernels_refuse_what_the_cpus_take(accelerator, action, words)
 
 
 def test_adaptive_pooling_takes_sizes_that_divide(accelerator):

@@ -10,12 +10,12 @@ from torchrl_devicekit.testing.device import operators
 
 only_mps = pytest.mark.parametrize("simulation", ["mps"], indirect=True)
 
-# No release from 2.8 to 2.14 has these on MPS.
+# A call of each operator, and the first release that has it on MPS.
 MISSING = {
-    "mode": lambda x: x.mode().values,
-    "take": lambda x: x.take(x[0].long()),
-    "put_": lambda x: x.put(x[0].long(), x[1]),
-    "heaviside.out": lambda x: torch.heaviside(x, x),
+    "mode": (lambda x: x.mode().values, None),
+    "take": (lambda x: x.take(x[0].long()), "2.15"),
+    "put_": (lambda x: x.put(x[0].long(), x[1]), "2.15"),
+    "heaviside.out": (lambda x: torch.heaviside(x, x), "2.15"),
 }
 TABLE = """
 - func: native(Tensor self) -> Tensor
@@ -55,11 +55,12 @@ def test_an_operator_is_missing_without_an_mps_or_a_composite_kernel():
 @pytest.mark.parametrize("name", MISSING)
 def test_mps_refuses_an_operator_that_it_lacks_and_cuda_runs_it(simulation, name):
     there = torch.eye(2, device=simulation.device)
-    if simulation.kind == "cuda":
-        assert torch.equal(MISSING[name](there).cpu(), MISSING[name](torch.eye(2)))
+    call, since = MISSING[name]
+    if simulation.kind == "cuda" or (since and torch.__version__ >= since):
+        assert torch.equal(call(there).cpu(), call(torch.eye(2)))
     else:
         with pytest.raises(NotImplementedError, match=f"'aten::{name}' is not currently implemented for the MPS dev"):
-            MISSING[name](there)
+            call(there)
 
 
 @only_mps

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -88,14 +88,16 @@ def install(patches: Patches, sim: Simulation) -> None:
         device_index=_DeviceContext,
         current_stream=_make_constant(stream),
         set_stream=_make_constant(None),
-        get_device_capability=lambda device=None: {"supported_dtypes": refusals.list_dtypes(sim.kind)},
+        get_device_capability=lambda device=None: {"supported_dtypes": refusals.list_dtypes(sim)},
     )
     if sim.kind == "mps":
         patches.replace(torch.mps, **shared)
         _install_mps(patches, sim)
     else:
         patches.replace(torch.cuda, **shared, **gauges)
-        _install_cuda(patches, sim, stream)
+        _install_cuda(patches, sim)
+    if hasattr(backend := getattr(torch, sim.kind), "Stream"):  # MPS has streams from torch 2.15.
+        _install_streams(patches, backend, stream)
     _install_deprecated_flag(patches, f"has_{sim.kind}")
     patches.set(torch, Generator=generators.Generator, Event=streams.Event, Stream=streams.Stream)
     patches.set(torch, compile=_wrap_compile(torch.compile))
@@ -115,6 +117,13 @@ def _install_deprecated_flag(patches: Patches, name: str) -> None:
     """Make ``torch.has_mps`` or ``torch.has_cuda`` true. Torch looks them up in a table of the real functions."""
     if name in (table := getattr(torch, "_deprecated_attrs", {})):
         patches.set_item(table, name, functools.wraps(table[name])(_make_constant(True)))
+
+
+def _install_streams(patches: Patches, backend: ModuleType, stream: streams.Stream) -> None:
+    patches.set(backend, Stream=streams.Stream, stream=lambda stream: contextlib.nullcontext())
+    patches.set(backend, current_stream=_make_constant(stream), default_stream=_make_constant(stream))
+    patches.set(backend, set_stream=_make_constant(None))
+    patches.set(torch.Tensor, record_stream=_make_constant(None))
 
 
 def _select(device: Any) -> None:
@@ -169,7 +178,7 @@ def _install_mps(patches: Patches, sim: Simulation) -> None:
     patches.set(torch.cuda, is_available=_make_constant(False), device_count=_make_constant(0))
 
 
-def _install_cuda(patches: Patches, sim: Simulation, stream: streams.Stream) -> None:
+def _install_cuda(patches: Patches, sim: Simulation) -> None:
     name = "Simulated CUDA device"
     properties = SimpleNamespace(name=name, major=8, minor=0, total_memory=_MEMORY, multi_processor_count=1)
     patches.set(torch.backends.cuda, is_built=_make_constant(True))
@@ -192,15 +201,9 @@ def _install_cuda(patches: Patches, sim: Simulation, stream: streams.Stream) -> 
         initial_seed=torch.initial_seed,
         get_rng_state_all=lambda: [torch.get_rng_state()],
         set_rng_state_all=lambda new_states: torch.set_rng_state(*new_states),
-        Stream=streams.Stream,
-        stream=lambda stream: contextlib.nullcontext(),
-        current_stream=_make_constant(stream),
-        default_stream=_make_constant(stream),
-        set_stream=_make_constant(None),
         is_current_stream_capturing=_make_constant(False),
         CUDAGraph=_make_refusal("A CUDA graph"),
     )
     patches.set(torch.backends.cudnn.m, is_acceptable=_make_constant(False))  # type: ignore[attr-defined]
-    patches.set(torch.Tensor, record_stream=_make_constant(None))
     patches.set(torch.backends.mps, is_available=_make_constant(False))
     patches.set(torch.mps, is_available=_make_constant(False), device_count=_make_constant(0))

@@ -21,6 +21,9 @@ Check = Callable[["Simulation", Arguments], Arguments]
 KEEPS_COPIED_MEMORY_ALIVE = (2, 13)  # pytorch#181017
 READS_SCALAR_VIEWS = (2, 14)  # pytorch#187229
 DOWNLOADS_THROUGH_VIEWS = (2, 14)  # pytorch#189572, #189966
+MAX_POOLS_ANY_SIZE = (2, 14)  # pytorch#189659
+AVERAGE_POOLS_ANY_SIZE = (2, 16)
+DOWNLOADS_TO_ANY_ADDRESS = (2, 16)
 
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div"})
 _MOST_DIMENSIONS = 16
@@ -57,7 +60,8 @@ def check_download(sim: Simulation, destination: torch.Tensor, source: torch.Ten
     sides = (source,) if destination.element_size() > source.element_size() else (source, destination)
     direct = [tensor for tensor in sides if alike or tensor.is_contiguous()]
     fix = "Download it whole with .cpu(), and then convert or copy it on the host."
-    if (alike or destination.is_contiguous()) and destination.data_ptr() % 4:
+    unaligned = (alike or destination.is_contiguous()) and destination.data_ptr() % 4
+    if unaligned and sim.release < DOWNLOADS_TO_ANY_ADDRESS:
         error = RuntimeError(
             'destOffset % 4 == 0 INTERNAL ASSERT FAILED at "aten/src/ATen/native/mps/operations/Copy.mm", please '
             "report a bug to PyTorch. Unaligned blit request"
@@ -81,15 +85,16 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
     return span > tensor.numel()
 
 
-def _check_pooling(sim: Simulation, args: Arguments, *, must_divide: bool = False) -> Arguments:
+def _check_pooling(sim: Simulation, args: Arguments, *, averages: bool = False) -> Arguments:
     __tracebackhide__ = True
     pairs = list(zip(args[0].shape[-2:], args[1], strict=False))
-    if not all(given and wanted for given, wanted in pairs):
+    fixed_in = AVERAGE_POOLS_ANY_SIZE if averages else MAX_POOLS_ANY_SIZE
+    if sim.release >= fixed_in or not all(given and wanted for given, wanted in pairs):
         return args
     shrinks = all(given >= wanted for given, wanted in pairs)
     if not shrinks and any(given > wanted for given, wanted in pairs):
         text = "Input height and width must both be greater than, or equal to, or lesser than output height and width"
-    elif must_divide and any(max(pair) % min(pair) for pair in pairs):
+    elif averages and any(max(pair) % min(pair) for pair in pairs):
         larger, smaller = ("input", "output") if shrinks else ("output", "input")
         text = (
             f"{larger} sizes must be divisible by {smaller} sizes. Non-divisible input sizes are not implemented on "
@@ -105,7 +110,7 @@ def _check_pooling(sim: Simulation, args: Arguments, *, must_divide: bool = Fals
 
 def _check_average_pooling(sim: Simulation, args: Arguments) -> Arguments:
     __tracebackhide__ = True
-    return _check_pooling(sim, args, must_divide=True)
+    return _check_pooling(sim, args, averages=True)
 
 
 def _check_linear(sim: Simulation, args: Arguments) -> Arguments:

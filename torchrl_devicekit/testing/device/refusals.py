@@ -23,6 +23,8 @@ _MPS_DTYPES = frozenset(
         *("float16", "bfloat16", "float32", "complex32", "complex64"),
     )
 )
+# The first torch release in which MPS holds each.
+_LATER_MPS_DTYPES = {torch.float8_e4m3fn: (2, 15), torch.float8_e8m0fnu: (2, 16)}
 
 # By the address of the C++ generator: a kernel is handed a new Python object for it.
 device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
@@ -62,10 +64,11 @@ class Operand(NamedTuple):
         return self.argument.alias_info is not None and self.argument.alias_info.is_write
 
 
-def list_dtypes(kind: str) -> set[torch.dtype]:
-    """Return the dtypes that a device of this kind can hold."""
-    wide = (torch.float64, torch.complex128, torch.float8_e4m3fn, torch.float8_e5m2)
-    return {*_MPS_DTYPES, *(wide if kind == "cuda" else ())}
+def list_dtypes(sim: Simulation) -> set[torch.dtype]:
+    """Return the dtypes that the device can hold."""
+    if sim.kind == "cuda":
+        return {*_MPS_DTYPES, torch.float64, torch.complex128, torch.float8_e4m3fn, torch.float8_e5m2}
+    return {*_MPS_DTYPES, *(dtype for dtype, since in _LATER_MPS_DTYPES.items() if sim.release >= since)}
 
 
 def check_process(sim: Simulation) -> None:
@@ -81,7 +84,7 @@ def check_process(sim: Simulation) -> None:
 def require_dtype(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
     """Return ``dtype`` if the device can hold it. If not, refuse it, and return the dtype that repairs it."""
     __tracebackhide__ = True
-    if sim.kind != "mps" or dtype in _MPS_DTYPES or _is_torch_upcasting():
+    if sim.kind != "mps" or dtype in _MPS_DTYPES or dtype in list_dtypes(sim) or _is_torch_upcasting():
         return dtype
     if dtype in (torch.float64, torch.complex128):
         error = TypeError(

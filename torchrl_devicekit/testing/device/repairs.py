@@ -20,7 +20,7 @@ def install(patches: Patches, sim: state.Simulation, log: FaultLog) -> None:
     sim.retrying_thread = threading.current_thread()
     if sim.kind == "mps":
         _redirect_cuda(patches, sim)
-        _downcast_loaded_tensors(patches)
+        _downcast_loaded_tensors(patches, sim)
 
 
 def _redirect_cuda(patches: Patches, sim: state.Simulation) -> None:
@@ -49,13 +49,13 @@ def _redirect_cuda(patches: Patches, sim: state.Simulation) -> None:
     patches.set(torch.serialization, default_restore_location=restore_location)
 
 
-def _downcast_loaded_tensors(patches: Patches) -> None:
+def _downcast_loaded_tensors(patches: Patches, sim: state.Simulation) -> None:
     """Downcast what ``torch.load`` builds. It uploads raw bytes first, which must still be read in their own dtype."""
     rebuild: Any = torch._utils._rebuild_tensor
 
     def rebuild_tensor(storage: Any, *layout: Any) -> torch.Tensor:
         stored = storage._untyped_storage
-        if storage.dtype in refusals.list_dtypes("mps") or memory.true_storage_device(stored) != memory.CARRIER:
+        if storage.dtype in refusals.list_dtypes(sim) or memory.true_storage_device(stored) != memory.CARRIER:
             return rebuild(storage, *layout)
         host = torch.empty(0, dtype=storage.dtype, device="cpu")
         return host.set_(memory.view_bytes(stored).untyped_storage(), *layout).to(memory.CARRIER)

@@ -50,7 +50,7 @@ class Stream:
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         self.device = state.current.device if state.current is not None else device
-        self.device_index = 0
+        self.device_index = self.stream_id = 0
         self.priority = priority
 
     def __enter__(self) -> Stream:
