@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import math
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -22,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _make_parser().parse_args(argv)
     arguments.owns_process = argv is None
     try:
+        if "script" in arguments:
+            arguments.script = _require_script(arguments.script)
         return importlib.import_module(f"{__name__}.{arguments.command}").main(arguments)
     except DeviceKitError as error:
         print(f"devicekit {arguments.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
@@ -31,9 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="devicekit", description="Find Mac and GPU bugs without a Mac or a GPU.")
+    parser = _Parser(
+        prog="devicekit",
+        description="Find Mac and GPU bugs without a Mac or a GPU, and find where a script is fastest.",
+    )
     parser.add_argument("--version", action="version", version=f"torchrl-devicekit {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{info,check,run}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{info,check,run,compare}")
 
     summary = "show versions, the device that is picked and why, and its dtypes"
     commands.add_parser("info", help=summary, description=summary)
@@ -56,8 +63,43 @@ def _make_parser() -> argparse.ArgumentParser:
         "--profile", action="store_true", help="list the lines that cause most copies, waits and operators"
     )
     run.add_argument("--keep-going", action="store_true", help="repair each device fault, and list them all at the end")
-    run.add_argument("script", nargs=argparse.PARSER, metavar="script.py [args]", help="the script and its arguments")
+
+    summary = "time an unmodified script on each real device and with each thread count"
+    epilog = "The script's side effects happen once for each setting. Exit code: 1 if a setting gave no figure."
+    compare = commands.add_parser("compare", help=summary, description=summary, epilog=epilog)
+    compare.add_argument("--seconds", type=_parse_seconds, default=5, metavar="S", help="for each setting (default: 5)")
+    compare.add_argument("--threads", type=_parse_counts, metavar="1,4", help="default: 1, 4 and all cores")
+    compare.add_argument("--devices", type=_split, metavar="cpu,mps", help="default: all that this machine has")
+    compare.add_argument("--json", action="store_true", help="print the speeds as JSON, and nothing else on stdout")
+
+    for command in (run, compare):
+        command.add_argument("script", nargs=argparse.PARSER, metavar="script.py [args]", help="what to run")
     return parser
+
+
+def _require_script(argv: list[str]) -> list[str]:
+    """Return a script's path and its arguments, or raise if it cannot be read."""
+    argv = argv[1:] if argv[0] == "--" else argv
+    try:
+        open(argv[0], "rb").close()
+    except OSError as error:
+        raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
+    return argv
+
+
+def _split(text: str) -> list[str]:
+    return list(dict.fromkeys(part.strip() for part in text.split(",")))
+
+
+def _parse_counts(text: str) -> list[int]:
+    return [_parse_count(part) for part in _split(text)]
+
+
+def _parse_seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"got {text!r}, expected a number above 0")
 
 
 def _parse_count(text: str) -> int:

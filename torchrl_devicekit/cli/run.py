@@ -17,7 +17,6 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device.faults import FaultLog, get_fault
 
 if TYPE_CHECKING:
@@ -28,12 +27,9 @@ _HOTSPOTS = 15
 
 def main(arguments: argparse.Namespace) -> int:
     """Run the script as ``python`` would, on a simulated device, and return its exit code."""
-    argv = arguments.script[1:] if arguments.script[0] == "--" else arguments.script
-    try:
-        with open(argv[0], "rb") as file:
-            source = file.read()
-    except OSError as error:
-        raise DeviceKitError(f"Cannot read {argv[0]!r}: {error.strerror}. Expected a Python script.") from None
+    argv = arguments.script
+    with open(argv[0], "rb") as file:
+        source = file.read()
     if not arguments.keep_going:
         return _simulate(arguments, argv, source, None)
     from torchrl_devicekit.testing.device.internals import finish_interpreter

@@ -1,0 +1,92 @@
+"""Counts the frames that pass through our envs and collectors, for ``devicekit compare``.
+
+That command names a log file in a variable before it starts a script. Without the variable nothing here runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+
+from torchrl_devicekit.core.host_only import stays_on_host
+
+LOG_VARIABLE = "TORCHRL_DEVICEKIT_FRAME_LOG"
+_SECONDS_BETWEEN_ENTRIES = 0.02
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+@dataclass
+class Entry:
+    """One line of the log, as JSON. It is written as a call begins, so the time between two spans whole iterations."""
+
+    #: By ``time.monotonic``, which all processes share.
+    time: float
+    #: The frames that this thread has made since its last entry, by the type of their env's device.
+    frames: dict[str, int]
+    #: Whether this call or the one before is the first from its source line, so that all up to here is start-up.
+    is_startup: bool
+    threads: int
+
+
+class _Tally(threading.local):
+    """What one thread has not yet written."""
+
+    def __init__(self) -> None:
+        self.frames: Counter[str] = Counter()
+        self.written_at = 0.0
+        self.is_in_call = self.follows_first_call = False
+
+
+_tally = _Tally()
+_known_lines: set[tuple[str, int]] = set()
+
+
+def count_frames(method: _Method) -> _Method:
+    """Decorate a method of an env or a collector that returns a tensordict of new frames, alone or first in a tuple.
+
+    Only the outermost such call counts, so each frame counts once. Our child processes count nothing: their frames
+    count when the learner gets them.
+    """
+    path = os.environ.get(LOG_VARIABLE)
+    if not path:
+        return method
+
+    @functools.wraps(method)
+    def counting(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if _tally.is_in_call or stays_on_host():
+            return method(owner, *args, **kwargs)
+        caller = sys._getframe(1)
+        _begin_call(path, (caller.f_code.co_filename, caller.f_lineno))
+        _tally.is_in_call = True
+        try:
+            result = method(owner, *args, **kwargs)
+        finally:
+            _tally.is_in_call = False
+        device = (owner if isinstance(owner, torch.nn.Module) else owner.env).device  # An env is a module.
+        _tally.frames[device.type if device else "cpu"] += (result[0] if type(result) is tuple else result).numel()
+        return result
+
+    return cast(_Method, counting)
+
+
+def _begin_call(path: str, line: tuple[str, int]) -> None:
+    now, is_first = time.monotonic(), line not in _known_lines
+    is_startup, _tally.follows_first_call = is_first or _tally.follows_first_call, is_first
+    if is_startup or now - _tally.written_at >= _SECONDS_BETWEEN_ENTRIES:
+        _known_lines.add(line)
+        entry = Entry(now, dict(_tally.frames), is_startup, torch.get_num_threads())
+        with open(path, "a", encoding="utf-8") as log:
+            log.write(f"{json.dumps(asdict(entry))}\n")
+        _tally.frames.clear()
+        _tally.written_at = now
