@@ -32,6 +32,7 @@ from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.flat import Flat, as_path
+from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
 from torchrl_devicekit.engine import Batch, RolloutState
@@ -135,6 +136,7 @@ class DeviceCollector(Collector):
         while self._frames < self.total_frames:
             yield self._next_batch()
 
+    @count_frames
     def rollout(self) -> TensorDictBase:
         """Collect one batch, before ``postproc``."""
         if self.closed:

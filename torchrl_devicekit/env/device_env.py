@@ -15,6 +15,7 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 from torchrl_devicekit.compat import tensordict_compat, torch_compat, torchrl_compat
 from torchrl_devicekit.core.arguments import listed
 from torchrl_devicekit.core.devices import HOST, host_default, is_host, resolve_device
+from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs
@@ -147,6 +148,7 @@ class DeviceEnv(TransformedEnv):
             return stepping.reset(stepper)
         return super().reset(tensordict, **kwargs)
 
+    @count_frames
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take a step, and return ``tensordict`` with the results under ``"next"``.
 
@@ -158,6 +160,7 @@ class DeviceEnv(TransformedEnv):
             return tensordict
         return super().step(tensordict)
 
+    @count_frames
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """Take a step and reset the envs that have ended. Return the step, and the input of the next one.
 
@@ -168,6 +171,7 @@ class DeviceEnv(TransformedEnv):
             return stepping.step_and_maybe_reset(stepper, tensordict)
         return super().step_and_maybe_reset(tensordict)
 
+    @count_frames
     def rollout(self, max_steps: int, policy: Any = None, callback: Any = None, **kwargs: Any) -> TensorDictBase:
         """Run a policy, and return its steps along a last dimension named ``"time"``.
 
@@ -303,6 +307,7 @@ class DeviceEnv(TransformedEnv):
         stepper = self.stepper
         return stepper if stepper and (tensordict is None or stepping.accepts(stepper, tensordict)) else None
 
+    @count_frames
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if stepper := self._begin_step(tensordict):
             return stepping.outcome(stepper, tensordict)

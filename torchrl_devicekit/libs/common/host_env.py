@@ -16,6 +16,7 @@ from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
 from torchrl_devicekit.core.dtypes import marked_rows, numpy_dtype, to_array
 from torchrl_devicekit.core.flat import Groups, nest
+from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.errors import DeviceKitError
@@ -149,6 +150,7 @@ class HostEnv(EnvBase):
         with host_default():
             return self._wrap(self.runner.reset(self._get_mask(tensordict, "_reset"), kwargs.get("options")))
 
+    @count_frames
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = {key: _as_array(require_input(tensordict, key)) for key in self.action_keys}
         advance_step_version(self)
