@@ -15,7 +15,7 @@ from multiprocessing.util import Finalize
 from typing import Any, Protocol
 
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
-from torchrl_devicekit.processes import pickling
+from torchrl_devicekit.processes import gym_registry, pickling
 from torchrl_devicekit.processes.fork_server import Process
 from torchrl_devicekit.processes.serving import EMPTY, serve
 
@@ -44,12 +44,13 @@ def shares(count: int, processes: int) -> list[range]:
 class Processes:
     """A child process for each of ``makers``, which calls that function and keeps the result.
 
-    An exception in a child, or its death, ends all of them and raises a ``WorkerError``.
+    The children know the Gymnasium ids that this process has registered. An exception in a child, or its
+    death, ends all of them and raises a ``WorkerError``.
     """
 
     def __init__(self, makers: Sequence[Callable[[], Closable]]) -> None:
         try:
-            pickled = dict(enumerate(map(pickling.dumps, makers)))
+            pickled = dict(enumerate(map(pickling.dumps, gym_registry.with_registry_each(makers))))
         except Exception as error:
             raise DeviceKitError(
                 f"The env function cannot be sent to a worker ({error}). Make such objects inside the function."
