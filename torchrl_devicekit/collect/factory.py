@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, ExplorationType
 from torchrl_devicekit.collect.host.choice import ActOn
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.workers.collector import WorkerCollector
+from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
 from torchrl_devicekit.collect.workers.pool import Backend, local_pool
 from torchrl_devicekit.collect.workers.ray_pool import RayPool, require_ray
 from torchrl_devicekit.compat.torchrl_compat import Policy
@@ -28,8 +29,9 @@ from torchrl_devicekit.core.arguments import (
     require_one_of,
 )
 from torchrl_devicekit.core.devices import is_host, resolve_device
-from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
+
+EnvFunction = Callable[..., EnvBase]
 
 _DEVICES = ("device", "env_device", "policy_device", "storing_device")
 _RAY = ("address", "ray_init_config", "remote_configs")
@@ -59,7 +61,7 @@ _OFF = {"compile_policy": False, "cudagraph_policy": False, "weight_sync_schemes
 
 
 def make_collector(
-    env: EnvBase | Callable[..., EnvBase] | None = None,
+    env: EnvBase | EnvFunction | Sequence[EnvFunction] | None = None,
     policy: Policy | None = None,
     *,
     frames_per_batch: int,
@@ -67,14 +69,14 @@ def make_collector(
     act_on: ActOn = "auto",
     workers: int = 0,
     backend: Literal["local", "ray"] = "local",
-    create_env_fn: EnvBase | Callable[..., EnvBase] | None = None,
+    create_env_fn: EnvBase | EnvFunction | Sequence[EnvFunction] | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
     """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
 
     Args:
-        env: An env from ``make_env``, or a function that returns one. With ``workers`` it must be a function.
-            Without them, any other TorchRL env works too.
+        env: An env from ``make_env``, or a function that returns one. With ``workers`` it must be a function, or a
+            list with a function for each. Without them, any other TorchRL env works too.
         policy: What the stock ``Collector`` takes. ``None`` acts at random, within action masks.
         frames_per_batch: The frames in a batch, over all envs and workers.
         total_frames: The frames after which it stops, or -1 for no end.
@@ -85,8 +87,9 @@ def make_collector(
             dimension of that size.
         backend: ``"local"`` for processes on this machine, or ``"ray"`` for Ray actors.
         create_env_fn: The stock name for ``env``.
-        **collector_kwargs: The stock ``Collector``'s options. ``backend="ray"`` also takes ``address``,
-            ``ray_init_config`` and ``remote_configs``.
+        **collector_kwargs: The stock ``Collector``'s options. ``create_env_kwargs`` may be a list, with the
+            keywords for each worker. ``backend="ray"`` also takes ``address``, ``ray_init_config`` and
+            ``remote_configs``.
 
     Returns:
         A ``Collector``. For an option that only the stock loop has, it is the stock class itself, with a warning.
@@ -119,19 +122,13 @@ def make_collector(
     if workers or not lacking:
         act_on = _apply_policy_device(act_on, options)
     if workers:
-        _refuse_with_workers(env, act_on, lacking)
-    make: Any = env if isinstance(env, EnvBase) or not callable(env) else partial(env, **make_kwargs)
-    built = _build(make, make_kwargs)
-    if policy is None and "policy_factory" in options:
-        policy = options.pop("policy_factory")()
+        _refuse_with_workers(act_on, lacking)
     options.update(frames_per_batch=frames_per_batch, total_frames=total_frames)
     if workers:
-        if not isinstance(built, DeviceEnv):
-            raise DeviceKitError(
-                f"The env function returned a {type(built).__name__}, expected what make_env returns, so that "
-                "workers can build its host side alone. Add transforms with its append_transform."
-            )
-        return WorkerCollector(built, make, policy, workers, pool, **options)
+        return WorkerCollector(EnvFunctions(env, make_kwargs, workers), policy, workers, pool, **options)
+    built = _build(env, make_kwargs)
+    if policy is None and "policy_factory" in options:
+        policy = options.pop("policy_factory")()
     if not lacking:
         return DeviceCollector(built, policy, act_on=act_on, **options)
     warnings.warn(
@@ -187,19 +184,17 @@ def _apply_policy_device(act_on: ActOn, options: dict[str, Any]) -> ActOn:
     return meant
 
 
-def _refuse_with_workers(env: Any, act_on: str, lacking: list[str]) -> None:
-    if isinstance(env, EnvBase):
-        raise DeviceKitError("Workers need envs of their own, but got one env. Pass a function: lambda: make_env(...).")
+def _refuse_with_workers(act_on: str, lacking: list[str]) -> None:
     if act_on == "device":
         raise DeviceKitError("Workers stay on the host, so the policy cannot act on the device. Pass act_on='cpu'.")
     if lacking:
         raise DeviceKitError(f"A collector with workers has no {', '.join(lacking)}. Leave it out, or pass workers=0.")
 
 
-def _build(make: Any, make_kwargs: dict[str, Any]) -> EnvBase:
-    if isinstance(make, EnvBase) and make_kwargs:
+def _build(given: object, make_kwargs: object) -> EnvBase:
+    if isinstance(given, EnvBase) and make_kwargs:
         raise DeviceKitError("create_env_kwargs is for an env function, but the env is built already. Leave it out.")
-    env = make() if isinstance(make, partial) else make
+    env = given if isinstance(given, EnvBase) else EnvFunctions(given, make_kwargs, 0).get_maker(0)()
     if not isinstance(env, EnvBase):
         raise DeviceKitError(
             f"Got {env!r:.60} ({type(env).__name__}), expected a TorchRL env or a function that returns one. "

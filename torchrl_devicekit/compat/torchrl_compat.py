@@ -28,6 +28,8 @@ DATA_CACHES = ("_cache", "_bounds_cache", "_encode_memo_dict", "_last_op", "_las
 #: The attribute by which a transform knows its Compose or its env.
 HOLDER = "_container"
 _TRANSFORM_MODULE = Transform.__module__
+#: The methods through which a ``TransformedEnv`` resets and steps its base env.
+BASE_ENV_HOOKS = ("_reset", "_step")
 _ENV_HOOKS = (
     *("_step", "_call", "_reset", "_inv_call", "_reset_env_preprocess", "_post_step_mdp_hooks"),
     *("_apply_transform", "_inv_apply_transform"),

@@ -17,34 +17,7 @@ from torchrl.modules import AdditiveGaussianModule, ProbabilisticActor, RandomPo
 import torchrl_devicekit as dk
 from tests.collect import parts
 from tests.collect.stateful import NETWORKS, STATES, Extra, column, linear, pendulum
-from torchrl_devicekit.collect.workers.collector import WorkerCollector
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
-from torchrl_devicekit.collect.workers.worker import Worker
-from torchrl_devicekit.processes import pickling
-
-
-class InProcess:
-    """Workers that get all through the pickler, without the seconds that a process takes to start."""
-
-    def __init__(self, size, env_source, options):
-        self.workers = [Worker(self.sent(env_source), **options) for _ in range(size)]
-
-    def sent(self, value):
-        return pickling.cloudpickle.loads(pickling.dumps(value))
-
-    def call(self, method, arguments):
-        return {i: self.sent(getattr(self.workers[i], method)(*self.sent(given))) for i, given in arguments.items()}
-
-    def close(self):
-        pass
-
-
-@pytest.fixture
-def pooled():
-    def build(make, policy, workers=1, **options):
-        return WorkerCollector(make(), make, policy, workers, InProcess, frames_per_batch=10 * workers, **options)
-
-    return build
 
 
 def on_cpu(**options):

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import Transform
 
 from torchrl_devicekit.collect.host.choice import Choice, find_device
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates
+from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, spread_seed
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
-from torchrl_devicekit.collect.workers.pool import Backend, PoolAccess
+from torchrl_devicekit.collect.workers.learner_env import close_until_used
+from torchrl_devicekit.collect.workers.pool import Backend, PoolAccess, count_reachable
 from torchrl_devicekit.collect.workers.weights import warn_if_no_weights
-from torchrl_devicekit.collect.workers.worker import BatchRequest
+from torchrl_devicekit.collect.workers.worker import (
+    BatchRequest,
+    EnvReport,
+    EnvSource,
+    describe_env,
+    require_device_env,
+)
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
+from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.engine import Batch
-from torchrl_devicekit.env import DeviceEnv, sub_envs, wrapped
+from torchrl_devicekit.env import sub_envs, wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import iter_transforms
 
@@ -32,44 +41,50 @@ _WORKER_OPTIONS = ("max_frames_per_traj", "reset_at_each_iter")
 class WorkerCollector(DeviceCollector):
     """Gives batches of shape ``[workers, *env.batch_size, time]``.
 
-    Its ``env`` is the learner's copy, which it never steps. The workers follow that env's state and the attributes of
-    its transforms, and the normalisation statistics of all that they have seen are merged into it after each batch.
+    Its ``env`` is the learner's copy of the first worker's, and its base env stays closed unless the user steps it.
+    The workers follow that env's state and the attributes of its transforms, and the normalisation statistics of all
+    that they have seen are merged into it after each batch.
     """
 
-    def __init__(
-        self, env: DeviceEnv, make: Callable[[], EnvBase], policy: Any, workers: int, backend: Backend, **kwargs: Any
-    ) -> None:
+    def __init__(self, functions: EnvFunctions, policy: Any, workers: int, backend: Backend, **kwargs: Any) -> None:
         self.closed, self._pool, self.num_workers = True, None, workers
+        env = require_device_env(functions.get_maker(0)())
+        if policy is None and "policy_factory" in kwargs:
+            policy = kwargs.pop("policy_factory")()
         statistics.refuse_unmergeable(env)
         warn_if_no_weights(policy)
-        self._seed: int | None = env.last_seed
-        if self._seed is None:
-            self._seed = int(torch.randint(2**31, (), device=HOST))
+        seed = int(torch.randint(2**31, (), device=HOST)) if env.last_seed is None else env.last_seed
         _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
         transform_count = len(list(iter_transforms(env.transform, by_hooks=True)))
         before = copy.deepcopy(statistics.read(env))
         super().__init__(env, policy, **kwargs)
         statistics.write(env, before)  # The stock constructor's reset is in no batch.
         self._divide_batch(kwargs["frames_per_batch"])
-        self._restart = self._send_state = True
+        # Workers with functions of their own keep what those have set up, and follow only the learner's changes.
+        self._restart, self._send_state, self._shares_state = True, functions.are_alike, functions.are_alike
+        seeds = spread_seed(seed, workers, self.n_env)
         options = {name: value for name, value in kwargs.items() if name in _WORKER_OPTIONS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
         # Such as the primers that the stock constructor adds for a recurrent policy.
         appended = [t.clone() for t in list(iter_transforms(env.transform, by_hooks=True))[transform_count:]]
         try:
-            self._updates, self._step_version, self._epoch = (
-                updates.UpdatePickler(self.env),
-                wrapped.get_step_version(env),
-                env.cast.epoch,
-            )
-            pool = backend(workers, _pickle_env_source(make, appended), options)
-            self._pool = PoolAccess(pool, workers, sub_envs.reachable(env))
+            self._updates, self._epoch = updates.UpdatePickler(self.env), env.cast.epoch
+            self._learner_steps = self._count_learner_steps()
+            sources, envs_each = _pickle_sources(functions, appended, seeds), count_reachable(env)
+            close_until_used(env, functions.get_maker(0))
+            self._pool = PoolAccess(backend(sources, options), workers, envs_each)
             setattr(env, sub_envs.STAND_IN, self._pool)
             update = self._updates.dump(None)
-            self._pool.call_workers("prepare", [(index, update) for index in range(workers)])
+            reports: list[EnvReport] = self._pool.call_workers("prepare", [(index, update) for index in range(workers)])
+            if not functions.are_alike:
+                _require_same_layout(describe_env(self.env), reports)
         except BaseException:
             self.shutdown()
             raise
+        #: What each worker is seeded with before the next batch.
+        self._seeds: list[WorkerSeed | None] = [*seeds]
+        if functions.give_own_seeds(found := [report.seed for report in reports]):
+            self._seeds = [None if own is None else seeds[index]._replace(env=own) for index, own in enumerate(found)]
 
     @property
     def act_on(self) -> str:
@@ -80,7 +95,7 @@ class WorkerCollector(DeviceCollector):
         """Start new episodes at the next batch, env ``i`` of all the workers' envs with ``seed + i``."""
         if static_seed:
             raise DeviceKitError("static_seed=True would make all workers collect the same data. Leave it out.")
-        self._seed, self._restart = seed, True
+        self._seeds, self._restart = [*spread_seed(seed, self.num_workers, self.n_env)], True
         return seed + self.num_workers * self.n_env
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
@@ -92,7 +107,7 @@ class WorkerCollector(DeviceCollector):
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load what ``state_dict`` gave, with or without workers. They get it with the next batch."""
         super().load_state_dict(state_dict, **kwargs)
-        self._send_state = self._restart = True
+        self._send_state, self._restart = self._shares_state, True
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """End the workers. Doing so again does nothing."""
@@ -128,17 +143,22 @@ class WorkerCollector(DeviceCollector):
                 at_random=policy is None,
                 state=env.state_dict() if self._send_state else None,
                 reset=self._restart,
-                learner_stepped=wrapped.get_step_version(env) != self._step_version,
+                learner_stepped=self._count_learner_steps() != self._learner_steps,
                 new_specs=env.cast.epoch is not self._epoch,
             )
-        seeds = [None if self._seed is None else self._seed + index * self.n_env for index in range(self.num_workers)]
-        answers = self._pool.call_workers("collect", [(request(seed=seed),) for seed in seeds])
-        statistics.merge(self.env, [answer.statistics for answer in answers])
-        if answers[0].restarted or self.reset_at_each_iter:
+        answers = self._pool.call_workers("collect", [(request(seed=seed),) for seed in self._seeds])
+        with self.device_lock:
+            statistics.merge(self.env, [answer.statistics for answer in answers])
+        if any(answer.restarted for answer in answers) or self.reset_at_each_iter:
             self._ids = self._new_ids()
-        self._seed, self._step_version, self._epoch = None, wrapped.get_step_version(env), env.cast.epoch
+        self._seeds = [None] * self.num_workers
+        self._learner_steps, self._epoch = self._count_learner_steps(), env.cast.epoch
         self._send_state = self._restart = False
         return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
+
+    def _count_learner_steps(self) -> tuple[int, int]:
+        """A value that changes when the user steps the learner's env, which may open another base env."""
+        return id(list_layers(self._given)[-1]), wrapped.get_step_version(self._given)
 
     def _divide_batch(self, frames: int) -> None:
         envs = self.num_workers * self.n_env
@@ -152,8 +172,21 @@ class WorkerCollector(DeviceCollector):
             )
 
 
-def _pickle_env_source(make: Callable[[], EnvBase], appended: list[Transform]) -> HostPickle:
+def _pickle_sources(functions: EnvFunctions, appended: list[Transform], seeds: list[WorkerSeed]) -> list[EnvSource]:
     try:
-        return HostPickle((make, appended))
+        count = 1 if functions.are_alike else len(seeds)
+        parts = [HostPickle((functions.get_maker(index), appended)) for index in range(count)]
     except Exception as error:
         raise updates.cannot_send("env function", error) from error
+    return [EnvSource(parts[index % count], seed.global_generators) for index, seed in enumerate(seeds)]
+
+
+def _require_same_layout(expected: dict[str, str], reports: list[EnvReport]) -> None:
+    for index, report in enumerate(reports):
+        for name in {**expected, **report.description}:
+            found, wanted = (side.get(name, "nothing") for side in (report.description, expected))
+            if found != wanted:
+                raise DeviceKitError(
+                    f"For {name}, the env of worker {index} has {found}, expected {wanted}, as the first has. One "
+                    "batch holds the data of all workers, so give their envs the same keys, shapes and transforms."
+                )

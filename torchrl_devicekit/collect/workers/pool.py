@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from torchrl_devicekit.collect.workers.host_pickle import HostPickle
-from torchrl_devicekit.collect.workers.worker import Worker
+from torchrl.envs import EnvBase
+
+from torchrl_devicekit.collect.workers.worker import EnvSource, Worker
+from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
 from torchrl_devicekit.processes.children import Processes, shares
@@ -24,23 +27,31 @@ class Pool(Protocol):
         """End the workers. Closing again does nothing."""
 
 
-#: Starts a pool, from the number of workers and the two arguments of ``Worker``.
-Backend = Callable[[int, HostPickle, dict[str, Any]], Pool]
+#: Starts a pool, from each worker's env and the options of all.
+Backend = Callable[[list[EnvSource], dict[str, Any]], Pool]
 
 
-def local_pool(size: int, env_source: HostPickle, options: dict[str, Any]) -> Pool:
+def local_pool(sources: list[EnvSource], options: dict[str, Any]) -> Pool:
     """Workers in processes of this machine."""
-    return Processes([partial(Worker, env_source, **options)] * size)
+    return Processes([partial(Worker, source, **options) for source in sources])
+
+
+def count_reachable(env: EnvBase) -> int | None:
+    """The number of sub-envs of ``env``, or ``None`` if no task can be run on them."""
+    with contextlib.suppress(DeviceKitError):
+        if isinstance(found := sub_envs.reachable(env), SubEnvs):
+            return found.count_envs()
+    return None
 
 
 class PoolAccess(SubEnvs):
     """Lets the collector and its env's ``call``, ``get_attr`` and ``set_attr`` use one pool, from any thread.
 
-    ``example`` is the sub-envs of the learner's env, of which each worker has as many.
+    ``envs_each`` is what :func:`count_reachable` gives for a worker's env.
     """
 
-    def __init__(self, pool: Pool, size: int, example: object) -> None:
-        self._pool, self._size, self._example, self._lock = pool, size, example, threading.Lock()
+    def __init__(self, pool: Pool, size: int, envs_each: int | None) -> None:
+        self._pool, self._size, self._envs_each, self._lock = pool, size, envs_each, threading.Lock()
 
     def call_workers(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call ``method`` in every worker, each with its own arguments, and return the answers in order."""
@@ -54,12 +65,12 @@ class PoolAccess(SubEnvs):
 
     def count_envs(self) -> int:
         """The number of sub-envs in all workers together."""
-        if not isinstance(self._example, SubEnvs):
+        if self._envs_each is None:
             raise DeviceKitError(
-                "The envs of a ParallelEnv that is built already cannot be reached in a collector's workers. "
-                "Pass make_env the env function with num_envs."
+                "The envs of a ParallelEnv that is built already, or of a batch within a batch, cannot be reached in "
+                "a collector's workers. Pass make_env the env function with num_envs."
             )
-        return self._size * self._example.count_envs()
+        return self._size * self._envs_each
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Run a task on each sub-env, in the order that they have in a batch."""

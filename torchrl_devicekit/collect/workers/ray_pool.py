@@ -6,11 +6,12 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from torchrl_devicekit.collect.workers.host_pickle import HostPickle
-from torchrl_devicekit.collect.workers.worker import Worker
+from torchrl_devicekit.collect.workers.worker import EnvSource, Worker
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
+from torchrl_devicekit.processes import gym_registry
 from torchrl_devicekit.processes.serving import keep_to_one_cpu
 
 _START_SECONDS = 300.0
@@ -26,10 +27,19 @@ def require_ray() -> None:
         raise DeviceKitError("backend='ray' needs Ray, which is missing. Install the extra: torchrl-devicekit[ray].")
 
 
+@dataclass
+class _RaySource:
+    """What ``RayCollector`` hands to an actor in the place of an env function."""
+
+    env: EnvSource
+    registry: dict[str, bytes]
+
+
 class _RayWorker(Worker):
-    def __init__(self, env_source: HostPickle, policy: object = None, **options: Any) -> None:
+    def __init__(self, source: _RaySource, policy: object = None, **options: Any) -> None:
         keep_to_one_cpu()
-        super().__init__(env_source, **options)
+        gym_registry.load_registry(source.registry)
+        super().__init__(source.env, **options)
 
     def __repr__(self) -> str:
         return "Worker"  # Ray starts each line that an actor prints with this.
@@ -46,8 +56,7 @@ class RayPool:
 
     def __init__(
         self,
-        size: int,
-        env_source: HostPickle,
+        sources: list[EnvSource],
         options: dict[str, Any],
         *,
         address: str | None = None,
@@ -57,6 +66,7 @@ class RayPool:
         import ray
         from torchrl.collectors.distributed import RayCollector
 
+        size, registry = len(sources), gym_registry.dump_registry()
         config = _make_init_config(size, address, ray_init_config or {})
         if ray.is_initialized() and (address or ray_init_config):
             raise DeviceKitError("Ray is running already, so address and ray_init_config cannot apply. Leave them out.")
@@ -74,7 +84,7 @@ class RayPool:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # It comes with each request.
                 self._collector = RayCollector(
-                    env_source,
+                    [_RaySource(source, registry) for source in sources],
                     collector_class=_RayWorker,
                     num_collectors=size,
                     sync=True,

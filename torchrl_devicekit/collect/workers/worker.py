@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import ExplorationType
+from torchrl.envs import EnvBase, ExplorationType
 
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates
+from torchrl_devicekit.collect.workers.env_functions import EnvSeed, WorkerSeed
 from torchrl_devicekit.collect.workers.generators import WorkerGenerators
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.merge import Merger
 from torchrl_devicekit.collect.workers.statistics import Statistics
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.env import sub_envs
+from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Task
+from torchrl_devicekit.processes.global_generators import seed_global_generators
+from torchrl_devicekit.transforms.chain import leaf_specs
+
+
+@dataclass
+class EnvSource:
+    """What a worker builds its env from."""
+
+    #: The env function, and the transforms that the learner's collector has appended to its result.
+    parts: HostPickle
+    #: For the global generators, from which the function may draw.
+    seed: int
+
+
+@dataclass
+class EnvReport:
+    """What a worker says of the env that it has built."""
+
+    seed: EnvSeed | None
+    #: See :func:`describe_env`.
+    description: dict[str, str]
 
 
 @dataclass
@@ -35,7 +55,7 @@ class BatchRequest:
     at_random: bool
     #: The state of the learner's env, to start from.
     state: Mapping[str, Any] | None
-    seed: int | None
+    seed: WorkerSeed | None
     reset: bool
     #: Whether the learner's own env has stepped, so that its transforms may hold another episode's state.
     learner_stepped: bool
@@ -57,14 +77,15 @@ class Worker(DeviceCollector):
     """Collects from an env of its own with a replica of the policy, into which it merges the learner's changes.
 
     Args:
-        env_source: The env function, and the transforms that the learner's collector has appended to its result.
+        source: What it builds its env from.
         options: Those of ``DeviceCollector``.
     """
 
-    def __init__(self, env_source: HostPickle, **options: Any) -> None:
+    def __init__(self, source: EnvSource, **options: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
-        make, transforms = env_source.load()
-        env = make()
+        make, transforms = source.parts.load()
+        seed_global_generators(source.seed)
+        env = require_device_env(make())
         if not is_host(env.device):
             raise DeviceKitError(
                 f"The env function builds its env on {env.device}, but workers stay on the host. "
@@ -75,10 +96,11 @@ class Worker(DeviceCollector):
         super().__init__(env, **{**options, "track_traj_ids": False})
         self._replica = None
 
-    def prepare(self, index: int, update: HostPickle) -> None:
+    def prepare(self, index: int, update: HostPickle) -> EnvReport:
         """Take this worker's number, and the first update, against which the learner's changes are found."""
         self._generators, self._last_update = WorkerGenerators(index), update
         self._generators.follow(update.get_generator_states())
+        return EnvReport(self._given.last_seed, describe_env(self.env))
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Run a task on each sub-env, for the learner's ``call``, ``get_attr`` and ``set_attr``."""
@@ -95,11 +117,8 @@ class Worker(DeviceCollector):
         env_has_changed = self._apply(request.update)
         statistics.write(self.env, request.statistics)
         if request.seed is not None:
-            self.set_seed(request.seed)
-            # The env function may have seeded these, alike in every worker.
-            torch.manual_seed(request.seed)
-            random.seed(request.seed)
-            np.random.seed(request.seed % 2**32)
+            self._given.set_seed(request.seed.env)
+            seed_global_generators(request.seed.global_generators)  # The env function may have seeded all alike.
         if restart := request.reset or (request.learner_stepped and env_has_changed):
             self._carrier = self.env.reset()
         self.exploration_type = request.exploration_type
@@ -123,3 +142,23 @@ class Worker(DeviceCollector):
         self._replica, self._last_update = merger.merge(self._replica, old.policy, new.policy), update
         merger.finish()
         return env_has_changed
+
+
+def require_device_env(env: object) -> DeviceEnv:
+    """Return what an env function has built, if workers can use it."""
+    if not isinstance(env, DeviceEnv):
+        raise DeviceKitError(
+            f"The env function returned a {type(env).__name__}, expected what make_env returns, so that "
+            "workers can build its host side alone. Add transforms with its append_transform."
+        )
+    return env
+
+
+def describe_env(env: EnvBase) -> dict[str, str]:
+    """What the envs of all workers must have in common, by name."""
+    specs = leaf_specs(env.full_observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec)
+    return {
+        "the batch size": str(list(env.batch_size)),
+        "the transforms": str([type(transform).__name__ for transform in updates.list_transforms(env)]),
+        **{repr(key): f"{spec.dtype} of shape {list(spec.shape)}" for key, spec in specs.items()},
+    }

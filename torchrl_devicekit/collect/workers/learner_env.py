@@ -1,0 +1,62 @@
+"""Keeps the learner's base env closed while workers collect, since it may hold a port, a licence or a robot."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from torchrl_devicekit.compat.torchrl_compat import BASE_ENV_HOOKS
+from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.processes import pickling
+from torchrl_devicekit.processes.global_generators import preserve_global_generators
+
+_METHODS = (*BASE_ENV_HOOKS, "set_seed")
+
+
+def close_until_used(env: TransformedEnv, make: Callable[[], EnvBase]) -> None:
+    """Close the base env of ``env``. Its next reset, step or seed puts the base env of ``make()`` in its place."""
+    holder = list_layers(env)[-2]
+    closed, reopener = holder.base_env, _Reopener(holder, make)
+    if isinstance(closed, BatchedEnvBase):  # It would start its envs again to reach their state.
+        reopener.state = closed.state_dict()
+        vars(closed).update(state_dict=reopener.get_state, load_state_dict=reopener.set_state)
+    if not closed.is_closed:
+        closed.close()
+    vars(closed).update({name: partial(reopener.reopen_and_call, name) for name in _METHODS})
+
+
+class _Reopener:
+    """Answers for the closed base env of ``holder``."""
+
+    def __init__(self, holder: TransformedEnv, make: Callable[[], EnvBase]) -> None:
+        self._holder, self._make = holder, make
+        self.state: Mapping[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The env can still be pickled, though its function may be a lambda.
+        return {**vars(self), "_make": pickling.Call(pickle.loads, pickling.dumps(self._make))}
+
+    def get_state(self) -> Mapping[str, Any] | None:
+        return self.state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.state = state
+
+    def reopen_and_call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        closed = self._holder.base_env
+        with preserve_global_generators():  # The function may seed them.
+            opened = list_layers(self._make())[-1]
+        for name in (*_METHODS, "state_dict", "load_state_dict"):
+            vars(closed).pop(name, None)
+        if opened is not closed:
+            # The running call, and any transform that has cached its parent, still hold the closed env.
+            vars(closed).update({name: getattr(opened, name) for name in _METHODS})
+            self._holder.base_env = opened
+        if self.state is not None:
+            opened.load_state_dict(self.state)
+        return getattr(opened, method)(*args, **kwargs)
