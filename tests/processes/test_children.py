@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -102,7 +103,8 @@ def test_the_named_start_method_forks_unless_a_child_gets_too_many_files(files, 
 
 
 def run_script(folder, text, **options):
-    """In a process that imports no torch, and so takes no seconds."""
+    """Torch is missing there, so that the fork server starts at once. An attempt to import it imports colorsys."""
+    (folder / "torch.py").write_text("import colorsys\nraise ImportError")
     (folder / "script.py").write_text(text)
     return subprocess.Popen([sys.executable, "script.py"], cwd=folder, stdout=subprocess.PIPE, text=True, **options)
 
@@ -121,7 +123,7 @@ if __name__ == "__main__":
     multiprocessing.set_forkserver_preload(["wave"])
     children = Processes([Stuck])
     with multiprocessing.Pool(1) as pool:
-        loaded = pool.apply(eval, ("[name for name in ('wave', 'torch') if name in __import__('sys').modules]",))
+        loaded = pool.apply(eval, ("[name for name in ('wave', 'colorsys') if name in __import__('sys').modules]",))
     print(multiprocessing.get_start_method(), *loaded, flush=True)
     if not os.fork():  # It holds all of the parent's pipes open, until the test closes its input.
         sys.stdin.read()
@@ -141,13 +143,22 @@ def test_the_program_keeps_its_own_fork_server_and_ours_ends_when_it_is_killed(t
         assert_gone(child_and_server)
 
 
+def test_ctrl_c_ends_busy_children(tmp_path):
+    script = STUCK[: STUCK.index("    multiprocessing.set_start")] + "    Processes([Stuck]).call_all('work')"
+    with run_script(tmp_path, script, stderr=subprocess.PIPE, start_new_session=True) as parent:
+        child = int(parent.stdout.readline().split()[0])
+        os.killpg(parent.pid, signal.SIGINT)  # As a terminal does.
+        assert "KeyboardInterrupt" in parent.communicate(timeout=30)[1]
+    assert_gone([child])
+
+
 AS_ON_MACOS = """
 import sys
 from torchrl_devicekit.processes.children import Processes
 
 class Child:
     def close(self):
-        print("torch" in sys.modules)
+        print("colorsys" in sys.modules)
 
 sys.platform = "darwin"
 if __name__ == "__main__" or not {guarded}:

@@ -43,16 +43,14 @@ def test_these_networks_follow_a_learner_on_the_device(mps, pooled, network):
                 parameter.mul_(0.5)
 
 
-def test_a_function_in_a_tensordict_module_follows_a_network_on_the_device(mps):
+def test_a_function_in_a_tensordict_module_follows_a_network_on_the_device(mps, in_processes):
     network = torch.nn.Linear(3, 1).to("mps")
-    policy = wrap(lambda observation: network(observation).tanh())
-    collector = dk.make_collector(lambda: dk.make_env("Pendulum-v1"), policy, frames_per_batch=4, workers=1)
+    collector = in_processes(pendulum, wrap(lambda observation: network(observation).tanh()))
     for _ in range(2):
         batch = collector.next()
         with torch.no_grad():
             torch.testing.assert_close(batch["action"], network(batch["observation"]).tanh())
             network.weight.neg_()
-    collector.shutdown()
 
 
 def test_an_annealed_buffer_a_setting_and_a_hook_arrive(pooled):

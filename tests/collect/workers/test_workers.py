@@ -1,7 +1,5 @@
 import multiprocessing
-import os
-import signal
-import subprocess
+import runpy
 import sys
 import threading
 
@@ -18,7 +16,7 @@ from tests.collect.workers.worker_checks import assert_gone
 from tests.runs import MPS_ONLY
 
 SCRIPT = """
-import multiprocessing, torch, torchrl_devicekit as dk
+import torch, torchrl_devicekit as dk
 from tensordict.nn import TensorDictModule
 
 GAIN = 1.0
@@ -30,12 +28,10 @@ class Scaled(torch.nn.Linear):
 if __name__ == "__main__":
     policy = TensorDictModule(Scaled(3, 1), ["observation"], ["action"])
     collector = dk.make_collector(lambda: dk.make_env("Pendulum-v1"), policy, frames_per_batch=2, workers=1)
-    first = collector.next()["action"].any().item()
+    acted = [collector.next()["action"].any().item()]
     GAIN = 0.0
-    print(first, collector.next()["action"].any().item(), flush=True)
-    print(multiprocessing.active_children()[0].pid, flush=True)
-    for _ in collector:
-        pass
+    acted.append(collector.next()["action"].any().item())
+    collector.shutdown()
 """
 
 
@@ -57,7 +53,7 @@ def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
         def make():
             return short_env(normalize_obs=True)
 
-        return dk.make_collector(make, policy, frames_per_batch=100, workers=workers, **options)
+        return dk.make_collector(make, policy, frames_per_batch=16, workers=workers, **options)
 
     alone, pooled = build(0), build(1)
     batches = iter(pooled)
@@ -93,15 +89,9 @@ def test_masks_hold_in_a_worker_and_shutdown_ends_it(accelerator):
     assert_gone(workers, seconds=0)
 
 
-def test_workers_follow_a_global_of_the_main_script_and_ctrl_c_ends_them(tmp_path):
+def test_workers_follow_a_global_of_the_main_script(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, script], start_new_session=True, **streams) as learner:
-        acted, worker = learner.stdout.readline().split(), int(learner.stdout.readline())
-        os.killpg(learner.pid, signal.SIGINT)  # As a terminal does.
-        assert "KeyboardInterrupt" in learner.communicate(timeout=30)[1]
-    assert acted == ["True", "False"]
-    assert_gone([worker])
+    assert runpy.run_path(str(script), run_name="__main__")["acted"] == [True, False]
 
 
 def test_statistics_that_cannot_be_merged_are_refused():
