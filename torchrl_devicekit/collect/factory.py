@@ -68,7 +68,7 @@ def make_collector(
     total_frames: int = -1,
     act_on: ActOn = "auto",
     workers: int = 0,
-    backend: Literal["local", "ray"] = "local",
+    backend: Literal["local", "ray"] | None = "local",
     create_env_fn: EnvBase | EnvFunction | Sequence[EnvFunction] | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
@@ -85,7 +85,7 @@ def make_collector(
             ``"device"`` for any other. The collector's ``act_on`` and ``act_on_reason`` tell the outcome.
         workers: The number of worker processes, each of which builds the env's host side. A batch then has a first
             dimension of that size.
-        backend: ``"local"`` for processes on this machine, or ``"ray"`` for Ray actors.
+        backend: ``"local"`` or ``None`` for processes on this machine, or ``"ray"`` for Ray actors.
         create_env_fn: The stock name for ``env``.
         **collector_kwargs: The stock ``Collector``'s options. ``create_env_kwargs`` may be a list, with the
             keywords for each worker. ``backend="ray"`` also takes ``address``, ``ray_init_config`` and
@@ -109,6 +109,7 @@ def make_collector(
     if isinstance(env, (list, tuple)) and len(env) == 1:
         env = env[0]
     require_one_of("act_on", act_on, ("auto", "cpu", "device"))
+    backend = "local" if backend is None else backend
     require_one_of("backend", backend, ("local", "ray"))
     require_count("frames_per_batch", frames_per_batch, most=MAX_FRAMES_PER_BATCH)
     require_count("workers", workers, least=0, most=MAX_RAY_WORKERS if backend == "ray" else MAX_PROCESSES)
@@ -117,6 +118,8 @@ def make_collector(
     )
     make_kwargs = collector_kwargs.pop("create_env_kwargs", None) or {}
     options = _select_given(collector_kwargs)
+    if isinstance(name := options.get("exploration_type"), str):  # Hydra configs have "RANDOM".
+        options["exploration_type"] = ExplorationType.__members__.get(name.upper(), name)
     _check_options({**options, "policy": policy, "total_frames": total_frames})
     lacking = sorted(options.keys() - _HONORED)
     if workers or not lacking:
