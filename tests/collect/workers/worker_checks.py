@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from gymnasium.envs.registration import EnvSpec
 from torchrl.envs import ObservationNorm
 
 import torchrl_devicekit as dk
@@ -17,7 +18,7 @@ from tests.collect.parts import IDS, assert_on
 
 
 def env_function(device):
-    """Its classes are local, so that they reach a worker that cannot import the tests."""
+    """Its classes are local, so that they reach a worker that cannot import the tests. Its id is new too."""
 
     class Reporting(gymnasium.Env):
         """Reports its raw observation, its process and whether that has used the device. It fails on a large action."""
@@ -41,9 +42,11 @@ def env_function(device):
             observation, info = self.observe()
             return observation, 1.0, bool(self.np_random.random() < 0.2), False, info
 
+    gymnasium.registry["Reporting-v0"] = EnvSpec("Reporting-v0", Reporting, disable_env_checker=True)
+
     def make():
         keys = {"raw": np.zeros(3), "pid": 0, "used_device": False}
-        env = dk.make_env(Reporting, device=device, num_envs=2, normalize_obs=True, info_keys=keys, seed=7)
+        env = dk.make_env("Reporting-v0", device=device, num_envs=2, normalize_obs=True, info_keys=keys, seed=7)
         loc, scale = torch.ones(3, device=device), torch.full((3,), 2.0, device=device)
         return env.append_transform(ObservationNorm(loc, scale, in_keys=["observation"], out_keys=["shifted"]))
 
