@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import marshal
 import sys
 import types
 from collections.abc import Callable
@@ -18,6 +19,9 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)  # cloudpickle fails on torch.backends, a subclass.
+        if type(value) is types.CodeType:
+            # Whole: cloudpickle drops the file name that tracebacks show, and HostPickle would rewrite names in it.
+            return marshal.loads, (marshal.dumps(value),)
         torch = sys.modules.get("torch")  # A process that has not imported torch has no networks.
         if torch is not None and isinstance(value, torch.nn.Module):
             if isinstance(value, torch.jit.ScriptModule):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-import marshal
 import pickle
-import types
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -79,11 +77,6 @@ class _HostPickler(pickling.Pickler):
         self._shared = {id(value): _SharedName(name) for name, value in shared.items()}
         self._generators = generators
         self._indices: dict[int, tuple[int, object]] = {}
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is types.CodeType:  # Whole, or the name in torch.backends.mps would be taken for a device.
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> int | list[tuple[object, object]] | None:
         if type(value) is str:
