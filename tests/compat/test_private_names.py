@@ -195,3 +195,29 @@ def test_a_head_s_options_are_seen():
     assert not tensordict_compat.samples_anew(
         ProbabilisticTensorDictSequential(TensorDictModule(abs, ["a"], ["action"]), head())
     )
+
+
+def test_a_transformed_env_registers_its_transform_and_steps_by_the_names_that_we_know():
+    env, calls = TransformedEnv(GymnasiumEnv("Pendulum-v1"), transform := Transform()), []
+    assert dict(env.named_children())[torchrl_compat.TRANSFORM_SLOT] is transform
+    for name in torchrl_compat.STEP_AND_RESET:
+        method = getattr(env, name)
+        setattr(env, name, lambda *args, name=name, method=method, **kw: calls.append(name) or method(*args, **kw))
+    env.rollout(1)
+    assert calls == ["_reset", "_step"]
+
+
+def test_a_transform_swaps_between_two_envs():
+    first = TransformedEnv(GymnasiumEnv("Pendulum-v1"), transform := Transform())
+    parent, places = transform.parent, {transform: torchrl_compat.get_place(transform)}
+    transform.reset_parent()
+    second = TransformedEnv(GymnasiumEnv("CartPole-v1"), transform)
+    torchrl_compat.swap_places(places)
+    assert transform.container is first and transform.parent is parent
+    torchrl_compat.swap_places(places)
+    assert transform.container is second and transform.parent.base_env is second.base_env
+
+
+def test_given_keys_are_told_from_absent_ones():
+    assert torchrl_compat.get_given_keys(Transform(["a"], ["b"], ["c"], ["d"])) == [["a"], ["b"], ["c"], ["d"]]
+    assert torchrl_compat.get_given_keys(Transform()) == [None] * 4

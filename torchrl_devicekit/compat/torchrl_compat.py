@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,10 @@ ENV_CACHES = ("_parent", "_cache")
 DATA_CACHES = ("_cache", "_bounds_cache", "_encode_memo_dict", "_last_op", "_last_op_queue")
 #: The attribute by which a transform knows its Compose or its env.
 HOLDER = "_container"
+#: The name under which a ``TransformedEnv`` registers its transform, once it has its base env.
+TRANSFORM_SLOT = "_transform"
+#: The methods through which every step and every reset of a stock env goes.
+STEP_AND_RESET = ("_step", "_reset")
 _TRANSFORM_MODULE = Transform.__module__
 #: The methods through which a ``TransformedEnv`` resets and steps its base env.
 BASE_ENV_HOOKS = ("_reset", "_step")
@@ -45,6 +50,31 @@ def holder(transform: Transform) -> Transform | EnvBase | None:
     """The Compose or env that directly holds ``transform``."""
     reference = vars(transform).get(HOLDER)
     return None if reference is None else reference()
+
+
+class Place(NamedTuple):
+    """Where a transform stands: the Compose or env that holds it, and its parent env if that has been built."""
+
+    holder: Transform | EnvBase | None
+    parent: EnvBase | None
+
+
+def get_place(transform: Transform) -> Place:
+    """Return where ``transform`` stands."""
+    return Place(holder(transform), vars(transform).get("_parent"))
+
+
+def swap_places(places: dict[Transform, Place]) -> None:
+    """Put each transform into its place in ``places``, which then has the place that the transform left."""
+    for transform, place in places.items():
+        places[transform] = get_place(transform)
+        vars(transform)[HOLDER] = None if place.holder is None else weakref.ref(place.holder)
+        vars(transform)["_parent"] = place.parent
+
+
+def get_given_keys(transform: Transform) -> list[Any]:
+    """Return a transform's four key lists in the order of its arguments, with ``None`` for those left to infer."""
+    return [vars(transform).get(name) for name in ("_in_keys", "_out_keys", "_in_keys_inv", "_out_keys_inv")]
 
 
 def is_being_attached() -> bool:
