@@ -20,7 +20,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 from torchrl.envs.utils import set_exploration_type
 
 from torchrl_devicekit.collect import trajectories
@@ -342,13 +342,6 @@ class DeviceCollector(Collector):
                 f"frames_per_batch is {self.requested_frames_per_batch:,}, which takes {needed / 1e9:,.0f} GB; "
                 f"expected a batch within this machine's {memory / 1e9:,.0f} GB. Pass less."
             )
-
-    def _setup_max_frames_per_traj(self, max_frames_per_traj: int | None) -> None:
-        env = self.env
-        super()._setup_max_frames_per_traj(max_frames_per_traj)
-        if self.env is not env and isinstance(env, DeviceEnv):
-            assert type(self.env) is TransformedEnv
-            self.env = wrapped.LimitedEnv(env, self.env.transform.clone())
 
     def _make_carrier(self) -> None:
         super()._make_carrier()

@@ -19,6 +19,8 @@ from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs
+from torchrl_devicekit.env.outer import InnerEnv
+from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.transforms import DeviceCast
@@ -28,7 +30,7 @@ _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous"
 _UNPICKLED = ("_collector", "_sampler", "_stepper", sub_envs.STAND_IN)
 
 
-class DeviceEnv(TransformedEnv):
+class DeviceEnv(InnerEnv):
     """What :func:`make_env` returns: one flat Compose, split in two by a ``DeviceCast``.
 
     ``to`` moves the device side alone, ``append_transform`` adds to that side, and ``insert_transform`` adds to the
@@ -121,10 +123,25 @@ class DeviceEnv(TransformedEnv):
         index = index + size if index < 0 else index
         for offset, part in enumerate(flatten_transforms([transform])):
             on_host = index <= cast_index
+            part = part if on_host else accept_float32(part)
             place(part, (self.base_env.device or HOST) if on_host else self.cast.device, narrow=not on_host)
             self.transform.insert(index + offset, part)
         self.empty_cache()
         return self
+
+    def train(self, mode: bool = True) -> DeviceEnv:
+        """Set the mode of all transforms, and return this env.
+
+        Args:
+            mode: Whether the normalisers gather statistics.
+        """
+        if isinstance(self.base_env, TransformedEnv):
+            self.base_env.train(mode)
+        return super().train(mode)
+
+    def eval(self) -> DeviceEnv:
+        """Freeze the normalisers' statistics, and return this env."""
+        return self.train(False)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed the next reset, note the seed in ``last_seed``, and return a seed for another env.

@@ -14,31 +14,10 @@ from torchrl_devicekit.env.stepping import get_cached_stepper
 from torchrl_devicekit.transforms.chain import iter_transforms
 
 
-class LimitedEnv(TransformedEnv):
-    """What a collector's ``max_frames_per_traj`` puts around a ``DeviceEnv``. It has that env's state and mode."""
-
-    def state_dict(self, **kwargs: object) -> object:
-        """Return the state of the env within."""
-        return self.base_env.state_dict(**kwargs)
-
-    def load_state_dict(self, state_dict: object, **kwargs: object) -> None:
-        """Load the state of the env within."""
-        self.base_env.load_state_dict(state_dict, **kwargs)
-
-    def train(self, mode: bool = True) -> LimitedEnv:
-        """Set the mode of all transforms."""
-        self.base_env.train(mode)
-        return super().train(mode)
-
-    def eval(self) -> LimitedEnv:
-        """Call ``train(False)``."""
-        return self.train(False)
-
-
 def list_outer_layers(env: EnvBase) -> list[EnvBase]:
     """Return ``env`` and its layers down to the ``DeviceEnv``, or nothing if there is none under plain wrappers."""
     found = layers.list_layers(env)
-    depth = next(depth for depth, layer in enumerate(found) if type(layer) not in (TransformedEnv, LimitedEnv))
+    depth = next(depth for depth, layer in enumerate(found) if type(layer) is not TransformedEnv)
     return found[: depth + 1] if isinstance(found[depth], DeviceEnv) else []
 
 

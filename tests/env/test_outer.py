@@ -1,0 +1,189 @@
+"""A stock ``TransformedEnv`` around ours, and the stock tools that go past it."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torchrl.envs as stock
+from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector, Evaluator
+from torchrl.envs import Compose, TransformedEnv
+from torchrl.record import CSVLogger, VideoRecorder
+
+import torchrl_devicekit as dk
+from tests import zoo
+from tests.runs import assert_same, counting_policy, roll
+
+pytestmark = pytest.mark.filterwarnings("ignore:Nested TransformedEnvs")
+
+
+class Subclass(TransformedEnv):
+    pass
+
+
+def shift(loc):
+    return stock.ObservationNorm(torch.full((3,), loc), torch.ones(3), in_keys=["observation"])
+
+
+WRAPS = {
+    "without_state": lambda env, own: TransformedEnv(env, stock.StepCounter()),
+    "one_transform": TransformedEnv,
+    "compose": lambda env, own: TransformedEnv(env, Compose(stock.InitTracker(), own)),
+    "appended": lambda env, own: TransformedEnv(env, stock.InitTracker()).append_transform(own),
+    "merged": lambda env, own: TransformedEnv(TransformedEnv(env, stock.InitTracker()), own),
+    "nested": lambda env, own: TransformedEnv(TransformedEnv(env, own), stock.InitTracker(), auto_unwrap=False),
+    "subclass": lambda env, own: TransformedEnv(Subclass(env, own), stock.InitTracker()),
+    "normaliser": lambda env, own: TransformedEnv(env, dk.NormalizeReward()),
+    "trajectory_counter": lambda env, own: TransformedEnv(env, stock.TrajCounter()),
+    "frame_skip": lambda env, own: dk.make_env(TransformedEnv(env, own), frame_skip=2),
+}
+
+
+def make(wrap, loc=0.0):
+    normaliser = dk.NormalizeObservation()
+    return WRAPS[wrap](dk.make_env("Pendulum-v1", seed=0, transforms=[normaliser]), shift(loc)), normaliser
+
+
+def replay(env):
+    env.eval().set_seed(9)
+    return roll(env, counting_policy(env), steps=3)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_it_saves_and_loads_our_state_and_its_own(mps, wrap, tmp_path):
+    (saved, statistics), (fresh, loaded) = make(wrap, 5.0), make(wrap)
+    saved.rollout(5)
+    torch.save(saved.state_dict(), tmp_path / "env.pt")
+    fresh.load_state_dict(torch.load(tmp_path / "env.pt", weights_only=True))
+    assert torch.equal(loaded.mean(), statistics.mean())
+    assert_same(replay(fresh), replay(saved))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_it_freezes_and_trains_our_statistics(wrap):
+    env, normaliser = make(wrap)
+    env.rollout(3)
+    before = normaliser.mean().clone()
+    assert env.eval() is env
+    env.rollout(3)
+    assert torch.equal(normaliser.mean(), before)
+    assert env.train() is env
+    env.rollout(3)
+    assert not torch.equal(normaliser.mean(), before)
+
+
+def test_a_wrapper_without_state_and_the_env_within_load_each_other_s_state():
+    (wrapper, statistics), (other, loaded) = make("without_state"), make("without_state")
+    wrapper.rollout(5)
+    other.base_env.load_state_dict(wrapper.state_dict())
+    assert torch.equal(loaded.mean(), statistics.mean())
+    wrapper.rollout(5)
+    other.load_state_dict(wrapper.base_env.state_dict())
+    assert torch.equal(loaded.mean(), statistics.mean())
+
+
+def test_its_class_its_transform_and_its_keys_stay():
+    env, _ = make("one_transform")
+    assert (type(env), type(env.transform)) == (TransformedEnv, stock.ObservationNorm)
+    assert {key for key in env.state_dict() if not key.startswith("base_env.")} == set(shift(0.0).state_dict())
+    assert list(env.transform.state_dict()) == list(shift(0.0).state_dict())
+    assert [type(part) for part in make("merged")[0].transform] == [stock.InitTracker, stock.ObservationNorm]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_of_its_own_transform_alone_loads_and_says_what_it_lacks():
+    plain = TransformedEnv(dk.make_env("Pendulum-v1"), shift(0.0))
+    plain.load_state_dict(shift(1.0).state_dict())
+    env, _ = make("one_transform")
+    with pytest.warns(UserWarning, match="nothing for the env from make_env"):
+        env.load_state_dict(shift(1.0).state_dict())
+    assert plain.transform.loc.tolist() == env.transform.loc.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_is_joined_to_its_own_env(duplicate):
+    env, normaliser = make("compose")
+    assert not duplicate(env).eval().base_env.transform[0].training
+    assert normaliser.training
+
+
+def test_a_stock_env_around_another_is_left_alone():
+    dk.make_env("Pendulum-v1")
+    assert "state_dict" not in vars(TransformedEnv(stock.GymEnv("Pendulum-v1"), shift(0.0)))
+
+
+@pytest.mark.parametrize("kind", [Collector, dk.make_collector])
+@pytest.mark.parametrize(("wrap", "limit"), [(None, 4), ("one_transform", None), ("compose", 4)])
+def test_a_collector_saves_the_state_of_all_layers(kind, wrap, limit):
+    def build(loc):
+        env, normaliser = make(wrap or "one_transform", loc)
+        policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+        return kind(env if wrap else env.base_env, policy, frames_per_batch=6, max_frames_per_traj=limit), normaliser
+
+    (saved, statistics), (fresh, loaded) = build(5.0), build(0.0)
+    saved.next()
+    fresh.load_state_dict(saved.state_dict())
+    assert torch.equal(loaded.mean(), statistics.mean())
+    assert_same(replay(fresh.env), replay(saved.env))
+
+
+class Film(zoo.ZooEnv):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def render(self):
+        return torch.full((8, 8, 3), self.t, dtype=torch.uint8).numpy()
+
+
+@pytest.mark.parametrize("kind", [None, dk.make_collector])
+@pytest.mark.parametrize("wrap", [None, "without_state", "appended"])
+def test_an_evaluator_writes_one_video_for_each_evaluation(mps, tmp_path, kind, wrap):
+    recorder = VideoRecorder(CSVLogger("run", log_dir=str(tmp_path), video_format="pt"), tag="film", skip=1)
+    env = dk.make_env(Film, from_pixels=True, pixels_only=False, transforms=[recorder])
+    env = WRAPS[wrap](env, stock.RewardSum()) if wrap else env
+    evaluator = Evaluator(env, env.rand_action, num_trajectories=1, max_steps=3, collector_cls=kind)
+    for step in (1, 2):
+        evaluator.evaluate(step=step)
+    evaluator.shutdown()
+    assert sorted(path.name for path in tmp_path.rglob("*.pt")) == ["film_1.pt", "film_2.pt"]
+
+
+def stock_chain():
+    cast = stock.DoubleToFloat(in_keys=["observation"], in_keys_inv=["action"])
+    return [stock.ObservationNorm(in_keys=["observation"]), cast, stock.StepCounter()]
+
+
+def append_each(env, chain):
+    for transform in chain:
+        env.append_transform(transform)
+    return env
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda env, chain: TransformedEnv(env, Compose(*chain)),
+        lambda env, chain: append_each(TransformedEnv(env), chain),
+        lambda env, chain: TransformedEnv(env, Compose(chain[0], chain[2])).insert_transform(1, chain[1]),
+        lambda env, chain: TransformedEnv(TransformedEnv(env, chain[1]), Compose(chain[0], chain[2])),
+        append_each,
+    ],
+    ids=["composed", "appended", "inserted", "alone", "appended_to_ours"],
+)
+def test_a_stock_double_to_float_that_names_its_keys_passes_float32(mps, build):
+    def run(chain, build):
+        env = build(dk.make_env(zoo.ZOO["f64_obs_action"], seed=0), chain)
+        torch.manual_seed(0)
+        chain[0].init_stats(num_iter=10, reduce_dim=0, cat_dim=0)
+        return replay(env)
+
+    assert_same(run(stock_chain(), build), run(stock_chain()[::2], append_each))
+
+
+def test_a_stock_double_to_float_still_converts_float64_from_the_wrapper():
+    widen = stock.DTypeCastTransform(torch.float32, torch.float64, in_keys=["observation"])
+    narrow = stock.DoubleToFloat(in_keys=["observation"], out_keys=["single"])
+    data = TransformedEnv(dk.make_env("Pendulum-v1", device="cpu"), Compose(widen, narrow)).rollout(2)
+    assert data["observation"].dtype == torch.float64
+    assert torch.equal(data["single"], data["observation"].float())
