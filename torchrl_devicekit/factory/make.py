@@ -13,22 +13,19 @@ from torchrl.envs import (
     EnvBase,
     StepCounter,
     Transform,
-    TransformedEnv,
 )
 
 from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host, resolve_device
-from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.env.device_env import flatten_transforms
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.factory.handover import Handover
 from torchrl_devicekit.factory.libraries import Request, open_env
 from torchrl_devicekit.libs.common.batches import require_batch
 from torchrl_devicekit.libs.common.info import InfoKeys
 from torchrl_devicekit.libs.gymnasium.build import refuse_make_kwargs
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
-from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
-from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
 
 def make_env(
@@ -84,15 +81,17 @@ def make_env(
     require_batch(num_envs, parallel)
     require_flag("normalize_obs", normalize_obs)
     added = flatten_transforms(transforms or ())
+    if any(isinstance(transform, DeviceCastTransform) for transform in added):
+        raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")
     pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
     with host_default():
-        is_function = callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv))
-        if is_function:
+        make = env if callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv)) else None
+        if make is not None:
             refuse_make_kwargs(env, make_kwargs)
-        built = env() if is_function else env  # Only what a function returns tells which library it is for.
+        built = env if make is None else make()  # Only what a function returns tells which library it is for.
         request = Request(
             built,
-            env if is_function else None,
+            make,
             num_envs=num_envs,
             parallel=parallel,
             frame_skip=frame_skip,
@@ -103,17 +102,14 @@ def make_env(
             make_kwargs=make_kwargs,
         )
         given = open_env(request)
-        base, before, after = _unwrap(given)
-        base = _declare_device(base)
+        handover = Handover(given)
+        base = handover.base
         # The outer device, where the env had a cast of its own.
         own = base.device if is_host(given.device) else given.device
         if isinstance(device, str) and device == "auto" and not is_host(own):
             target = own
-        before += added
-        if any(isinstance(transform, DeviceCastTransform) for transform in added):
-            raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")
         if normalize_obs:
-            before.append(NormalizeObservation())
+            added.append(NormalizeObservation())
         if max_steps is not None:
             if "step_count" in base.observation_keys and "step_count" not in base.state_keys:
                 raise DeviceKitError(
@@ -121,34 +117,17 @@ def make_env(
                     code="bad-key",
                     key="step_count",
                 )
-            before.append(StepCounter(max_steps))
+            added.append(StepCounter(max_steps))
+        before, after = handover.take(target)
+        before += added
         if before and isinstance(before[0], Compose):
             before.insert(0, Transform())  # TorchRL finds no parent for what is in a Compose that comes first.
         cast = DeviceCast(target, base.device or HOST)
         cast.narrows_state = True
         made = DeviceEnv(base, Compose(*before, FloatAction(), DoubleToFloat(portable=True), cast, *after))
+        handover.finish(made)
         if seed is not None:
             made.set_seed(seed)
         elif isinstance(built, DeviceEnv) and built.base_env is base:
             made.last_seed = built.last_seed
         return made
-
-
-def _unwrap(env: EnvBase) -> tuple[EnvBase, list[Transform], list[Transform]]:
-    """The base env, and clones of the transforms on each side of any cast: nested envs lose state and samplers."""
-    chain: list[Transform] = []
-    for layer in list_layers(env):
-        # A subclass has behaviour of its own, and a FrameSkip is nested on purpose, to repeat its own parent alone.
-        if type(layer) not in (TransformedEnv, DeviceEnv) or (chain and isinstance(chain[0], FrameSkip)):
-            break
-        chain[:0] = [transform.clone() for transform in iter_transforms(layer.transform, by_hooks=True)]
-    casts = [index for index, transform in enumerate(chain) if is_env_cast(transform)]
-    if not casts:
-        return layer, chain, []
-    return layer, chain[: casts[0]], [t for i, t in enumerate(chain) if i > casts[0] and i not in casts]
-
-
-def _declare_device(env: EnvBase) -> EnvBase:
-    """Have an env without a device declare that of its specs: transforms would take torch's default for it."""
-    devices = {spec.device for spec in env.specs.values(True, True) if spec is not None} - {None}
-    return env.to(devices.pop()) if env.device is None and len(devices) == 1 else env

@@ -1,0 +1,117 @@
+"""After ``make_env(stock_env)`` the user's own transforms run, and the stock env still works."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+import torchrl.envs as stock
+from torchrl.envs import Compose, GymEnv, TransformedEnv
+from torchrl.record import CSVLogger, VideoRecorder
+
+import torchrl_devicekit as dk
+from tests.env.test_outer import Film
+from tests.runs import assert_same, collect, counting_policy, roll
+from tests.torchrl_envs import Walk
+
+LAYOUTS = {
+    "alone": lambda t: TransformedEnv(GymEnv("Pendulum-v1"), t),
+    "nested_composes": lambda t: TransformedEnv(GymEnv("Pendulum-v1"), Compose(stock.InitTracker(), Compose(t))),
+    "nested_envs": lambda t: TransformedEnv(LAYOUTS["alone"](t), stock.InitTracker(), auto_unwrap=False),
+    "after_a_cast": lambda t: TransformedEnv(GymEnv("Pendulum-v1", device="cpu"), Compose(dk.DeviceCast("mps"), t)),
+    "around_ours": lambda t: TransformedEnv(dk.make_env("Pendulum-v1"), t),
+    "within_ours": lambda t: TransformedEnv(dk.make_env("Pendulum-v1", transforms=[t]), stock.InitTracker()),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_changed_setting_takes_effect_in_both_envs(mps, layout):
+    given = LAYOUTS[layout](counter := stock.StepCounter(3))
+    env = dk.make_env(given)
+    for limit in (3, 7):
+        counter.max_steps = limit
+        assert [len(each.rollout(50)) for each in (env, given, env)] == [limit] * 3
+        assert collect(env, steps=8)["next", "step_count"].max() == limit
+    assert counter.container is env
+    del env
+    gc.collect()
+    assert len(given.rollout(50)) == 7
+
+
+def test_init_stats_and_freeze_take_effect(mps):
+    norm, running = stock.ObservationNorm(in_keys=["observation"]), stock.VecNormV2(["reward"])
+    env = dk.make_env(TransformedEnv(GymEnv("Pendulum-v1"), Compose(running, norm)), seed=0)
+    norm.init_stats(5)
+    plain = dk.make_env(GymEnv("Pendulum-v1"), seed=1).reset()["observation"].cpu()
+    env.set_seed(1)
+    torch.testing.assert_close(env.rollout(4)["observation"][0].cpu(), plain * norm.scale + norm.loc)
+    before = running.freeze().loc["reward"].clone()
+    env.rollout(4)
+    assert before != 0 and running.loc["reward"] == before
+
+
+def test_the_user_s_recorder_saves_every_video(mps, tmp_path):
+    recorder = VideoRecorder(CSVLogger("run", log_dir=str(tmp_path), video_format="pt"), tag="film", skip=1)
+    env = dk.make_env(TransformedEnv(dk.GymnasiumEnv(Film(), from_pixels=True), recorder))
+    for _ in range(3):
+        env.rollout(2)
+        recorder.dump()
+    assert len(list(tmp_path.rglob("*.pt"))) == 3
+
+
+def test_each_env_gets_its_own_action_mask(mps):
+    class Masked(stock.TicTacToeEnv):
+        rand_action = stock.EnvBase.rand_action
+
+    given = TransformedEnv(Masked(), stock.ActionMask(mask_key="mask"))
+    for env in (dk.make_env(given), given):
+        moves = env.rollout(9)["action"].flatten().tolist()
+        assert len(set(moves)) == len(moves) >= 5
+
+
+@pytest.mark.parametrize("duplicate", [lambda env: env, copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_the_stock_env_and_its_copies_give_what_they_gave(mps, duplicate):
+    def run(env):
+        env.set_seed(0)
+        return roll(env, counting_policy(env))
+
+    given = TransformedEnv(Walk(), Compose(stock.StepCounter(3), stock.RewardSum(), stock.InitTracker()))
+    before = run(given)
+    run(dk.make_env(given))
+    copied = duplicate(given)
+    mps.reset_counts()
+    assert_same(run(copied), before)
+    assert mps.counts.downloads == 0
+
+
+@pytest.mark.parametrize("frame_skip", [1, 2])
+def test_a_second_env_gets_clones(frame_skip):
+    given = TransformedEnv(GymEnv("Pendulum-v1"), normaliser := dk.NormalizeObservation())
+    training = dk.make_env(given, frame_skip=frame_skip)
+    training.rollout(3)
+    before = normaliser.mean().clone()
+    for evaluation in (dk.make_env(given), dk.make_env(given, frame_skip=frame_skip), dk.make_env(training)):
+        evaluation.eval().rollout(3)
+    assert normaliser.training and torch.equal(normaliser.mean(), before)
+    training.eval()
+    assert not normaliser.training
+
+
+def test_the_transforms_keep_their_mode():
+    given = TransformedEnv(Walk(), transform := stock.InitTracker()).train()
+    dk.make_env(given)
+    assert transform.training
+
+
+def test_the_device_side_is_cloned_for_another_device(mps):
+    given = LAYOUTS["around_ours"](norm := stock.ObservationNorm(torch.ones(3), torch.ones(3), ["observation"]))
+    assert dk.make_env(given, device="cpu").rollout(2).device.type == "cpu"
+    assert norm.loc.device == given.rollout(2).device == mps.device
+
+
+def test_a_refused_call_takes_nothing():
+    given = TransformedEnv(Walk(), transform := stock.InitTracker())
+    with pytest.raises(dk.DeviceKitError):
+        dk.make_env(given, transforms=[dk.DeviceCast("cpu")])
+    assert dk.make_env(given).transform[0] is transform
