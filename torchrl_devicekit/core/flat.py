@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.core.arrays import Array
@@ -53,6 +53,16 @@ def set_entry(entries: Entries, key: Key, value: Value, like: Value) -> None:
         entries[key] = value if type(value) is np.ndarray else as_value(value)
     else:
         entries.set(key, as_tensor(value))  # type: ignore[union-attr]
+
+
+def list_holders(node: TensorDictBase, key: Key) -> list[TensorDictBase]:
+    """Return each tensordict that holds a tensor of ``key`` under its last name. A lazy stack has one for each part."""
+    if isinstance(node, LazyStackedTensorDict):
+        return [holder for part in node.tensordicts for holder in list_holders(part, key)]
+    first, *rest = as_path(key)
+    if first not in node.keys():  # noqa: SIM118
+        return []
+    return list_holders(node.get(first), tuple(rest)) if rest else [node]
 
 
 def flatten(tensordict: TensorDict, groups: Groups, path: tuple[str, ...] = ()) -> Flat:

@@ -74,9 +74,7 @@ class Episodes:
             done = outputs["done"]
             done = done if type(done) is np.ndarray else self._fetch_flags(outputs, ["done"])["done"]
             return (
-                {"_reset": done | False}
-                if (np.count_nonzero(done) if type(done) is np.ndarray else done.any())
-                else None
+                {"_reset": done != 0} if (np.count_nonzero(done) if type(done) is np.ndarray else done.any()) else None
             )
         flags = self._base_placement.nest(self._fetch_flags(outputs, self._flags))
         if not self._base_placement.run(self._placement.env.any_done, flags):
@@ -90,7 +88,7 @@ class Episodes:
             flags = self._fetch_flags(fresh, [key for key in self._flags if key in fresh])
             for key, flag in flags.items():
                 mask = masks.get(torchrl_compat.reset_key(key), None if masks else True)
-                if mask is not None and (flag & mask).any():
+                if mask is not None and ((flag != 0) & mask).any():
                     raise _EndedAtReset(
                         f"{key!r} is True right after a reset, expected False. "
                         "Correct the reset, or build the env with allow_done_after_reset=True."

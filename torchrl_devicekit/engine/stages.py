@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from torchrl.envs import StepCounter, Transform
+from torchrl.envs import ActionDiscretizer, StepCounter, Transform
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
@@ -37,6 +37,8 @@ class Stage:
     reads: Sequence[Key] | None = ()
     #: Those of them without which the base env must not be stepped.
     needs: Sequence[Key] = ()
+    #: The inputs that ``inverse`` works out, and that are stored with the step.
+    derived: Sequence[Key] = ()
     #: Whether it has neither tensors nor an inverse, so that it may as well run before the transfer.
     runs_anywhere: bool = False
     is_fast: bool = True
@@ -79,6 +81,8 @@ def build_fallback(transform: Transform, placement: Placement) -> Stage:
         stage.reset = partial(placement.call, own.reset)
     if isinstance(transform, StepCounter):
         stage.reset = partial(_reset_counter, transform, placement, own.reset)
+    if isinstance(transform, ActionDiscretizer) and transform.out_action_key != transform.action_key:
+        stage.derived = transform.in_keys_inv  # Its specs promise the continuous action too.
     if own.after_step_mdp:
         stage.after_step_mdp = partial(after_step_mdp, placement, own.after_step_mdp)
     return stage

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import StackedComposite
+from torchrl.data import Composite, Stacked, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
@@ -35,7 +35,9 @@ class _Side:
 
     def __init__(self, placement: Placement, side_stages: Sequence[Stage], below: Sequence[Key] | None) -> None:
         self.placement = placement
-        self.inverses = [stage.inverse for stage in reversed(side_stages) if stage.inverse]
+        #: The latest values of the stages' ``derived`` keys.
+        self.derived: Flat = {}
+        self.inverses = [self._make_inverse(stage) for stage in reversed(side_stages) if stage.inverse]
         self.steps = [stage.step for stage in side_stages if stage.step]
         self.before_resets = [stage.before_reset for stage in reversed(side_stages) if stage.before_reset]
         self.resets = [stage.reset for stage in side_stages if stage.reset]
@@ -43,6 +45,16 @@ class _Side:
         self.has_fallback = any(stage.reads is None for stage in side_stages)
         reads = [below, *(stage.reads for stage in side_stages)]
         self.reads = None if None in reads else list({key: None for keys in reads for key in keys or ()})
+
+    def _make_inverse(self, stage: Stage) -> Hook:
+        inverse = stage.inverse
+        assert inverse is not None
+
+        def keep_derived(inputs: Flat) -> None:
+            inverse(inputs)
+            self.derived.update({key: inputs[key] for key in stage.derived})
+
+        return keep_derived if stage.derived else inverse
 
 
 class Stepper:
@@ -99,6 +111,8 @@ class Stepper:
         self.reads = self._sides[-1].reads
         #: Whether any of it is off the host.
         self.uses_device = not (inner.on_host and outer.on_host)
+        #: The inputs that a step adds to its data.
+        self.derived = [key for stage in own + far for key in stage.derived]
         self._needs = [key for side in self._sides for key in side.needs]
         self._episodes = Episodes(outer, inner, plain=not self.fallbacks)
         self._reward_shapes = {
@@ -113,7 +127,7 @@ class Stepper:
         return (
             env.batch_size == base.batch_size
             and (base.batch_locked or not base.batch_size)
-            and not any(isinstance(spec, StackedComposite) for spec in specs)
+            and not any(map(_is_stacked, specs))
             and not any(map(is_env_cast, transforms))
             and not torchrl_compat.steps_its_own_way(env, base)
         )
@@ -157,6 +171,8 @@ class Stepper:
                 self._fetch(side, inputs)
             for hook in side.inverses:
                 hook(inputs)
+            if side.derived:
+                data.update(_find_added(side.derived, {}, self.outlet))
             views.append(inputs)
         for key in self._needs:
             if key not in inputs and not any(key in view for view in views):
@@ -263,6 +279,13 @@ class Stepper:
         nested = [key for key in stored if type(key) is tuple and key[0] == "next"]
         outputs = {as_key(key[1:]): stored.pop(key) for key in nested}
         return stored, outputs
+
+
+def _is_stacked(spec: TensorSpec | None) -> bool:
+    """Return whether ``spec`` or a part of it is a stack of unlike specs, as for agents of different shapes."""
+    if isinstance(spec, (Stacked, StackedComposite)):
+        return True
+    return isinstance(spec, Composite) and any(map(_is_stacked, spec.values()))
 
 
 def _list_next_keys(flat: Flat) -> Sequence[Any]:

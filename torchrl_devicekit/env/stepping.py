@@ -67,7 +67,9 @@ def reset(stepper: Stepper) -> TensorDictBase:
 
 def outcome(stepper: Stepper, tensordict: TensorDictBase) -> TensorDictBase:
     """Take a step, and return the entries of ``"next"``."""
-    return _deliver(stepper, stepper.step(stepper.read_inputs(tensordict)))
+    outputs = stepper.step(data := stepper.read_inputs(tensordict))
+    _store_derived(stepper, data, tensordict)
+    return _deliver(stepper, outputs)
 
 
 def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
@@ -79,6 +81,7 @@ def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[
     def record(data: Flat, outputs: Flat) -> None:
         nonlocal stored
         if data is given:
+            _store_derived(stepper, data, stored)
             tensordict_compat.entries(stored)["next"] = nest(
                 outputs, placement.batch_size, placement.device, placement.groups
             )
@@ -95,6 +98,11 @@ def rollout(stepper: Stepper, policy: Any, start: TensorDictBase | None, steps: 
     state = RolloutState(stepper.reset() if start is None else placement.flatten(start))
     act = PolicySteps(policy, placement, stepper)
     return run(stepper, act, state, steps, stop_at_done=stop, continues=False).on(placement.device)
+
+
+def _store_derived(stepper: Stepper, data: Flat, tensordict: TensorDictBase) -> None:
+    if stepper.derived:
+        tensordict.update(_deliver(stepper, {key: data[key] for key in stepper.derived}))
 
 
 def _deliver(stepper: Stepper, flat: Flat) -> TensorDictBase:

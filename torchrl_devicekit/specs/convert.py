@@ -6,7 +6,17 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
-from torchrl.data import Bounded, Choice, Composite, NonTensor, Stacked, StackedComposite, TensorSpec, Unbounded
+from torchrl.data import (
+    Bounded,
+    Choice,
+    Composite,
+    MultiCategorical,
+    NonTensor,
+    Stacked,
+    StackedComposite,
+    TensorSpec,
+    Unbounded,
+)
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, float32_bounds, locate
@@ -21,6 +31,17 @@ from torchrl_devicekit.specs.box import bounds, box_spec, is_box
 _OUTPUTS = {"full_observation_spec", "full_reward_spec", "full_state_spec"}
 # Not a Python float, which NumPy would cast to the float16 that it is compared with, and overflow.
 _REACH = np.float64(FLOAT32_MAX)
+
+
+class SingleMultiCategorical(MultiCategorical):
+    """A ``MultiCategorical`` of one part, whose samples keep that dimension.
+
+    The stock class has ``remove_singleton=False`` for this, but loses it in each ``clone`` and ``to``.
+    """
+
+    def rand(self, shape: torch.Size | None = None) -> torch.Tensor:
+        """Return a sample that ends in the spec's shape."""
+        return super().rand(shape).reshape(*(shape or ()), *self.shape)
 
 
 def safe_spec(spec: TensorSpec, device: DeviceLike) -> TensorSpec:
@@ -121,6 +142,8 @@ def _move_leaf(key: Key, leaf: TensorSpec, device: torch.device) -> TensorSpec:
         path = tuple(name for name in as_path(key) if not (name.startswith("full_") and name.endswith("_spec")))
         require_dtype(as_key(path), leaf.dtype, device)
     moved = leaf.to(device)
+    if type(moved) is MultiCategorical and moved.shape == (1,):
+        moved = SingleMultiCategorical(moved.nvec, device=moved.device, dtype=moved.dtype, mask=moved.mask)
     if getattr(leaf, "mask", None) is not None and moved.mask is None:
         moved.update_mask(leaf.mask.to(device))  # Categorical.to drops it.
     return moved

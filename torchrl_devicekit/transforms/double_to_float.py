@@ -11,12 +11,12 @@ import torch
 import torchrl.envs
 from tensordict import LazyStackedTensorDict, TensorDictBase, is_non_tensor, unravel_key
 from tensordict.nn import dispatch
-from torchrl.data import Bounded, Composite, TensorSpec
+from torchrl.data import Bounded, Composite, Stacked, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, convert, float32_bounds
 from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, numpy_dtype
-from torchrl_devicekit.core.flat import Entries, Value, as_array, as_path, as_tensor, set_entry
+from torchrl_devicekit.core.flat import Entries, Value, as_array, as_path, as_tensor, list_holders, set_entry
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
@@ -39,6 +39,8 @@ class Plan:
     inputs: dict[Key, torch.dtype]
     #: The state among them that float32 rounds.
     rounded: list[Key] = field(default_factory=list)
+    #: Those whose shape differs from agent to agent, and which are therefore not one tensor.
+    ragged: list[Key] = field(default_factory=list)
     #: The actions whose bounds are so close that no float32 lies between them. Each has the float32 value that the
     #: spec shows, and the legal float64 value that the env gets in its place.
     pinned: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
@@ -62,6 +64,11 @@ def _unstack(node: TensorDictBase) -> list[TensorDictBase]:
     if isinstance(node, LazyStackedTensorDict) and not is_non_tensor(node):
         return [inner for part in node.tensordicts for inner in _unstack(part)]
     return [] if is_non_tensor(node) else [node]
+
+
+def _get_first_part(spec: TensorSpec) -> TensorSpec:
+    """A stack of unlike specs reports float32, whatever its parts have."""
+    return _get_first_part(spec.unbind(spec.dim)[0]) if isinstance(spec, Stacked) else spec
 
 
 def _make_key_property(name: str, default: str) -> property:
@@ -197,6 +204,12 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
             rounded: The state keys that get their saved float64 value back, unless the caller has edited them.
             inputs: The inputs of a step or a reset.
         """
+        if plan.ragged and isinstance(inputs, TensorDictBase):
+            sources = {key: source for key, source in sources.items() if key not in plan.ragged}
+            for key in plan.ragged:
+                for holder in list_holders(inputs, key):
+                    name = as_path(key)[-1]
+                    holder.set(name, plan.restore(key, holder.get(name)))
         given = {key: value for key, source in sources.items() if (value := inputs.get(source, None)) is not None}
         if rounded:
             given |= self.exact.restore({key: given[key] for key in rounded if key in given})
@@ -270,19 +283,20 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
     def _make_plan(self, parent: EnvBase) -> Plan:
         outputs = leaf_specs(parent.full_observation_spec, parent.full_reward_spec)
         actions, state = leaf_specs(parent.full_action_spec), leaf_specs(parent.full_state_spec)
-        out_keys = self._choose_keys("in_keys", outputs)
+        out_keys = self._choose_keys("in_keys", {key: _get_first_part(spec) for key, spec in outputs.items()})
         # A state key that is also an output must have one dtype in both specs.
-        paired = {key: spec for key, spec in state.items() if key in out_keys or key not in outputs}
-        inputs = {**state, **actions}
+        paired = [key for key in state if key in out_keys or key not in outputs]
+        ragged = [key for key, spec in {**state, **actions}.items() if isinstance(spec, Stacked)]
+        inputs = {key: _get_first_part(spec) for key, spec in {**state, **actions}.items()}
+        inferred = {key: inputs[key] for key in (*paired, *actions)}
         given = self.__dict__.get("_in_keys_inv") is not None
         plan = Plan(
             {key: self.dtypes.get(outputs[key].dtype, torch.float32) for key in out_keys},
-            {
-                key: inputs[key].dtype
-                for key in self._choose_keys("in_keys_inv", inputs if given else {**paired, **actions})
-            },
+            {key: inputs[key].dtype for key in self._choose_keys("in_keys_inv", inputs if given else inferred)},
         )
-        plan.rounded = [key for key, dtype in plan.inputs.items() if key not in actions and dtype in ROUNDED_DTYPES]
+        plan.ragged = [key for key in ragged if key in plan.inputs]
+        whole_state = [key for key in plan.inputs if key not in actions and key not in plan.ragged]
+        plan.rounded = [key for key in whole_state if plan.inputs[key] in ROUNDED_DTYPES]
         self.exact = self.exact.claim(parent.base_env)
         for key in plan.inputs.keys() & actions.keys():
             if isinstance(actions[key], Bounded) and actions[key].dtype == torch.float64:

@@ -11,15 +11,15 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, refuse_nan, to_action
-from torchrl_devicekit.core.flat import Entries, as_array, set_entry
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Entries, as_array, list_holders, set_entry
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds, is_box
 from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
 
-#: Each action key, with the env's bounds and dtype for it, or with ``None`` if the action needs no conversion.
-ActionPlan = dict[Key, tuple[Array, Array, torch.dtype] | None]
+#: Each action key, with the env's bounds and spec for it, or with ``None`` if the action needs no conversion.
+ActionPlan = dict[Key, tuple[Array, Array, TensorSpec] | None]
 
 
 class FloatAction(PlannedTransform[ActionPlan]):
@@ -43,7 +43,12 @@ class FloatAction(PlannedTransform[ActionPlan]):
         super().__init__(in_keys_inv=in_keys_inv, out_keys_inv=in_keys_inv)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        convert_actions(self.get_plan() or {}, tensordict)
+        for key, limits in (self.get_plan() or {}).items():
+            if limits is not None:
+                convert_actions({key: limits}, tensordict)
+            else:  # Agents in one group may have actions of different shapes, which are not one tensor.
+                for holder in list_holders(tensordict, key):
+                    _refuse_nan(holder.get(as_path(key)[-1]), key)
         return tensordict
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
@@ -58,7 +63,7 @@ class FloatAction(PlannedTransform[ActionPlan]):
 
     def _make_plan(self, parent: EnvBase) -> ActionPlan:
         specs = leaf_specs(parent.full_action_spec)
-        limits = {key: (*bounds(specs[key]), specs[key].dtype) for key in self._choose_keys(specs)}
+        limits = {key: (*bounds(specs[key]), specs[key]) for key in self._choose_keys(specs)}
         return {key: limits.get(key) for key in parent.action_keys}
 
     def _choose_keys(self, specs: dict[Key, TensorSpec]) -> list[Key]:
@@ -79,25 +84,32 @@ def convert_actions(plan: ActionPlan, inputs: Entries) -> None:
     for key, limits in plan.items():
         action = inputs.get(key, None)
         if limits is not None and action is not None:
-            low, high, dtype = limits
-            legal = torch.from_numpy(_round_action(as_array(action), low, high, key))
-            set_entry(inputs, key, legal.to(dtype), like=action)
-        elif type(action) is np.ndarray:
-            if action.dtype.kind == "f":
-                refuse_nan(action, key)
-        elif isinstance(action, torch.Tensor) and action.is_cpu and action.is_floating_point():
-            refuse_nan(as_array(action), key)  # Only on the host: on a device the check would have to wait for it.
+            low, high, spec = limits
+            legal = torch.from_numpy(to_action(_fit_shape(as_array(action), spec.shape, key), low, high, key))
+            set_entry(inputs, key, legal.to(spec.dtype), like=action)
+        else:
+            _refuse_nan(action, key)
 
 
-def _round_action(action: Array, low: Array, high: Array, key: Key) -> Array:
-    if action.size == low.size:
-        action = action.reshape(low.shape) if action.squeeze().shape == low.squeeze().shape else action
+def _refuse_nan(action: object, key: Key) -> None:
+    if type(action) is np.ndarray:
+        if action.dtype.kind == "f":
+            refuse_nan(action, key)
+    elif isinstance(action, torch.Tensor) and action.is_cpu and action.is_floating_point():
+        refuse_nan(as_array(action), key)  # Only on the host: on a device the check would have to wait for it.
+
+
+def _fit_shape(action: Array, shape: torch.Size, key: Key) -> Array:
+    """Return ``action`` with ``shape`` as its last dimensions, of which -1 stands for any size."""
+    if action.squeeze().shape == tuple(size for size in shape if size != 1):
+        return action.reshape(shape)
     # Clamping would broadcast a wrong shape into a right one.
-    if action.shape[max(action.ndim - low.ndim, 0) :] != low.shape:
+    last = action.shape[max(action.ndim - len(shape), 0) :]
+    if len(last) != len(shape) or any(size not in (-1, found) for size, found in zip(shape, last, strict=True)):
         raise DeviceKitError(
-            f"{key!r} has shape {action.shape}, expected shape {low.shape}. {ACTION_FIX}", code="bad-action", key=key
+            f"{key!r} has shape {action.shape}, expected shape {tuple(shape)}. {ACTION_FIX}", code="bad-action", key=key
         )
-    return to_action(action, low, high, key)
+    return action
 
 
 def _needs_float(spec: TensorSpec) -> bool:

@@ -59,6 +59,7 @@ def build_init_tracker(tracker: InitTracker, placement: Placement) -> Stage | No
 def build_reward_sum(transform: RewardSum, placement: Placement) -> Stage | None:
     """Fast path for ``RewardSum``. Falls back if the sums count as rewards themselves."""
     pairs, specs = list(zip(transform.in_keys, transform.out_keys, strict=True)), transform.parent.full_reward_spec
+    _ = transform.reset_keys  # This raises if they do not match its keys, as the stock reset does.
     if transform.reward_spec:
         return None
     zeros = [(total, specs[key].shape, specs[key].dtype) for key, total in pairs]
