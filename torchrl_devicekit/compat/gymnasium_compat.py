@@ -20,6 +20,11 @@ def wrapped_env(env: GymWrapper) -> Any:
     return env._env
 
 
+def set_wrapped_env(env: GymWrapper, inner: Any) -> None:
+    """Have a ``GymWrapper`` step ``inner`` from now on."""
+    env._env = inner
+
+
 def steps_as_stock(env: GymWrapper) -> bool:
     """Whether ``env`` has no method of its own on the way, hands over arrays, and checks nothing more than usual."""
     own = vars(env)

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
@@ -33,6 +33,17 @@ def reachable(env: EnvBase) -> Any:
     if isinstance(base, HostEnv):
         return base.runner.batch.sub_envs
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _StockSubEnvs(base)
+
+
+def run_where_possible(env: EnvBase, task: Task) -> list[Any]:
+    """Return the result of ``task`` for each of the library's envs, or nothing if they are out of reach."""
+    reached = reachable(env)
+    if not isinstance(reached, SubEnvs):
+        return []
+    try:
+        return reached.run_tasks([task] * reached.count_envs())
+    except OutOfReach:
+        return []
 
 
 def is_open_batch(env: EnvBase) -> bool:
@@ -129,5 +140,5 @@ def _list_library_envs(base: EnvBase) -> list[Any]:
     elif isinstance(base, HostEnv):
         held = base.get_library_envs()
     if held is None or isinstance(base, ParallelEnv):
-        raise DeviceKitError("A batch whose sub-envs have workers of their own cannot reach them. Make it one batch.")
+        raise OutOfReach("A batch whose sub-envs have workers of their own cannot reach them. Make it one batch.")
     return held if isinstance(held, list) else [held]

@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.layers import list_inner_objects
+from torchrl_devicekit.libs.common.layers import list_inner_objects, name_innermost
 
 #: What is to be done with one env. It runs where the env is, which may be another process.
 Task = Callable[[Any], Any]
 
 _ABSENT = object()
+
+
+class OutOfReach(DeviceKitError):
+    """No task can run on these sub-envs, as when they are no Python objects."""
 
 
 class SubEnvs:
@@ -87,6 +91,6 @@ def _call(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], env: Any)
     holder = find_owner(env, name)
     value = getattr(env if holder is None else holder, name, _ABSENT)
     if value is _ABSENT:
-        kind = type(list_inner_objects(env)[-1]).__name__
+        kind = name_innermost(env)
         raise DeviceKitError(f"{kind} has no attribute {name!r}, nor has a wrapper of it. Check its spelling.")
     return value(*args, **kwargs) if callable(value) else value

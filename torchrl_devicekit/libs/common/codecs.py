@@ -306,7 +306,7 @@ class GroupCodec(Codec):
         if acting.all():
             return [codec.decode(action[:, row], (len(action),)) for row, codec in enumerate(self.agents)]
         columns = [codec.allocate_actions(len(action)) for codec in self.agents]
-        for row in np.flatnonzero(acting.any(0)):
+        for row in np.flatnonzero(acting.any(0)).tolist():
             chosen = action[acting[:, row], row]
             columns[row][acting[:, row]] = self.agents[row].decode(chosen, (len(chosen),))
         return columns

@@ -41,6 +41,11 @@ def list_inner_objects(env: object) -> list[Any]:
     return found
 
 
+def name_innermost(env: object) -> str:
+    """Return the name of the class under all of an env's wrappers."""
+    return type(list_inner_objects(env)[-1]).__name__
+
+
 def _list_attribute_values(env: object) -> list[Any]:
     """Slots count too: some of dm_control's wrappers keep their env in one."""
     members = (member for kind in type(env).__mro__ for member in vars(kind).values())

@@ -13,6 +13,7 @@ from typing import Any
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_schemas
 from torchrl_devicekit.libs.common.serial import SerialBatch
@@ -25,6 +26,8 @@ Makers = Sequence[Callable[[], ArrayEnv]]
 
 class ParallelBatch(SubEnvs):
     """A :class:`Batch` with a :class:`SerialBatch` in each child, so its data and errors are the serial batch's."""
+
+    wrappers = None
 
     def __init__(self, makers: Makers, processes: int) -> None:
         self.size = len(makers)
@@ -57,9 +60,10 @@ class ParallelBatch(SubEnvs):
         return self.size
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
-        # Pickled apart from the call, whose failure would end the children.
-        given = {child: (_copy_out(tasks[share.start : share.stop]),) for child, share in enumerate(self._shares)}
-        return [result for answer in self._call("run_tasks", given).values() for result in _copy_in(answer)]
+        return self._send_tasks("run_tasks", tasks)
+
+    def run_on_logs(self, tasks: Sequence[LogTask]) -> list[Any]:
+        return self._send_tasks("run_on_logs", tasks)
 
     def reset(self, seeds: Seeds, options: Options, fresh: bool = True) -> None:
         self._advance("reset", {child: (own, options) for child, own in self._by_child(seeds).items()})
@@ -83,6 +87,11 @@ class ParallelBatch(SubEnvs):
 
     def close(self) -> None:
         self._children.close()
+
+    def _send_tasks(self, method: str, tasks: Sequence[Task | LogTask]) -> list[Any]:
+        # Pickled apart from the call, whose failure would end the children.
+        given = {child: (method, _copy_out(tasks[s.start : s.stop])) for child, s in enumerate(self._shares)}
+        return [result for answer in self._call("run_tasks", given).values() for result in _copy_in(answer)]
 
     def _by_child(self, values: Mapping[int, Any]) -> dict[int, dict[int, Any]]:
         """Sort a value for each of some envs by child, and by the index that the env has there."""
@@ -156,8 +165,8 @@ class _Child:
         return self._get_texts(indices)
 
     @_returning_errors
-    def run_tasks(self, tasks: bytes) -> bytes:
-        return _copy_out(self.batch.run_tasks(_copy_in(tasks)))
+    def run_tasks(self, method: str, tasks: bytes) -> bytes:
+        return _copy_out(getattr(self.batch, method)(_copy_in(tasks)))
 
     def render(self) -> Any:
         return self.batch.render()

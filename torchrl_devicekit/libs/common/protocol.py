@@ -7,12 +7,17 @@ from typing import Any, Protocol
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.libs.common.attributes import SubEnvs
+from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.schema import Schema, Values
 
 #: The ``options`` of a reset, which go to the env as they are.
 Options = Mapping[str, Any] | None
 #: The envs to reset, by index, each with its seed or ``None``.
 Seeds = Mapping[int, int | None]
+
+
+class CannotReplay(Exception):
+    """Its text says why the episodes of a batch cannot be replayed."""
 
 
 class ArrayEnv(Protocol):
@@ -50,11 +55,18 @@ class Batch(Protocol):
     def sub_envs(self) -> SubEnvs:
         """What reaches the attributes of each env."""
 
+    @property
+    def wrappers(self) -> list[Any] | None:
+        """If the batch is a Gymnasium vector env, the vector wrappers around it."""
+
     def reset(self, seeds: Seeds, options: Options, fresh: bool) -> None:
         """Reset the envs in ``seeds``. Unless ``fresh``, a reset that an env has just made by itself will do."""
 
     def step(self, indices: Sequence[int], actions: list[Array]) -> None:
         """Step these envs with what :meth:`Schema.decode_actions` returned for them. The envs may keep it."""
+
+    def run_on_logs(self, tasks: Sequence[LogTask]) -> list[Any]:
+        """Run a task on each env's episode log, or raise :class:`CannotReplay`. The first call starts the logs."""
 
     def render(self) -> Any:
         """Return what each env draws."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, convert
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.lasting_state import LastingState
 from torchrl_devicekit.libs.common.protocol import Batch, Options
 from torchrl_devicekit.libs.common.schema import FLAGS
 from torchrl_devicekit.libs.common.serial import SerialBatch
@@ -29,15 +31,34 @@ class BatchRunner:
         self.batch_size: tuple[int, ...] = (batch.size,) if batched else ()
         #: What the last reset or step returned. It is empty before the first reset.
         self.latest: Arrays = {}
+        #: The seeds that were given last, and those of them that no reset has used yet.
+        self.last_seeds: dict[int, int] = {}
         self._seeds: dict[int, int] = {}
         is_single = isinstance(batch, SerialBatch) and not batched and not self.schema.groups
-        self._single = batch.envs[0] if isinstance(batch, SerialBatch) and is_single else None
+        # The list, in which a log may take the env's place.
+        self._single = batch.envs if isinstance(batch, SerialBatch) and is_single else None
         self._encode_terminated, self._encode_truncated = (codec.encode for codec in self.schema.step_outputs[-2:])
 
     def seed(self, seed: int | None, same: bool = False) -> None:
         """Give env ``i`` the seed ``seed + i``, or the ``same`` one, at its next reset."""
         indices = range(self.batch.size)
         self._seeds = {} if seed is None else {index: int(seed) + (0 if same else index) for index in indices}
+        self.last_seeds = self._seeds.copy()
+
+    def save(self) -> dict[str, Any]:
+        """Return what the runner and the batch know beyond each env's own episode."""
+        return {"latest": self.latest, "seeds": self._seeds, "wrappers": LastingState(self.batch.wrappers or ()).read()}
+
+    @contextlib.contextmanager
+    def restoring(self, saved: Mapping[str, Any]) -> Iterator[None]:
+        """Take back what :meth:`save` returned, around the block in which the envs replay their episodes."""
+        if self.batch.wrappers is not None:
+            self.reset()  # A vector env must have begun, and must owe no autoreset.
+        yield
+        LastingState(self.batch.wrappers or ()).write(saved["wrappers"])
+        self._seeds, self.latest = saved["seeds"], saved["latest"]
+        for codec in self.schema.outputs if self.latest else ():
+            self.batch.rows[codec.key][...] = self.latest[codec.key]
 
     def reset(self, mask: Array | None = None, options: Options = None) -> Arrays:
         """Reset the envs that ``mask`` marks, or all. The others keep their latest values in the result."""
@@ -65,7 +86,7 @@ class BatchRunner:
             except DeviceKitError as error:
                 error.code = "bad-action"
                 raise
-            values = self._single.step(actions)
+            values = self._single[0].step(actions)
             for codec in schema.outputs:
                 result[codec.key] = np.array(codec.encode(values[codec.key]), codec.dtype, order="C")
             for codec in schema.rewards:

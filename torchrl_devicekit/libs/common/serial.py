@@ -8,12 +8,15 @@ from typing import Any
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.episode_log import LoggedArrayEnv, LogTask
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, merge_schemas, store_row
 
 
 class SerialBatch(SubEnvs):
     """A :class:`Batch` of ``envs``. In a child process, ``first`` is the index of the first one in the whole batch."""
+
+    wrappers = None
 
     def __init__(self, envs: Sequence[ArrayEnv], first: int = 0) -> None:
         self.envs, self.size = list(envs), len(envs)
@@ -31,6 +34,10 @@ class SerialBatch(SubEnvs):
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         return [task(env.env) for task, env in zip(tasks, self.envs, strict=True)]
+
+    def run_on_logs(self, tasks: Sequence[LogTask]) -> list[Any]:
+        self.envs[:] = logs = [env if isinstance(env, LoggedArrayEnv) else LoggedArrayEnv(env) for env in self.envs]
+        return [task(log) for task, log in zip(tasks, logs, strict=True)]
 
     def reset(self, seeds: Seeds, options: Options, fresh: bool = True) -> None:
         for index, seed in seeds.items():

@@ -22,7 +22,7 @@ from torchrl_devicekit.libs.gymnasium.array_env import Env
 from torchrl_devicekit.libs.gymnasium.build import EnvBuilder, find_registered, refuse_make_kwargs
 from torchrl_devicekit.libs.gymnasium.vector.batch import VectorBatch
 
-GymSource = str | EnvSpec | Env | VectorEnv[Any, Any, Any] | Callable[[], Any]
+GymSource = str | EnvSpec | Env | VectorEnv[Any, Any, Any] | Callable[[], Any] | list[Callable[[], Any]]
 
 
 class GymnasiumEnv(HostEnv):

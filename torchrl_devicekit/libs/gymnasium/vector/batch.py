@@ -14,9 +14,10 @@ from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
+from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.layers import list_gym_layers
-from torchrl_devicekit.libs.common.protocol import Options, Seeds
+from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
 from torchrl_devicekit.libs.gymnasium.array_env import sample_actions
 from torchrl_devicekit.libs.gymnasium.build import is_envpool
@@ -66,6 +67,10 @@ class VectorBatch:
     def env(self) -> VectorEnv[Any, Any, Any]:
         """The vector env that runs."""
         return self._driver.env
+
+    @property
+    def wrappers(self) -> list[Any]:
+        return list_gym_layers(self.env)[:-1]
 
     def reset(self, seeds: Seeds, options: Options, fresh: bool) -> None:
         wanted, ended = dict(seeds), None if fresh or self._filled else set(self._ended)
@@ -121,6 +126,14 @@ class VectorBatch:
             info = self._warn_of_casts(_take_info(infos, index, self._info_names))
             for entry in schema.infos:
                 rows[entry.codec.key][index] = entry.codec.encode(entry.read(info))
+
+    def run_on_logs(self, tasks: Sequence[LogTask]) -> list[Any]:
+        for layer in self._guard.unknown:
+            raise CannotReplay(f"a replay would go past the vector wrapper {type(layer).__name__}")
+        logs = self._driver.start_logs()
+        if self._ended:
+            raise CannotReplay("a sub-env of its vector env had ended, and had not been reset")
+        return [task(log) for task, log in zip(tasks, logs, strict=True)]
 
     def render(self) -> Any:
         return self.env.render()

@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
-from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
+from torchrl_devicekit.libs.common.episode_log import EpisodeLog
+from torchrl_devicekit.libs.common.protocol import CannotReplay, Seeds
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
 
 ONE_LINE_FIX = 'Pass vectorization_mode="sync" to gymnasium.make_vec, or call make_env(id, num_envs=N).'
@@ -82,9 +83,16 @@ class Driver(SubEnvs):
         return self.size
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
-        raise DeviceKitError(
+        raise OutOfReach(
             f"{type(self.core).__name__} has no Python object for each sub-env, so call, get_attr and set_attr have "
             "nothing to reach. Use env.gym_env, which is the vector env itself."
+        )
+
+    def start_logs(self) -> list[EpisodeLog]:
+        """Return each sub-env's log, which the first call starts."""
+        raise CannotReplay(
+            f"the sub-envs of a {type(self.core).__name__} cannot be replayed, as those of "
+            "make_env(id_or_function, num_envs=N) can"
         )
 
     def _seed(self, seeds: Seeds) -> Any:

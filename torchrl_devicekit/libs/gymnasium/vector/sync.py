@@ -9,8 +9,10 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from torchrl_devicekit.libs.common.attributes import Task
+from torchrl_devicekit.libs.common.episode_log import EpisodeLog
 from torchrl_devicekit.libs.common.protocol import Seeds
 from torchrl_devicekit.libs.gymnasium.array_env import Env
+from torchrl_devicekit.libs.gymnasium.logged import add_log
 from torchrl_devicekit.libs.gymnasium.vector.driver import Driver
 
 
@@ -29,6 +31,10 @@ class SyncDriver(Driver):
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         return [task(env) for task, env in zip(tasks, self.core.envs, strict=True)]
+
+    def start_logs(self) -> list[EpisodeLog]:
+        self.core.envs = [add_log(env) for env in self.core.envs]
+        return [env.log for env in self.core.envs]
 
     def _seed(self, seeds: Seeds) -> Any:
         return [seeds.get(index) for index in range(self.size)]

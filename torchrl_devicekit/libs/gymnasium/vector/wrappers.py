@@ -46,7 +46,8 @@ class WrapperGuard:
                 "cross a reset. Remove it and pass normalize_obs=True."
             )
         self._normalizers = [layer for layer in layers if isinstance(layer, NormalizeReward)]
-        self._unknown = [layer for layer in layers if not type(layer).__module__.startswith("gymnasium.")]
+        #: The wrappers that are not Gymnasium's.
+        self.unknown = [layer for layer in layers if not type(layer).__module__.startswith("gymnasium.")]
         self._after_reset = self._state()
 
     @contextlib.contextmanager
@@ -61,14 +62,14 @@ class WrapperGuard:
         for path, value in before.items():
             if path in self._after_reset and _is_disturbed(earlier.get(path), value, self._after_reset[path], reset):
                 raise DeviceKitError(
-                    f"The vector wrapper {type(self._unknown[path[0]]).__name__} changed its {path[1]!r} for every "
+                    f"The vector wrapper {type(self.unknown[path[0]]).__name__} changed its {path[1]!r} for every "
                     f"sub-env, at a reset of only {np.flatnonzero(reset).tolist()}. Have its reset change just the "
                     "rows in options['reset_mask'], or wrap each sub-env in its place."
                 )
 
     def _state(self) -> dict[tuple[Any, ...], _Value]:
         found: dict[tuple[Any, ...], _Value] = {}
-        for index, layer in enumerate(self._unknown):
+        for index, layer in enumerate(self.unknown):
             for name, value in vars(layer).items():
                 found.update(self._values(value, (index, name), None))
         return found

@@ -1,0 +1,148 @@
+"""Saves an env's running episodes, and resumes them by playing their actions again. No env is pickled.
+
+Each function takes a TorchRL env and goes to its base env, so a replay passes through no transform.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from torchrl.envs import EnvBase, GymEnv, GymWrapper
+
+from torchrl_devicekit.compat import gymnasium_compat
+from torchrl_devicekit.core.layers import advance_step_version, list_layers
+from torchrl_devicekit.core.saved_state import require_version
+from torchrl_devicekit.env import sub_envs
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common import plain_json
+from torchrl_devicekit.libs.common.episode_log import EpisodeLog, LogTask
+from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.libs.common.lasting_state import read_lasting_state
+from torchrl_devicekit.libs.common.layers import name_innermost
+from torchrl_devicekit.libs.common.protocol import CannotReplay
+from torchrl_devicekit.libs.gymnasium.logged import add_log
+from torchrl_devicekit.processes.global_generators import preserve_global_generators
+from torchrl_devicekit.transforms.chain import leaf_specs
+
+FORMAT_VERSION = 1
+
+
+def record_episodes(env: EnvBase) -> None:
+    """From the next reset on, keep what a replay of each sub-env's running episode needs."""
+    base = list_layers(env)[-1]
+    if sub_envs.is_open_batch(base):
+        sub_envs.on_members(base, [record_episodes] * base.num_workers)
+        return
+    with contextlib.suppress(CannotReplay):
+        _run_on_logs(base, [bool] * base.batch_size.numel())  # Any task starts the logs.
+
+
+def save_episodes(env: EnvBase) -> dict[str, str | int]:
+    """Return the running episodes, in strings and integers. Where one cannot be replayed, the state says why."""
+    description, episodes = _describe(env), plain_json.dumps(_save(env))
+    checksum = zlib.crc32((description + episodes).encode())
+    return {"format_version": FORMAT_VERSION, "env": description, "episodes": episodes, "checksum": checksum}
+
+
+def check_episodes(env: EnvBase, state: object) -> None:
+    """Raise unless ``state`` is whole, and was saved from an env like ``env``. Nothing is changed."""
+    damaged = DeviceKitError("The saved episodes are damaged: expected them as state_dict() gave them.")
+    if not isinstance(state, Mapping) or "format_version" not in state:
+        raise damaged
+    require_version(state["format_version"], FORMAT_VERSION, "The state of the running episodes")
+    texts, checksum = [state.get("env"), state.get("episodes")], state.get("checksum")
+    if not all(isinstance(text, str) for text in texts) or type(checksum) is not int:
+        raise damaged
+    if zlib.crc32((state["env"] + state["episodes"]).encode(errors="replace")) != checksum:
+        raise damaged
+    if state["env"] != (description := _describe(env)):
+        raise DeviceKitError(
+            f"The episodes were saved from {state['env']}, but this is {description}. "
+            "Build the env with the arguments of the one that saved them."
+        )
+
+
+def replay_episodes(env: EnvBase, state: Mapping[str, Any]) -> list[str | None]:
+    """Bring each sub-env back to where :func:`save_episodes` found it, and record from there on.
+
+    Returns:
+        For each sub-env ``None``, or the reason why it did not come back. The caller must then reset that one.
+    """
+    check_episodes(env, state)
+    with preserve_global_generators():
+        return _replay(plain_json.loads(state["episodes"]), env)
+
+
+def vary_seed(env: EnvBase, salt: int) -> None:
+    """Seed the next reset anew, so that the episodes that follow are not those that the env starts with.
+
+    The new seed depends only on ``salt`` and the env's seed. Without one, the env's generators stand in for it.
+    """
+    layers = list_layers(env)
+    base = layers[-1]
+    seeds = [vars(layer).get("last_seed") for layer in layers[:-1]]
+    source = next((seed for seed in seeds if seed is not None), None)
+    if source is None and isinstance(base, HostEnv):
+        source = base.runner.last_seeds or None
+    if source is None:
+        observed = base.runner.latest if isinstance(base, HostEnv) else None
+        source = sub_envs.run_where_possible(base, read_lasting_state) or observed
+    entropy = zlib.crc32(plain_json.dumps([source, int(salt)]).encode())
+    base.set_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]) // 2)
+
+
+def _save(env: EnvBase) -> object:
+    base = list_layers(env)[-1]
+    if sub_envs.is_open_batch(base):
+        return sub_envs.on_members(base, [_save] * base.num_workers)
+    try:
+        logs = _run_on_logs(base, [EpisodeLog.save] * base.batch_size.numel())
+        return {"logs": logs, "runner": base.runner.save() if isinstance(base, HostEnv) else None}
+    except CannotReplay as error:
+        return {"reason": str(error)}
+
+
+def _replay(saved: Any, env: EnvBase) -> list[str | None]:
+    base = list_layers(env)[-1]
+    advance_step_version(base)
+    if sub_envs.is_open_batch(base):
+        by_member = sub_envs.on_members(base, [partial(_replay, part) for part in saved])
+        return [reason for reasons in by_member for reason in reasons]
+    try:
+        if "reason" in saved:
+            raise CannotReplay(saved["reason"])
+        tasks = [partial(EpisodeLog.replay, text=text) for text in saved["logs"]]
+        with base.runner.restoring(saved["runner"]) if isinstance(base, HostEnv) else contextlib.nullcontext():
+            return _run_on_logs(base, tasks)
+    except CannotReplay as error:
+        record_episodes(base)
+        return [str(error)] * base.batch_size.numel()
+
+
+def _run_on_logs(base: EnvBase, tasks: Sequence[LogTask]) -> list[Any]:
+    """Run a task on each sub-env's log. The first call starts the logs."""
+    if isinstance(base, HostEnv):
+        return base.runner.batch.run_on_logs(tasks)
+    inner = gymnasium_compat.wrapped_env(base) if type(base) in (GymEnv, GymWrapper) else None
+    if base.batch_size or not isinstance(inner, gymnasium.Env):
+        raise CannotReplay(f"a {type(base).__name__} cannot be replayed; a Gymnasium, PettingZoo or dm_env env can")
+    gymnasium_compat.set_wrapped_env(base, logged := add_log(inner))
+    return [task(logged.log) for task in tasks]
+
+
+def _describe(env: EnvBase) -> str:
+    """Say what an env must have in common with this one, for its episodes to fit."""
+    base = list_layers(env)[-1]
+    if sub_envs.is_open_batch(base):
+        members = sub_envs.on_members(base, [_describe] * base.num_workers)
+        return f"a TorchRL batch of {len(members)}: {'; '.join(dict.fromkeys(members))}"
+    names = dict.fromkeys(sub_envs.run_where_possible(base, name_innermost)) or [type(base).__name__]
+    specs = leaf_specs(base.full_observation_spec, base.full_action_spec)
+    shapes = ", ".join(sorted(f"{key!r} of shape {tuple(spec.shape)}" for key, spec in specs.items()))
+    return f"{' and '.join(names)} with {shapes}"

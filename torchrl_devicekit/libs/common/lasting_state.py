@@ -1,0 +1,126 @@
+"""What an env and its wrappers carry from one episode into the next: random generators and running statistics."""
+
+from __future__ import annotations
+
+import copy
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorWrapper
+
+from torchrl_devicekit.core.spaces import walk_space
+from torchrl_devicekit.libs.common.layers import list_inner_objects
+
+#: For each name such as ``"CartPoleEnv.0 _np_random"``, the kind of the attribute and a copy of its state.
+Snapshot = dict[str, tuple[str, Any]]
+
+_MOMENTS = ("mean", "var", "count")
+_PLAIN = (type(None), bool, int, str, tuple, list, dict)
+
+
+class LastingState:
+    """Reads and writes that state in the attributes of ``layers``, and of the spaces that they hold.
+
+    A layer is named by its class, so a snapshot also fits an env that has other wrappers besides.
+    """
+
+    def __init__(self, layers: Iterable[Any]) -> None:
+        self._holders: dict[str, Any] = {}
+        seen: Counter[str] = Counter()
+        for layer in layers:
+            name = f"{type(layer).__name__}.{seen[type(layer).__name__]}"
+            seen[type(layer).__name__] += 1
+            self._holders[name] = layer
+            for attribute, value in vars(layer).items():
+                for path, space, _ in walk_space(value) if isinstance(value, gymnasium.Space) else ():
+                    self._holders[".".join((name, attribute, *path))] = space
+
+    def read(self) -> Snapshot:
+        """Return a copy of all of it."""
+        found: Snapshot = {}
+        for name, holder in self._holders.items():
+            # Such a wrapper's other numbers are the returns and flags that go with its statistics.
+            keeps_numbers = isinstance(holder, VectorWrapper) or keeps_statistics(holder)
+            for attribute, value in vars(holder).items():
+                if type(value) not in _PLAIN and (state := _read(value, keeps_numbers)) is not None:
+                    found[f"{name} {attribute}"] = state
+        return found
+
+    def read_statistics(self) -> Snapshot:
+        """Return a copy of the running statistics alone."""
+        return {name: state for name, state in self.read().items() if state[0] == "statistics"}
+
+    def write(self, snapshot: Mapping[str, tuple[str, Any]]) -> None:
+        """Put back a snapshot. Objects are changed in place, since others may hold them too."""
+        for key, (kind, state) in snapshot.items():
+            name, _, attribute = key.rpartition(" ")
+            if name in self._holders:
+                _write(self._holders[name], attribute, kind, copy.deepcopy(state))
+
+
+def read_lasting_state(env: object) -> Snapshot:
+    """Return the lasting state of an env of any library, and of its wrappers."""
+    return LastingState(list_inner_objects(env)).read()
+
+
+def keeps_statistics(layer: object) -> bool:
+    """Return whether ``layer`` holds a ``RunningMeanStd``, as Gymnasium's normalising wrappers do."""
+    return any(map(_is_statistics, vars(layer).values()))
+
+
+def _is_of_loaded_class(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_statistics(value: object) -> bool:
+    return type(value).__name__ == "RunningMeanStd" and all(hasattr(value, name) for name in _MOMENTS)
+
+
+def _read(value: Any, keeps_numbers: bool) -> tuple[str, Any] | None:
+    if isinstance(value, (np.ndarray, np.generic, float)):
+        return ("numbers", copy.copy(value)) if keeps_numbers and np.asarray(value).dtype != object else None
+    if isinstance(value, np.random.Generator):
+        return "numpy", value.bit_generator.state
+    if isinstance(value, np.random.RandomState):
+        return "numpy legacy", value.get_state(legacy=False)
+    if type(value) is random.Random:
+        return "python", value.getstate()
+    if _is_of_loaded_class(value, "torch", "Generator"):
+        return "torch", value.get_state().numpy()
+    if _is_of_loaded_class(value, "ale_py", "ALEInterface"):
+        # The emulator has a generator of its own, for sticky actions, which only its whole state holds.
+        return "atari", np.frombuffer(value.cloneState(include_rng=True).serialize(), np.uint8)
+    if _is_statistics(value):
+        return "statistics", {name: copy.copy(getattr(value, name)) for name in _MOMENTS}
+    return None
+
+
+def _write(holder: Any, attribute: str, kind: str, state: Any) -> None:
+    value: Any = getattr(holder, attribute, None)
+    if kind == "numbers":
+        setattr(holder, attribute, state)
+    elif kind == "statistics":
+        vars(value).update(state)
+    elif kind == "atari":
+        value.restoreState(sys.modules["ale_py"].ALEState(state.tobytes()))
+    else:
+        if value is None:  # An env may make its generator at its first reset.
+            setattr(holder, attribute, value := _make_generator(kind, state))
+        if kind == "numpy":
+            value.bit_generator.state = state
+        elif kind == "python":
+            value.setstate(state)
+        else:
+            value.set_state(sys.modules["torch"].from_numpy(state) if kind == "torch" else state)
+
+
+def _make_generator(kind: str, state: Any) -> object:
+    if kind in ("python", "torch"):
+        return random.Random() if kind == "python" else sys.modules["torch"].Generator()
+    bits = getattr(np.random, state["bit_generator"])()
+    return np.random.Generator(bits) if kind == "numpy" else np.random.RandomState(bits)
