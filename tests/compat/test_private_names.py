@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential, TensorDictModule
+from torchrl import envs
 from torchrl.data import Choice, Unbounded
 from torchrl.envs import Compose, Transform, TransformedEnv
 from torchrl.modules import SafeModule
@@ -115,6 +116,23 @@ def test_caches_go_by_the_names_that_we_skip():
     assert [name for name, value in vars(transform).items() if value is parent] == [torchrl_compat.ENV_CACHES[0]]
     assert vars(env.base_env)[torchrl_compat.ENV_CACHES[1]] and vars(locked)[torchrl_compat.DATA_CACHES[0]]
     assert {name for name, value in vars(spec).items() if isinstance(value, dict)} <= set(torchrl_compat.DATA_CACHES)
+
+
+def test_the_names_under_which_stock_transforms_remember():
+    stacked, pooled = envs.CatFrames(2, -1, in_keys=[("a", "b")]), envs.TimeMaxPool([("a", "b")])
+    for transform in (stacked, pooled):
+        assert torchrl_compat.get_frame_buffer_names(transform) == {next(transform.named_buffers())[0]: ("a", "b")}
+    for transform in (envs.RandomTruncationTransform(1, 2), envs.TrajCounter()):
+        assert {*torchrl_compat.list_memory_attributes(transform)} <= vars(transform).keys()
+    (name,) = torchrl_compat.list_memory_attributes(envs.AutoResetTransform())
+    assert name in inspect.getsource(envs.AutoResetTransform)
+
+
+def test_the_input_spec_can_outlast_the_other_caches():
+    env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Transform())
+    actions, observations = env.full_action_spec, env.observation_spec
+    torchrl_compat.empty_cache_but_input_spec(env)
+    assert env.full_action_spec is actions and env.observation_spec is not observations
 
 
 def test_what_vmap_leaves_behind_is_known():

@@ -13,7 +13,16 @@ import torchrl
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import Choice
-from torchrl.envs import CatFrames, Compose, EnvBase, Transform
+from torchrl.envs import (
+    AutoResetTransform,
+    CatFrames,
+    Compose,
+    EnvBase,
+    RandomTruncationTransform,
+    TimeMaxPool,
+    TrajCounter,
+    Transform,
+)
 from torchrl.envs.transforms._base import _CallableTransform
 from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
 from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
@@ -228,3 +237,26 @@ def reset_key(done_key: Any) -> Any:
 def merge_reset(env: EnvBase, fresh: TensorDictBase, running: TensorDictBase) -> TensorDictBase:
     """``running`` with ``fresh`` where its reset masks say so."""
     return _update_during_reset(fresh, running, env.reset_keys)
+
+
+def get_frame_buffer_names(transform: nn.Module) -> dict[str, str | tuple[str, ...]]:
+    """Return the names of the buffers in which a ``CatFrames`` or a ``TimeMaxPool`` keeps frames, each with its key."""
+    if isinstance(transform, CatFrames):
+        return {f"_cat_buffers_{key}": key for key in transform.in_keys}
+    return {transform._buffer_name(key): key for key in transform.in_keys} if isinstance(transform, TimeMaxPool) else {}
+
+
+def list_memory_attributes(transform: nn.Module) -> tuple[str, ...]:
+    """Return the plain attributes in which one of TorchRL's transforms remembers something between steps."""
+    if isinstance(transform, RandomTruncationTransform):
+        return "_horizons", "_first_episode", "_initialized"
+    if isinstance(transform, TrajCounter):
+        return ("_initialized",)
+    return ("_saved_td_autorest",) if isinstance(transform, AutoResetTransform) else ()
+
+
+def empty_cache_but_input_spec(env: EnvBase) -> None:
+    """Have a ``TransformedEnv`` build everything anew but the specs of its actions and state."""
+    spec = env.input_spec
+    env.empty_cache()
+    vars(env)["_input_spec"] = spec
