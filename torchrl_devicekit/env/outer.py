@@ -20,6 +20,7 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.transforms.chain import find_neighbors, iter_transforms
 from torchrl_devicekit.transforms.normalizer import Normalizer
@@ -87,17 +88,18 @@ def state_dict(env: TransformedEnv, *args: Any, **kwargs: Any) -> dict[str, Any]
     return state
 
 
-def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
+def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: bool = True) -> None:
     """Load what :func:`state_dict` gave, or a state of the wrapper's own transform alone."""
     own = OrderedDict((key, value) for key, value in state_dict.items() if not key.startswith(PREFIX))
     inner = {key.removeprefix(PREFIX): value for key, value in state_dict.items() if key not in own}
     if not inner and _VERSION in own and not isinstance(env.transform, Normalizer):
         own, inner = OrderedDict(), own
-    type(env).load_state_dict(env, own, strict=strict, **kwargs)
-    if inner:
-        env.base_env.load_state_dict(inner, strict=strict)
-        env.empty_cache()  # ObservationNorm's specs depend on its state.
-    elif strict and _has_state(env.base_env.state_dict()):
+    with env_state.undo_on_error(env_state.prepare_undo(env)):
+        env_state.load_entries(env, own, strict)
+        if inner:
+            env.base_env.load_state_dict(inner, strict=strict)
+            env_state.refresh_specs(env)
+    if not inner and strict and _has_state(env.base_env.state_dict()):
         warnings.warn(
             "The saved state has nothing for the env from make_env within this TransformedEnv, so its transforms keep "
             "the state that they have. Load theirs with env.base_env.load_state_dict(...), or gather it anew.",
@@ -145,8 +147,8 @@ def _join_collector(collector: BaseCollector) -> None:
 
 def _save_collector(collector: Collector) -> dict[str, Any]:
     state = type(collector).state_dict(collector)
-    if _is_wrapper(collector.env) and (env_state := collector.env.state_dict()):
-        state["env_state_dict"] = env_state
+    if _is_wrapper(collector.env) and (saved := collector.env.state_dict()):
+        state["env_state_dict"] = saved
     return state
 
 

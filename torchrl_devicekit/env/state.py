@@ -2,83 +2,208 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torchrl.envs import TrajCounter, TransformedEnv
+from torchrl.envs import ActionMask, Compose, EnvBase, TrajCounter, TransformedEnv, VecNorm
 from torchrl.envs.batched_envs import BatchedEnvBase
 
+from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import copy_state, require_version
+from torchrl_devicekit.env.per_env_state import fit_state, has_per_env_buffers, iter_modules
+from torchrl_devicekit.env.sub_envs import is_open_batch, on_members
 from torchrl_devicekit.errors import DeviceKitError
 
 FORMAT_VERSION = 1
 
+State = dict[str, Any]
+
 
 def save(env: TransformedEnv) -> OrderedDict[str, Any]:
-    """A copy of the state of the env's transforms. Buffers that have no shape yet are left out."""
-    state: dict[str, Any] = {"format_version": torch.tensor(FORMAT_VERSION, device=HOST)}
-    state.update(env.transform.state_dict(keep_vars=True))
-    state.update({name: counter.state_dict() for name, counter in _find_trajectory_counters(env).items()})
-    state = _rename_keys(state, _label_transforms(env))
-    if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := env.base_env.state_dict()):
-        state["base_env"] = inner
-    return copy_state(OrderedDict(state), HOST, plain=True)
+    """Return a copy of the state of the env's transforms. Buffers that have no shape yet are left out."""
+    version = torch.tensor(FORMAT_VERSION, device=HOST)
+    return OrderedDict({"format_version": version, **_rename_keys(_save_layer(env), _label_transforms(env))})
 
 
 def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
-    """Load what :func:`save` or ``env.transform.state_dict()`` gave; on an error the env keeps its state."""
+    """Load what :func:`save` or ``env.transform.state_dict()`` gave. On an error the env keeps its state."""
     if not isinstance(state, Mapping):
         raise DeviceKitError(f"Got a {type(state).__name__} as the env's state, expected what env.state_dict() gave.")
     require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "The saved state of the env")
-    before = save(env)
+    with undo_on_error(prepare_undo(env)):
+        load_entries(env, state, strict)
+
+
+@contextmanager
+def undo_on_error(undo: Callable[[], None]) -> Iterator[None]:
+    """Call ``undo`` if the block fails to load a state, and raise an error that says so."""
     try:
-        _load(env, copy_state(state, HOST, plain=True), strict)
-    except (RuntimeError, DeviceKitError) as error:
-        _load(env, before, strict=False)
+        yield
+    except Exception as error:
+        undo()
         raise DeviceKitError(
-            f"The saved state does not fit this env: {error}\n"
+            f"The saved state does not fit this env: {_explain(error)}\n"
             "Build the env with the arguments of the one that saved it."
         ) from error
-    finally:
-        env.empty_cache()  # ObservationNorm's specs depend on its state.
 
 
-def _load(env: TransformedEnv, state: dict[str, Any], strict: bool) -> None:
+def prepare_undo(env: TransformedEnv) -> Callable[[], None]:
+    """Return a function that gives the env's transforms the state, attributes and buffers that they have now."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Querying state_dict on an uninitialized")  # VecNorm's.
+        before = _save_layer(env)
+    live = [table for module in env.transform.modules() for table in (vars(module), torch_compat.buffers(module))]
+    tables = [(table, dict(table)) for table in live]
+    lazy = list(filter(is_lazy, env.transform.buffers()))
+
+    def undo() -> None:
+        for table, entries in tables:
+            for name in table.keys() - entries.keys():
+                del table[name]
+            table.update(entries)
+        for buffer in lazy:  # The reverse of materialize().
+            buffer.data, buffer.__class__ = torch.empty(0, device=buffer.device), torch.nn.UninitializedBuffer
+        load_entries(env, before, strict=False)
+
+    return undo
+
+
+def run_on_sub_envs(batch: EnvBase, tasks: Sequence[Callable[[EnvBase], None]]) -> None:
+    """Run a task on each sub-env of a stock batch. An error is raised here, since it would end a worker's process."""
+    for message in on_members(batch, [partial(_catch_error, task) for task in tasks]):
+        if message is not None:
+            raise DeviceKitError(message)
+
+
+def _explain(error: Exception) -> str:
+    """The reason alone, where an env further in has already said that the state does not fit."""
+    return str(error.__cause__ or error if isinstance(error, DeviceKitError) else error)
+
+
+def _catch_error(task: Callable[[EnvBase], None], env: EnvBase) -> str | None:
+    try:
+        task(env)
+    except Exception as error:
+        return _explain(error)
+    return None
+
+
+def _save_layer(env: TransformedEnv) -> State:
+    """The state under TorchRL's own names, with that of any transforms further in under ``"base_env"``."""
+    state = OrderedDict(env.transform.state_dict(keep_vars=True))
+    state.update({name: counter.state_dict() for name, counter in _find_trajectory_counters(env).items()})
+    if has_per_env_buffers(env):
+        state["batch_size"] = torch.tensor(env.batch_size, device=HOST)
+    if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := _save_inner(env.base_env)):
+        state["base_env"] = inner
+    return copy_state(state, HOST, plain=True)
+
+
+def _save_inner(env: EnvBase) -> State:
+    if is_open_batch(env):
+        states = on_members(env, [_save_inner] * env.num_workers)
+        return {f"worker{index}": state for index, state in enumerate(states)}
+    return _save_layer(env) if type(env) is TransformedEnv else env.state_dict()
+
+
+def load_entries(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
+    """Load a copy of ``state``. An error may leave it half loaded."""
     labels = _label_transforms(env)
+    state, inner = _split_state(env, copy_state(state, HOST, plain=True))
     state = _rename_keys(state, {label: name for name, label in labels.items()})
-    state.pop("format_version", None)
-    inner = state.pop("base_env", None)
-    counts = {name: state.pop(name) for name in _find_trajectory_counters(env) if name in state}
-    still_lazy = set()
-    for name, buffer in env.transform.named_buffers():
-        if is_lazy(buffer) and name in state:
-            fits = state[name].dtype != torch.float64 or buffer.device.type == "cpu"
-            buffer.materialize(state[name].shape, dtype=state[name].dtype if fits else torch.float32)
-        elif is_lazy(buffer):
-            still_lazy.add(name)
-    for name, module in env.transform.named_modules():
-        key, buffer = f"{name}._extra_state", next(module.buffers(), None)
-        if key in state and buffer is not None:
-            state[key] = copy_state(state[key], buffer.device)
-    result = env.transform.load_state_dict(state, strict=False)
-    missing = [name for name in result.missing_keys if name not in still_lazy]
-    if strict and (missing or result.unexpected_keys):
-        lacking, excess = (
-            list(_rename_keys(dict.fromkeys(keys), labels)) for keys in (missing, result.unexpected_keys)
-        )
+    counters = _find_trajectory_counters(env)
+    counts = {name: state.pop(name) for name in counters if name in state}
+    saved_batch_size = torch.Size(state.pop("batch_size", torch.empty(0)).tolist())
+    # A normaliser outside a Compose has its version under the same key as the env has.
+    optional = {"format_version", *fit_state(env, state, saved_batch_size), *_prepare_buffers(env, state)}
+    # TrajCounter's own load_state_dict returns nothing.
+    missing, unexpected = env.transform.load_state_dict(state, strict=False) or ([], [])
+    missing = [name for name in missing if name not in optional]
+    if strict and (missing or unexpected):
+        lacking, excess = (list(_rename_keys(dict.fromkeys(keys), labels)) for keys in (missing, unexpected))
         raise DeviceKitError(f"it lacks {lacking}, and has {excess} in excess.")
     for name, count in counts.items():
-        _find_trajectory_counters(env)[name].load_state_dict(count)
-    if inner is not None:
-        env.base_env.load_state_dict(inner)
+        counters[name].load_state_dict(count)
+    if inner:
+        _load_inner(inner, strict, env.base_env)
+    refresh_specs(env)
+
+
+def refresh_specs(env: TransformedEnv) -> None:
+    """Have the env build its specs anew after a load, since ``ObservationNorm``'s depend on its state."""
+    # An ActionMask and a policy must go on sharing one action spec.
+    if any(isinstance(module, ActionMask) for module in env.modules()):
+        torchrl_compat.empty_cache_but_input_spec(env)
+    else:
+        env.empty_cache()
+
+
+def _load_inner(state: State, strict: bool, env: EnvBase) -> None:
+    if isinstance(env, BatchedEnvBase):
+        saved = list(state.values()) if "worker0" in state else [state]
+        states = {f"worker{index}": saved[index % len(saved)] for index in range(env.num_workers)}
+        if is_open_batch(env):
+            run_on_sub_envs(env, [partial(_load_inner, part, strict) for part in states.values()])
+        else:
+            env.load_state_dict(states)
+    elif type(env) is TransformedEnv:
+        load(env, state, strict)
+    else:
+        env.load_state_dict(state)
+
+
+def _split_state(env: TransformedEnv, state: State) -> tuple[State, State]:
+    """Split a state into the entries for the env's own transforms and those for its base env.
+
+    Where an env function returns a ``TransformedEnv``, its transforms are inside each sub-env of a batch, but are the
+    first of the env's own without ``num_envs``. So entries may have to move from one to the other.
+    """
+    own = {key: value for key, value in state.items() if key not in ("format_version", "base_env")}
+    inner = state.get("base_env", {})
+    if isinstance(env.base_env, BatchedEnvBase):
+        if not inner:
+            labels = _label_transforms(env)
+            starts = tuple(f"{name}." if name else "" for name in (*labels, *labels.values()))
+            inner = {key: own.pop(key) for key in list(own) if key != "batch_size" and not f"{key}.".startswith(starts)}
+    elif "worker0" in inner:
+        inner = inner["worker0"]
+        if not isinstance(env.base_env, TransformedEnv):
+            is_compose = "format_version" in inner or all(key.startswith("transforms.") for key in inner)
+            first = inner if is_compose else {f"transforms.0.{key}": value for key, value in inner.items()}
+            return _split_state(env, first | own)
+    return own, inner
+
+
+def _prepare_buffers(env: TransformedEnv, state: State) -> list[str]:
+    """Give each buffer without a shape the saved one, and return the names of those that the state lacks too."""
+    unset = []
+    for prefix, module in iter_modules(env):
+        for name, buffer in torch_compat.buffers(module).items():
+            if is_lazy(buffer) and (saved := state.get(prefix + name)) is not None:
+                fits = saved.dtype != torch.float64 or buffer.device.type == "cpu"
+                buffer.materialize(saved.shape, dtype=saved.dtype if fits else torch.float32)
+            elif is_lazy(buffer):
+                unset.append(prefix + name)
+        # A module keeps its extra state wherever it is given it.
+        key, buffer = f"{prefix}_extra_state", next(module.buffers(), None)
+        if key in state and buffer is not None:
+            state[key] = copy_state(state[key], buffer.device)
+        elif key in state and isinstance(module, VecNorm) and module.parent is not None:
+            state[key] = copy_state(state[key], module.parent.device or HOST)
+    return unset
 
 
 def _label_transforms(env: TransformedEnv) -> dict[str, str]:
     """Each transform's name in a saved state: by class, so that adding a transform without state renames nothing."""
+    if not isinstance(env.transform, Compose):
+        return {"": f"{type(env.transform).__name__}.0"}
     seen: Counter[str] = Counter()
     labels = {}
     for index, transform in enumerate(env.transform):
@@ -88,16 +213,16 @@ def _label_transforms(env: TransformedEnv) -> dict[str, str]:
     return labels
 
 
-def _rename_keys(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """``state`` with the first two parts of each key replaced as ``names`` says."""
+def _rename_keys(state: Mapping[str, Any], names: Mapping[str, str]) -> State:
+    """Return ``state`` with the first two parts of each key replaced as ``names`` says."""
     heads = {key: ".".join(str(key).split(".")[:2]) for key in state}
-    return {names.get(head, head) + str(key)[len(head) :]: state[key] for key, head in heads.items()}
+    return {(names.get(head, head) + str(key)[len(head) :]).lstrip("."): state[key] for key, head in heads.items()}
 
 
 def _find_trajectory_counters(env: TransformedEnv) -> dict[str, TrajCounter]:
     """Inside a Compose, TrajCounter's own state dict goes nowhere."""
-    return {name: module for name, module in env.transform.named_modules() if isinstance(module, TrajCounter)}
+    return {name: module for name, module in env.transform.named_modules() if name and isinstance(module, TrajCounter)}
 
 
-def _has_values(state: Any) -> bool:
+def _has_values(state: object) -> bool:
     return not isinstance(state, Mapping) or any(map(_has_values, state.values()))
