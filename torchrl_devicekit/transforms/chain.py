@@ -14,6 +14,7 @@ from torchrl.envs import Compose, DeviceCastTransform, EnvBase, Transform, VecNo
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.dtypes import DOWNCAST, convert_tensor
+from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.errors import DeviceKitError
@@ -38,6 +39,10 @@ class PlannedTransform(Transform, Generic[T]):
         if cached is None or cached[0] is not parent:
             cached = self.__dict__["_derived"] = parent, self._make_plan(parent)
         return cached[1]
+
+    def get_memory(self) -> dict[str, Flat]:
+        """Return the live dicts, by name, in which the transform remembers its env's running episodes."""
+        return {}
 
     def _make_plan(self, parent: EnvBase) -> T:
         raise NotImplementedError

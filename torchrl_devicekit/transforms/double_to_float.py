@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, convert, float32_bounds
 from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, numpy_dtype
-from torchrl_devicekit.core.flat import Entries, Value, as_array, as_path, as_tensor, list_holders, set_entry
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_path, as_tensor, list_holders, set_entry
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
@@ -215,6 +215,11 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
             given |= self.exact.restore({key: given[key] for key in rounded if key in given})
         for key, value in given.items():
             set_entry(inputs, key, plan.restore(key, value), like=value)
+
+    def get_memory(self) -> dict[str, Flat]:
+        """Return the float64 values of the env's state."""
+        self.get_plan()  # It parts them from those of a clone in another env.
+        return self.exact.get_memory()
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:
         """Downcast actions, with bounds rounded inward, and state."""

@@ -35,6 +35,10 @@ class ExactState:
         state._owner = id(env)
         return state
 
+    def get_memory(self) -> dict[str, Flat]:
+        """Return the live dicts of the values that it has kept."""
+        return {"latest": self._latest, "previous": self._previous}
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_owner": None}
 

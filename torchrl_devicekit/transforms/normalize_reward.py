@@ -13,7 +13,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Arrays, convert
-from torchrl_devicekit.core.flat import Entries, as_array, as_path, set_entry
+from torchrl_devicekit.core.flat import Entries, Flat, as_array, as_path, set_entry
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
@@ -115,6 +115,11 @@ class NormalizeReward(Normalizer):
                 returns[key] = _replace_envs(returns[key], envs, np.zeros(()))
             if presence is not None:
                 self._episodes.update_presence(key, envs, as_array(outputs[presence]))
+
+    def get_memory(self) -> dict[str, Flat]:
+        """Return the running returns, and which agents are present."""
+        self.get_plan()  # It parts them from those of a clone in another env.
+        return {"returns": self._episodes.returns, "present": self._episodes.present}
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
         """Make the scaled entries float32, and unbounded: a later ``RewardSum`` would give its sums their bounds."""

@@ -1,0 +1,157 @@
+"""All that an env's transforms remember in the middle of an episode, for a resume that is exact.
+
+That is their state dict, and the memory that a state dict leaves out or that loading one skips:
+
+- our transforms' running returns and float64 state;
+- the frames and attributes of TorchRL's transforms, and the masks in the action specs;
+- of a user's transform, all buffers and every attribute that ``core.plain_data`` can encode. It saves any other
+  object with ``get_extra_state``.
+
+What travels in the data, such as a step count, a primer's value or a reward sum, is the caller's to save.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torchrl.envs import EnvBase, Transform, TransformedEnv
+
+from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.core.plain_data import Encoded, NotPlainError, decode, encode
+from torchrl_devicekit.core.saved_state import require_version
+from torchrl_devicekit.env import state as env_state
+from torchrl_devicekit.env.per_env_state import is_user_module
+from torchrl_devicekit.env.sub_envs import is_open_batch, on_members
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.transforms.chain import PlannedTransform, iter_transforms, leaf_specs
+
+FORMAT_VERSION = 1
+
+#: The attributes that every transform has. They are torch's and TorchRL's, not the user's.
+_INHERITED = frozenset(vars(Transform([], [], [], [])))
+
+
+@dataclass
+class _Memory:
+    """The entries ``names`` of a live dict, such as a module's attributes, whose tensors belong on ``device``."""
+
+    table: dict[str, Any]
+    names: Collection[str]
+    device: torch.device
+    is_buffers: bool = False
+
+    def restore(self, name: str, encoded: Encoded) -> None:
+        """Set one entry. A buffer is written in place if it can be, as torch does, since clones share it."""
+        old = self.table.get(name)
+        new = decode(encoded, self.device, old)
+        is_writable = self.is_buffers and old is not None and new is not None and not nn.parameter.is_lazy(old)
+        if is_writable and (old.shape, old.dtype) == (new.shape, new.dtype):
+            old.detach().copy_(new)
+        else:
+            self.table[name] = new
+
+
+def save_episode_state(env: TransformedEnv) -> dict[str, Any]:
+    """Return a copy, on the host, of all that the env's transforms remember. It loads with ``weights_only=True``."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "batch_size": list(env.batch_size),
+        "state_dict": env_state.save(env),
+        "memory": _save_memory(env),
+    }
+
+
+def load_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
+    """Restore what :func:`save_episode_state` returned, into an env that was built alike and need not have been reset.
+
+    Raises:
+        DeviceKitError: If the state is damaged or is another env's. The env is then as it was.
+    """
+    _load(env, state)
+
+
+def check_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
+    """Raise the error that :func:`load_episode_state` would raise, if any, and leave the env as it is."""
+    undo = _load(env, state)
+    undo()
+
+
+def _load(env: TransformedEnv, state: Mapping[str, Any]) -> Callable[[], None]:
+    """Load ``state``, and return a function that undoes that."""
+    if not isinstance(state, Mapping) or not {"batch_size", "state_dict", "memory"} <= state.keys():
+        raise DeviceKitError(f"The saved state of the transforms is damaged: it is {state!r:.80}. Use an earlier one.")
+    require_version(state.get("format_version"), FORMAT_VERSION, "The saved state of the transforms")
+    memory, undo_state_dict = _save_memory(env), env_state.prepare_undo(env)
+
+    def undo() -> None:
+        _load_memory(memory, env)
+        undo_state_dict()
+
+    with env_state.undo_on_error(undo):
+        if state["batch_size"] != list(env.batch_size):
+            raise DeviceKitError(f"its batch size is {state['batch_size']}, expected {list(env.batch_size)}.")
+        # The memory comes first, since it gives the buffers their shapes.
+        _load_memory(state["memory"], env)
+        env_state.load_entries(env, state["state_dict"], strict=True)
+    return undo
+
+
+def _save_memory(env: EnvBase) -> dict[str, Any]:
+    saved: dict[str, Any] = {}
+    for label, memory in _find_memories(env):
+        entries = saved[label] = {}
+        for name in filter(memory.table.__contains__, memory.names):
+            with suppress(NotPlainError):
+                entries[name] = encode(memory.table[name], memory.device)
+    if is_open_batch(base := list_layers(env)[-1]):
+        saved["sub-envs"] = on_members(base, [_save_memory] * base.num_workers)
+    return saved
+
+
+def _load_memory(saved: Mapping[str, Any], env: EnvBase) -> None:
+    memories, base = dict(_find_memories(env)), list_layers(env)[-1]
+    expected = {*memories, "sub-envs"} if is_open_batch(base) else set(memories)
+    if saved.keys() != expected:
+        lacking, excess = sorted(expected - saved.keys()), sorted(saved.keys() - expected)
+        raise DeviceKitError(f"it lacks {lacking}, and has {excess} in excess.")
+    for label, memory in memories.items():
+        for name, value in saved[label].items():
+            memory.restore(name, value)
+    if is_open_batch(base):
+        env_state.run_on_sub_envs(base, [partial(_load_memory, part) for part in saved["sub-envs"]])
+
+
+def _find_memories(env: EnvBase) -> Iterator[tuple[str, _Memory]]:
+    """Yield each memory of the transforms around the base env, with a label that an env built alike also gives it."""
+    for depth, layer in enumerate(list_layers(env)[:-1]):
+        for key, spec in leaf_specs(layer.full_action_spec).items():
+            if "mask" in vars(spec):
+                yield f"{depth}.{key}.mask", _Memory(vars(spec), ["mask"], spec.device or HOST)
+        for index, transform in enumerate(iter_transforms(layer.transform, by_hooks=True)):
+            for path, module in transform.named_modules(prefix=f"{depth}.{index}.{type(transform).__name__}"):
+                for kind, (table, names) in _list_tables(module).items():
+                    yield f"{path}.{kind}", _Memory(table, names, transform.parent.device or HOST, kind == "buffers")
+
+
+def _list_tables(module: nn.Module) -> dict[str, tuple[dict[str, Any], Collection[str]]]:
+    """The live dicts in which a module remembers something, each with the names of those entries."""
+    attributes, buffers = vars(module), torch_compat.buffers(module)
+    tables: dict[str, tuple[dict[str, Any], Collection[str]]] = {}
+    if isinstance(module, PlannedTransform) and (memory := module.get_memory()):
+        tables["episodes"] = memory, list(memory)
+    if is_user_module(module):
+        tables["attributes"] = attributes, [name for name in attributes if name not in _INHERITED]
+        tables["buffers"] = buffers, list(buffers)
+    elif names := torchrl_compat.list_memory_attributes(module):
+        tables["attributes"] = attributes, names
+    elif frames := torchrl_compat.get_frame_buffer_names(module):
+        tables["buffers"] = buffers, frames
+    return tables
