@@ -1,6 +1,10 @@
+import contextlib
 import importlib
+from functools import partialmethod
 
 import torch
+
+import torchrl_devicekit as dk
 
 
 def run(name, capsys, *arguments):
@@ -9,5 +13,31 @@ def run(name, capsys, *arguments):
     return capsys.readouterr().out.splitlines()
 
 
+def shrink(monkeypatch, tutorial, **sizes):
+    """Give a tutorial's options that have no flag other defaults."""
+    monkeypatch.setattr(tutorial.Options, "__init__", partialmethod(tutorial.Options.__init__, **sizes))
+
+
 def load(folder):
     return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def on_device(device):
+    """A context in which ``device`` exists, simulated if need be."""
+    simulated = device != "cpu" and not dk.testing.is_present(device)
+    return dk.testing.simulate(device) if simulated else contextlib.nullcontext()
+
+
+def assert_equal(found, expected):
+    """Compare two nested states, bit for bit."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for key in expected:
+            assert_equal(found[key], expected[key])
+    elif isinstance(expected, (list, tuple)):
+        for pair in zip(found, expected, strict=True):
+            assert_equal(*pair)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    else:
+        assert found == expected

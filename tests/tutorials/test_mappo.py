@@ -1,9 +1,7 @@
-from functools import partialmethod
-
 import pytest
 
 from tests.runs import MPS_ONLY
-from tests.tutorials.running import run
+from tests.tutorials.running import run, shrink
 
 pytest.importorskip("vmas")
 
@@ -12,7 +10,7 @@ def returns(capsys, monkeypatch, arguments, **sizes):
     """Before and after training, with ``sizes`` in place of the tutorial's own."""
     from tutorials import mappo_vmas
 
-    monkeypatch.setattr(mappo_vmas.Options, "__init__", partialmethod(mappo_vmas.Options.__init__, **sizes))
+    shrink(monkeypatch, mappo_vmas, **sizes)
     return [float(line.rpartition(" ")[2]) for line in run("mappo_vmas", capsys, *arguments)[-2:]]
 
 
