@@ -1,13 +1,15 @@
 """DQN on an Atari game, from pixels.
 
 Gymnasium's wrappers shrink and stack the frames on the host. They cross to the device and fill the replay buffer as
-bytes, a quarter of the size of floats, and only the network's first layer turns them into floats.
+bytes, a quarter of the size of floats, and only the network's first layer turns them into floats. Successive stacks
+overlap, so the buffer keeps each frame once, and builds the stacks again when it is sampled.
 """
 
 from __future__ import annotations
 
 import argparse
 import sys
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,10 +17,11 @@ import ale_py
 import gymnasium
 import torch
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import EnvBase, RewardClipping, RewardSum
+from torchrl.envs import EnvBase, RewardClipping, RewardSum, Transform
 from torchrl.modules import MLP, ConvNet, EGreedyModule, QValueActor
 from torchrl.objectives import DQNLoss, HardUpdate
 from tqdm import tqdm
@@ -36,7 +39,7 @@ class Options:
     device: str = "auto"
     game: str = "Pong"
     total_frames: int = 500_000
-    buffer_size: int = 20_000  # Each entry has two stacks of 28 kB.
+    buffer_size: int = 20_000  # An entry takes 8 kB.
     seed: int = 0
     out: Path = Path("runs/atari")
 
@@ -53,6 +56,63 @@ class Options:
 class ToFloat(nn.Module):
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         return frames / 255
+
+
+class StoreFramesOnce(Transform):
+    """A replay buffer's transform that keeps the frames in a ring, and leaves only their numbers in the entries.
+
+    It takes one env's steps in their order. A step's two stacks are five successive frames, of which only the last is
+    new.
+    """
+
+    def __init__(self, entries: int, device: torch.device) -> None:
+        super().__init__()
+        # An episode has one frame more than it has steps, so the ring has room to spare.
+        self.ring = nn.Buffer(torch.empty(entries + entries // 8 + 8, 84, 84, dtype=torch.uint8, device=device))
+        self.count = 0
+        self.latest: list[int] = []  # The numbers of the running episode's last frames.
+        self.oldest: deque[int] = deque(maxlen=entries)  # The number of each entry's first frame.
+
+    def _inv_call(self, batch: TensorDictBase) -> TensorDictBase:
+        """TorchRL calls this on what is written to the buffer."""
+        numbers, ends = [], batch["next", "done"].flatten().tolist()
+        for before, after, done in zip(batch["observation"], batch["next", "observation"], ends, strict=True):
+            stack = self.latest[-4:] or self.keep_stack(before)
+            numbers.append([*stack, self.keep(after[-1])])
+            self.oldest.append(stack[0])
+            self.latest = [] if done else numbers[-1]
+        if self.count - self.oldest[0] > len(self.ring):
+            raise dk.DeviceKitError("The ring of frames is full: expected episodes of 8 steps or more. Enlarge it.")
+        entries = batch.exclude("observation", ("next", "observation"))
+        return entries.set("frames", torch.tensor(numbers, device=self.ring.device))
+
+    def keep(self, frame: torch.Tensor) -> int:
+        """Put ``frame`` in the ring, and return its number."""
+        self.ring[self.count % len(self.ring)] = frame
+        self.count += 1
+        return self.count - 1
+
+    def keep_stack(self, stack: torch.Tensor) -> list[int]:
+        """Put in the ring a stack that follows no stored step. At an episode's start it is one frame four times."""
+        return [self.keep(stack[0])] * 4 if (stack == stack[0]).all() else [self.keep(frame) for frame in stack]
+
+    def forward(self, entries: TensorDictBase) -> TensorDictBase:
+        """TorchRL calls this on what is read from the buffer."""
+        sample = entries.copy()
+        frames = self.ring[sample.pop("frames") % len(self.ring)]
+        sample["observation"], sample["next", "observation"] = frames[..., :4, :, :], frames[..., 1:, :, :]
+        return sample
+
+    def get_extra_state(self) -> tuple[int, list[int]]:
+        """What the buffer's ``state_dict()`` holds besides the ring."""
+        return self.count, list(self.oldest)
+
+    def set_extra_state(self, state: tuple[int, list[int]]) -> None:
+        self.count, self.latest, self.oldest = state[0], [], deque(state[1], self.oldest.maxlen)
+
+
+def build_buffer(entries: int, device: torch.device) -> ReplayBuffer:
+    return ReplayBuffer(storage=LazyTensorStorage(entries, device=device), transform=StoreFramesOnce(entries, device))
 
 
 def build_env(options: Options) -> EnvBase:
@@ -78,7 +138,7 @@ def train(env: EnvBase, actor: nn.Module, options: Options) -> ReplayBuffer:
     loss.make_value_estimator(gamma=options.gamma, device=env.device)
     optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=True)
     targets = HardUpdate(loss, value_network_update_interval=options.target_interval)
-    buffer = ReplayBuffer(storage=LazyTensorStorage(min(options.buffer_size, options.total_frames), device=env.device))
+    buffer = build_buffer(min(options.buffer_size, options.total_frames), env.device)
     greedy = EGreedyModule(env.action_spec, 1.0, 0.02, options.annealing_frames, device=env.device)
     collector = dk.make_collector(
         env,
