@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,11 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim import Adam
 from torchrl.envs import EnvBase, ExplorationType, RewardSum, set_exploration_type
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
@@ -31,6 +34,9 @@ from torchrl_devicekit import checkpoint
 ENV = "InvertedDoublePendulum-v5"
 CHECKPOINT = "checkpoint.pt"
 FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 1}
+
+#: Takes a minibatch, and returns the loss's gradient for each parameter.
+Gradients = Callable[[TensorDictBase], list[torch.Tensor]]
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Options:
     max_grad_norm: float = 1.0
     eval_episodes: int = 10
     compile: bool = False
+    trace: bool = False
 
 
 def build_env(device: str, seed: int) -> EnvBase:
@@ -66,13 +73,14 @@ def build_networks(env: EnvBase, hidden: tuple[int, ...]) -> tuple[nn.Module, nn
     """The policy and the critic, on the env's device."""
     inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
     mlp = partial(MLP, in_features=inputs, num_cells=hidden, activation_class=nn.Tanh, device=env.device)
+    bounds = env.action_spec.space
     head = nn.Sequential(mlp(out_features=2 * actions), NormalParamExtractor())
     policy = ProbabilisticActor(
         TensorDictModule(head, in_keys=["observation"], out_keys=["loc", "scale"]),
         in_keys=["loc", "scale"],
         spec=env.action_spec,
         distribution_class=TanhNormal,
-        distribution_kwargs={"low": env.action_spec.space.low, "high": env.action_spec.space.high},
+        distribution_kwargs={"low": bounds.low.item(), "high": bounds.high.item()},  # A trace needs them as floats.
         return_log_prob=True,
     )
     return policy, ValueOperator(mlp(out_features=1), in_keys=["observation"])
@@ -82,7 +90,7 @@ def train(options: Options) -> float:
     """Train, save the checkpoint and the learning curve, and return the evaluation's result."""
     saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {}
     frames, curve = saved.get("frames", 0), saved.get("curve", [])
-    seed = options.seed + frames  # A resumed run does not replay the first one's episodes.
+    seed = options.seed + frames  # If a resumed run starts new episodes, they are not the first run's.
     torch.manual_seed(seed)
 
     env = build_env(options.device, seed)
@@ -101,12 +109,20 @@ def train(options: Options) -> float:
     if options.compile:
         loss.compile()
     # A checkpoint holds the optimiser's state by position, so this order is part of its format.
-    optimizer = torch.optim.Adam([*policy.parameters(), *critic.parameters()], options.lr, fused=True)
+    parameters = [*policy.parameters(), *critic.parameters()]
+    optimizer = Adam(parameters, options.lr, fused=True)
+    gradients: Gradients = partial(compute_gradients, loss, parameters, options.max_grad_norm)
+    if options.trace:
+        gradients = trace(gradients)
 
     # Each worker builds the host side of an env of its own, so with workers the collector takes the function.
     source = partial(build_env, options.device, seed) if options.workers else env
     collector = dk.make_collector(
-        source, policy, frames_per_batch=options.frames_per_batch, workers=options.workers, backend=options.backend
+        source,
+        policy,
+        frames_per_batch=options.frames_per_batch,
+        workers=options.workers,
+        backend=options.backend,
     )
     # The env's state is the normaliser's statistics, over all workers.
     parts = {"policy": policy, "critic": critic, "optimizer": optimizer, "env": collector.env}
@@ -124,7 +140,7 @@ def train(options: Options) -> float:
                 optimizer.param_groups[0]["lr"] = (
                     options.lr * math.cos(math.pi / 2 * frames / options.total_frames) ** 2
                 )
-                update(batch, advantage, loss, optimizer, options)
+                update(batch, advantage, gradients, optimizer, options)
                 frames += batch.numel()
                 returns = batch["next", "episode_reward"][batch["next", "done"]]
                 if len(returns):
@@ -140,21 +156,66 @@ def train(options: Options) -> float:
     return evaluate(policy, statistics, options)
 
 
-def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: Any, options: Options) -> None:
+def update(batch: TensorDictBase, advantage: GAE, gradients: Gradients, optimizer: Adam, options: Options) -> None:
     """Several epochs of PPO over one batch, all on the device."""
     with torch.no_grad():
         steps = advantage(batch).select("observation", "action", "action_log_prob", "advantage", "value_target")
     steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
     for _ in range(options.epochs):
         for minibatch in steps[torch.randperm(len(steps), device=steps.device)].split(options.sub_batch_size):
-            terms = loss(minibatch)
-            (terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)).backward()
-            nn.utils.clip_grad_norm_(parameters, options.max_grad_norm)
+            for parameter, gradient in zip(parameters, gradients(minibatch), strict=True):
+                parameter.grad = gradient
             optimizer.step()
-            optimizer.zero_grad()
 
 
-def evaluate(policy: nn.Module, statistics: Any, options: Options) -> float:
+def compute_gradients(
+    loss: nn.Module, parameters: list[nn.Parameter], max_norm: float, minibatch: TensorDictBase
+) -> list[torch.Tensor]:
+    """The gradients of PPO's loss, clipped as ``clip_grad_norm_`` would clip them."""
+    terms = loss(minibatch)
+    total = terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)
+    gradients = torch.autograd.grad(total, parameters)
+    scale = (max_norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1)
+    return [gradient.contiguous() * scale for gradient in gradients]  # Fused Adam needs the parameters' own layout.
+
+
+def trace(function: Gradients) -> Gradients:
+    """Record the operators that ``function`` runs, once for each size of minibatch, and from then on run only those.
+
+    The record reads the parameters and buffers as they are at each call. Python numbers and branches stay as recorded.
+    """
+    graphs: dict[torch.Size, torch.fx.GraphModule] = {}
+    keys: list[NestedKey] = []  # The graphs' inputs, in their order.
+
+    def record(example: TensorDictBase) -> torch.fx.GraphModule:
+        def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            return function(TensorDict(dict(zip(keys, tensors, strict=True)), example.shape))
+
+        keys[:] = keys or example.keys(True, True)
+        generators = Generators(example.device)
+        before = generators.state_dict()
+        graph = make_fx(call)(*map(example.get, keys))
+        generators.load_state_dict(before)  # Or a resumed run, which records again, would draw other numbers.
+        for node in graph.graph.nodes:
+            name = str(node.target).removeprefix("aten.").partition(".")[0]
+            if name in ("detach", "alias"):  # They do nothing where no gradient is recorded.
+                node.replace_all_uses_with(node.args[0])
+            elif name in ("t", "view", "mm", "addmm", "sum", "add", "mul") and isinstance(node.args[0], torch.fx.Node):
+                node.op, node.target = "call_method", name  # x.t() costs less to call than torch.ops.aten.t(x).
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        return graph
+
+    def run(minibatch: TensorDictBase) -> list[torch.Tensor]:
+        if minibatch.shape not in graphs:
+            graphs[minibatch.shape] = record(minibatch)
+        with torch.no_grad():
+            return graphs[minibatch.shape](*map(minibatch.get, keys))
+
+    return run
+
+
+def evaluate(policy: nn.Module, statistics: Mapping[str, Any], options: Options) -> float:
     """The mean return of episodes without exploration."""
     env = build_env(options.device, options.seed + 1_000_000)
     env.load_state_dict(statistics)
@@ -163,6 +224,24 @@ def evaluate(policy: nn.Module, statistics: Any, options: Options) -> float:
         returns = [env.rollout(1000, policy)["next", "reward"].sum().item() for _ in range(options.eval_episodes)]
     env.close()
     return sum(returns) / len(returns)
+
+
+@dataclass
+class Generators:
+    """torch's global generators, of the host and of ``device``, as a part of a checkpoint."""
+
+    device: torch.device
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        state = {"cpu": torch.get_rng_state()}
+        if self.device.type != "cpu":
+            state[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
+        return state
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        torch.set_rng_state(state["cpu"])
+        if self.device.type != "cpu" and self.device.type in state:
+            torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
 
 
 def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], out: Path) -> None:
@@ -203,7 +282,9 @@ def parse(argv: list[str] | None) -> Options:
     parser.add_argument("--workers", type=int, default=Options.workers, help="processes that collect; 0 for none")
     parser.add_argument("--backend", choices=["local", "ray"], default=Options.backend, help="what runs the workers")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="PATH", help="default: the one in --out")
-    parser.add_argument("--compile", action="store_true", help="torch.compile the loss; pays in long runs")
+    faster = parser.add_mutually_exclusive_group()
+    faster.add_argument("--trace", action="store_true", help="run the update as a recorded graph, which is faster")
+    faster.add_argument("--compile", action="store_true", help="torch.compile the loss; pays in long runs")
     arguments = parser.parse_args(argv)
     if arguments.total_frames < 1:
         parser.error(f"--total-frames is {arguments.total_frames}, expected at least 1")

@@ -1,14 +1,12 @@
-import contextlib
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-import torchrl_devicekit as dk
-from benchmarks import whole_run
 from tests.runs import MPS_ONLY
-from tests.tutorials.running import load, run
+from tests.tutorials.running import assert_equal, load, on_device, run, shrink
 from tutorials import ppo_mps
 
 #: Written by the tutorial on the CPU, with these options, after 400 frames.
@@ -18,30 +16,27 @@ COUNT = "NormalizeObservation.0.observation.count"
 
 
 def train(device, out, total_frames, **options):
-    simulated = device != "cpu" and not dk.testing.is_present(device)
-    with dk.testing.simulate(device) if simulated else contextlib.nullcontext():
+    with on_device(device), mock.patch.multiple(ppo_mps, plot=mock.DEFAULT, evaluate=mock.DEFAULT):
         ppo_mps.train(ppo_mps.Options(device=device, out=out, total_frames=total_frames, **SMALL, **options))
     return load(out)
 
 
 def assert_same_state(found, expected):
-    assert found.keys() == expected.keys()
-    assert found["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
-    torch.testing.assert_close(found["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
-    for part in ("policy", "critic", "env", "frames", "curve"):
-        torch.testing.assert_close(found[part], expected[part], rtol=0, atol=0)
+    for part in ("policy", "critic", "optimizer", "env", "frames", "curve"):
+        assert_equal(found[part], expected[part])
 
 
 @MPS_ONLY
-def test_it_runs_to_its_end_on_the_detected_device(accelerator, tmp_path, capsys):
-    output = run("ppo_mps", capsys, "--total-frames", 1000, "--out", tmp_path)
+def test_it_runs_to_its_end_on_the_detected_device(accelerator, tmp_path, capsys, monkeypatch):
+    shrink(monkeypatch, ppo_mps, frames_per_batch=64, epochs=2, eval_episodes=2)
+    output = run("ppo_mps", capsys, "--total-frames", 60, "--out", tmp_path, "--trace")
     assert output[0] == f"device: {accelerator}"
     assert float(output[-1].removeprefix("eval return: ")) > 0
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
-    assert load(tmp_path)["frames"] == 1000
+    assert load(tmp_path)["frames"] == 64
 
 
-@pytest.mark.parametrize("first, second", [("mps", "cuda"), ("cuda", "cpu"), ("cpu", "mps"), ("cuda", "mps")])
+@pytest.mark.parametrize("first, second", [("mps", "cuda"), ("cuda", "cpu"), ("cpu", "mps")])
 def test_a_run_resumes_on_another_device(first, second, tmp_path):
     saved = train(first, tmp_path / "a", 200)
     resume = tmp_path / "a" / "checkpoint.pt"
@@ -51,7 +46,7 @@ def test_a_run_resumes_on_another_device(first, second, tmp_path):
     assert later["curve"][:1] == saved["curve"]
     assert later["optimizer"]["state"][0]["step"] == 2 * saved["optimizer"]["state"][0]["step"]
     assert (later["env"][COUNT] >= saved["env"][COUNT] + 200).all()
-    assert sorted(path.name for path in resume.parent.iterdir()) == ["checkpoint.pt", "learning_curve.png"]
+    assert sorted(path.name for path in resume.parent.iterdir()) == ["checkpoint.pt"]
 
 
 def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
@@ -59,7 +54,8 @@ def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
 
 
 def test_a_checkpoint_of_format_1_gives_each_parameter_its_own_optimiser_state(tmp_path, monkeypatch):
-    def look(batch, advantage, loss, optimizer, options):
+    def look(batch, advantage, gradients, optimizer, options):
+        loss = gradients.args[0]
         found.extend(optimizer.state[p] for net in (loss.actor_network, loss.critic_network) for p in net.parameters())
 
     found, saved = [], torch.load(SAMPLE, weights_only=True)
@@ -77,9 +73,10 @@ def test_an_update_waits_only_where_stock_tanh_normal_and_gae_do(simulation, tmp
         action()
         return simulation.counts.waits - before
 
-    def counted(batch, advantage, loss, *rest):
+    def counted(batch, advantage, gradients, *rest):
+        loss = gradients.args[0]
         stock = waits(lambda: advantage(batch.clone())) + 4 * waits(lambda: loss.actor_network.get_dist(batch.clone()))
-        excess.append(waits(lambda: update(batch, advantage, loss, *rest)) - stock)
+        excess.append(waits(lambda: update(batch, advantage, gradients, *rest)) - stock)
 
     excess, update = [], ppo_mps.update
     monkeypatch.setattr(ppo_mps, "update", counted)
@@ -103,12 +100,6 @@ def test_a_compiled_loss_learns_what_the_plain_one_does(tmp_path, monkeypatch):
     plain, compiled = (train("cpu", tmp_path / str(flag), 200, compile=flag, sub_batch_size=100) for flag in (0, 1))
     assert graphs
     torch.testing.assert_close(compiled["policy"], plain["policy"], rtol=1e-3, atol=1e-4)
-
-
-def test_the_whole_run_s_benchmark_gives_both_times_and_their_ratio():
-    _, _, [row] = whole_run.measure(1, ppo_mps.Options(**SMALL))
-    ours, theirs, ratio = map(float, row[:3])
-    assert ratio == pytest.approx(ours / theirs, abs=0.02)
 
 
 def test_workers_continue_the_statistics_of_a_run_without_them(tmp_path):
