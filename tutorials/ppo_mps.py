@@ -10,7 +10,7 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from torchrl_devicekit import checkpoint
 
 ENV = "InvertedDoublePendulum-v5"
 CHECKPOINT = "checkpoint.pt"
-FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 1}
+FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 2}
 
 #: Takes a minibatch, and returns the loss's gradient for each parameter.
 Gradients = Callable[[TensorDictBase], list[torch.Tensor]]
@@ -56,6 +56,7 @@ class Options:
     epochs: int = 10
     clip_epsilon: float = 0.2
     gamma: float = 0.99
+    reward_scale: float = 0.01  # Unscaled, values grow to 900, which the critic cannot reach in a short run.
     lmbda: float = 0.95
     entropy_coeff: float = 0.0
     max_grad_norm: float = 1.0
@@ -90,6 +91,8 @@ def train(options: Options) -> float:
     """Train, save the checkpoint and the learning curve, and return the evaluation's result."""
     saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {}
     frames, curve = saved.get("frames", 0), saved.get("curve", [])
+    if saved:  # The critic keeps the scale that it has learnt. Version 1 had none.
+        options = replace(options, reward_scale=saved.get("reward_scale", 1.0))
     seed = options.seed + frames  # If a resumed run starts new episodes, they are not the first run's.
     torch.manual_seed(seed)
 
@@ -126,12 +129,14 @@ def train(options: Options) -> float:
     )
     # The env's state is the normaliser's statistics, over all workers.
     parts = {"policy": policy, "critic": critic, "optimizer": optimizer, "env": collector.env}
+    # The collector's state holds the running episodes. Version 1 of the checkpoint lacks these two parts.
+    all_parts = {**parts, "collector": collector, "generators": Generators(env.device)}
     try:
         if options.resume:
-            restore(parts, saved, options.resume)
+            restore(parts if saved["format_version"] == 1 else all_parts, saved, options.resume)
             print(f"resumed at frame {frames}")
         set_aside(options.out / CHECKPOINT, unless=options.resume)
-        save(parts, frames, curve, options.out)
+        save(all_parts, frames, curve, options)
         batches = iter(collector)
         with tqdm(total=max(options.total_frames, frames), initial=frames, unit="frame") as progress:
             while frames < options.total_frames:
@@ -147,7 +152,7 @@ def train(options: Options) -> float:
                     curve.append((frames, returns.mean().item()))
                     progress.set_postfix_str(f"return {curve[-1][1]:.0f}", refresh=False)
                 progress.update(batch.numel())
-                save(parts, frames, curve, options.out)
+                save(all_parts, frames, curve, options)
         statistics = collector.env.state_dict()
     finally:
         collector.shutdown()
@@ -158,6 +163,7 @@ def train(options: Options) -> float:
 
 def update(batch: TensorDictBase, advantage: GAE, gradients: Gradients, optimizer: Adam, options: Options) -> None:
     """Several epochs of PPO over one batch, all on the device."""
+    batch["next", "reward"] = batch["next", "reward"] * options.reward_scale
     with torch.no_grad():
         steps = advantage(batch).select("observation", "action", "action_log_prob", "advantage", "value_target")
     steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
@@ -244,9 +250,10 @@ class Generators:
             torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
 
 
-def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], out: Path) -> None:
+def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], options: Options) -> None:
     states = {name: part.state_dict() for name, part in parts.items()}
-    checkpoint.save(out / CHECKPOINT, {**states, "frames": frames, "curve": curve}, **FORMAT)
+    progress = {"frames": frames, "curve": curve, "reward_scale": options.reward_scale}
+    checkpoint.save(options.out / CHECKPOINT, {**states, **progress}, **FORMAT)
 
 
 def restore(parts: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
@@ -292,6 +299,9 @@ def parse(argv: list[str] | None) -> Options:
         parser.error(f"--out {arguments.out} is a file, expected a folder")
     if arguments.resume is True:
         arguments.resume = arguments.out
+        if not (arguments.out / CHECKPOINT).exists():  # The run was killed before its first checkpoint.
+            print(f"{arguments.out} has no checkpoint, so the run starts at frame 0", file=sys.stderr)
+            arguments.resume = None
     if arguments.resume and arguments.resume.is_dir():
         arguments.resume /= CHECKPOINT
     return Options(**vars(arguments))

@@ -11,6 +11,8 @@ from tutorials import ppo_mps
 
 #: Written by the tutorial on the CPU, with these options, after 400 frames.
 SAMPLE = Path(__file__).with_name("ppo_checkpoint_v1.pt")
+#: The same, in the present format.
+SAMPLE_2 = Path(__file__).with_name("ppo_checkpoint_v2.pt")
 SMALL = {"hidden": (8,), "frames_per_batch": 200, "epochs": 1, "eval_episodes": 1}
 COUNT = "NormalizeObservation.0.observation.count"
 
@@ -49,8 +51,21 @@ def test_a_run_resumes_on_another_device(first, second, tmp_path):
     assert sorted(path.name for path in resume.parent.iterdir()) == ["checkpoint.pt"]
 
 
-def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
-    assert_same_state(train("mps", tmp_path, 400, resume=SAMPLE), torch.load(SAMPLE, weights_only=True))
+@pytest.mark.parametrize("sample, device", [(SAMPLE, "mps"), (SAMPLE_2, "cpu")], ids=["1", "2"])
+def test_a_checkpoint_of_each_format_opens_whole(sample, device, tmp_path):
+    assert_same_state(train(device, tmp_path, 400, resume=sample), torch.load(sample, weights_only=True))
+
+
+@pytest.mark.parametrize("sample, scale", [(SAMPLE, 1), (SAMPLE_2, 0.01)], ids=["1", "2"])
+def test_a_resumed_critic_gets_rewards_on_the_scale_that_it_has_learnt(sample, scale, tmp_path, monkeypatch):
+    def look(advantage, batch):
+        rewards.append(batch["next", "reward"].median().item())
+        return forward(advantage, batch)
+
+    rewards, forward = [], ppo_mps.GAE.forward
+    monkeypatch.setattr(ppo_mps.GAE, "forward", look)
+    assert train("cpu", tmp_path, 600, resume=sample, reward_scale=5)["reward_scale"] == scale
+    assert rewards == [pytest.approx(9.2 * scale, rel=0.1)]  # What a step with the pole up pays.
 
 
 def test_a_checkpoint_of_format_1_gives_each_parameter_its_own_optimiser_state(tmp_path, monkeypatch):
@@ -103,8 +118,8 @@ def test_a_compiled_loss_learns_what_the_plain_one_does(tmp_path, monkeypatch):
 
 
 def test_workers_continue_the_statistics_of_a_run_without_them(tmp_path):
-    gathered = train("mps", tmp_path, 800, resume=SAMPLE, workers=2)["env"][COUNT]
-    assert (gathered >= torch.load(SAMPLE, weights_only=True)["env"][COUNT] + 400).all()
+    gathered = train("mps", tmp_path, 800, resume=SAMPLE_2, workers=2)["env"][COUNT]
+    assert (gathered >= torch.load(SAMPLE_2, weights_only=True)["env"][COUNT] + 400).all()
 
 
 def test_a_new_run_keeps_the_checkpoint_that_was_there(tmp_path):
