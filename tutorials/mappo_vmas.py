@@ -8,6 +8,7 @@ TorchRL's own wrapper, so the networks and the loss are plain TorchRL. VMAS simu
 from __future__ import annotations
 
 import argparse
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -141,6 +142,8 @@ def plot(curve: list[tuple[int, float]], path: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        torch.set_num_threads(1)  # Small networks gain little from more, and lose much when a core is busy.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=Options.device, help="auto (the default), mps, cuda or cpu")
     parser.add_argument("--total-frames", type=int, default=Options.total_frames, help="rounded up to whole batches")

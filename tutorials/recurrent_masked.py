@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -101,6 +102,8 @@ def update(network: nn.Module, optimizer: Any, batch: TensorDictBase) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        torch.set_num_threads(1)  # Small networks gain little from more, and lose much when a core is busy.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=Options.device)
     parser.add_argument("--total-frames", type=int, default=Options.total_frames)

@@ -7,6 +7,7 @@ and rounds each action to the env's dtype on its way back. The replay buffer kee
 from __future__ import annotations
 
 import argparse
+import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -121,6 +122,8 @@ def evaluate(actor: nn.Module, options: Options) -> float:
 
 
 def main(argv: list[str] | None = None) -> None:
+    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        torch.set_num_threads(1)  # Small networks gain little from more, and lose much when a core is busy.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=Options.device)
     parser.add_argument("--dtype", choices=["int8", "float16"], default=Options.dtype)
