@@ -26,6 +26,7 @@ from benchmarks import (
     startup,
     table,
     whole_run,
+    whole_run_returns,
     workers,
 )
 from benchmarks.tasks import IMAGE, Task
@@ -33,13 +34,17 @@ from torchrl_devicekit.core.devices import resolve_device
 
 PARTS = (
     *("policies", "short", "whole-run", "transforms", "porting", "speed", "families", "parallel", "workers"),
-    *("startup", "cpu-copy", "crossings", "growth", "memory", "soak"),
+    *("startup", "cpu-copy", "crossings", "growth", "memory", "busy"),
 )
+#: These take long, and run only when they are named.
+LONG_PARTS = ("returns", "soak")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1], help="default: all but the soak")
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS + LONG_PARTS, default=PARTS, help="default: all but returns and soak"
+    )
     parser.add_argument("--device", default="cpu", help="where the policy lives; some parts always use the CPU")
     parser.add_argument(
         "--envs", nargs="+", default=["Pendulum-v1", "InvertedDoublePendulum-v5", "HalfCheetah-v5", IMAGE]
@@ -68,6 +73,11 @@ def main(argv: list[str] | None = None) -> None:
         policies.short_batches(*sizes, device)
     if "whole-run" in options.parts:
         table.show(*whole_run.measure(options.repeats))
+    if "busy" in options.parts:
+        table.show(*whole_run.measure_beside_a_busy_process())
+    if "returns" in options.parts:
+        table.show(*whole_run_returns.measure_ppo())
+        table.show(*whole_run_returns.measure_sac())
     if "transforms" in options.parts:
         policies.transforms(*sizes, device)
     if "porting" in options.parts:
