@@ -52,14 +52,25 @@ def only_calls_forward(module: nn.Module) -> bool:
 
 
 def is_plain_but_for_forward_hooks(module: nn.Module) -> bool:
-    own, shared = vars(module), nn.modules.module
+    """Whether calling ``module`` runs its class's ``forward``, and at most its own forward hooks after that."""
+    own = vars(module)
     return (
         type(module).__call__ is nn.Module.__call__
         and "forward" not in own
         and module._compiled_call_impl is None
         and not (own["_forward_pre_hooks"] or own["_backward_pre_hooks"] or own["_backward_hooks"])
-        and not (shared._global_forward_pre_hooks or shared._global_forward_hooks)
-        and not (shared._global_backward_pre_hooks or shared._global_backward_hooks)
+        and not has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for the calls of all modules."""
+    shared = nn.modules.module
+    return bool(
+        shared._global_forward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_backward_pre_hooks
+        or shared._global_backward_hooks
     )
 
 

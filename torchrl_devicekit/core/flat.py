@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections import defaultdict
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ from torchrl_devicekit.core.keys import as_path as as_path
 #: Non-tensor data and lazy stacks stay as the TensorDict held them.
 Flat = dict[Key, Any]
 #: What a transform's own hooks and its fast path, respectively, read and write.
-Entries = TensorDictBase | Flat
+Entries: TypeAlias = TensorDictBase | Flat
 Value = Array | torch.Tensor
 #: The batch size of each nested TensorDict, by its path without ``"next"``. One that is not listed has its parent's.
 Groups = dict[tuple[str, ...], torch.Size]
@@ -86,24 +88,42 @@ def nest(
     batch_size: torch.Size,
     device: torch.device | None,
     groups: Groups | None = None,
-    path: tuple[str, ...] = (),
     time: int | None = None,
 ) -> TensorDict:
     """A TensorDict over values that have this batch size and device already. ``time`` is the dimension of that name."""
     if time is None and tuple not in map(type, flat):
         return tensordict_compat.new_tensordict(flat, batch_size, device)
-    entries: dict[str, Any] = {}
-    nodes: dict[str, Flat] = {}
-    for key, value in flat.items():
-        if type(key) is str:
-            entries[key] = value
+    return _fill(_lay_out(tuple(flat)), flat, batch_size, device, groups or {}, time)
+
+
+class _Layout(NamedTuple):
+    """A TensorDict's entries, each with its flat key, and its nested TensorDicts, each with its path in ``Groups``."""
+
+    leaves: list[tuple[str, Key]]
+    nodes: list[tuple[str, tuple[str, ...], _Layout]]
+
+
+@functools.lru_cache(256)
+def _lay_out(keys: tuple[Key, ...], depth: int = 0, path: tuple[str, ...] = ()) -> _Layout:
+    leaves, nodes = [], defaultdict(list)
+    for key in keys:
+        name, *rest = as_path(key)[depth:]
+        if rest:
+            nodes[name].append(key)
         else:
-            nodes.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
-    for name, node in nodes.items():
-        inner = _below(path, name)
-        entries[name] = nest(node, groups.get(inner, batch_size) if groups else batch_size, device, groups, inner, time)
-    names = None if time is None else ["time" if dim == time else None for dim in range(len(batch_size))]
-    return tensordict_compat.new_tensordict(entries, batch_size, device, names)
+            leaves.append((name, key))
+    paths = {name: _below(path, name) for name in nodes}
+    return _Layout(leaves, [(name, at, _lay_out(tuple(nodes[name]), depth + 1, at)) for name, at in paths.items()])
+
+
+def _fill(
+    layout: _Layout, flat: Flat, size: torch.Size, device: torch.device | None, groups: Groups, time: int | None
+) -> TensorDict:
+    entries = {name: flat[key] for name, key in layout.leaves}
+    for name, path, inner in layout.nodes:
+        entries[name] = _fill(inner, flat, groups.get(path, size), device, groups, time)
+    names = None if time is None else [None] * time + ["time"] + [None] * (len(size) - time - 1)
+    return tensordict_compat.new_tensordict(entries, size, device, names)
 
 
 def _below(path: tuple[str, ...], name: str) -> tuple[str, ...]:

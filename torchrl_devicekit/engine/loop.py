@@ -30,11 +30,12 @@ def run(
 ) -> Batch:
     """Act for ``steps`` steps from ``state``, which stays true whatever is raised.
 
-    Unless the run ``continues`` later, an episode that ends at the last step is not restarted.
+    Its data must have passed ``stepper.admit``. Unless the run ``continues`` later, an episode that ends at the last
+    step is not restarted.
     """
     recorder = Recorder(stepper.placement, min(steps, _FIRST_CAPACITY) if stop_at_done else steps)
     assert state.data is not None
-    advance, record, following = stepper.advance, recorder.add, stepper.admit(state.data)
+    advance, record, following = stepper.advance, recorder.add, state.data
     acts, restart = policy.runs, None if stop_at_done else policy.around_reset
     for remaining in range(steps - 1, -1, -1):
         data = following.copy()

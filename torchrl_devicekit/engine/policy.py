@@ -26,7 +26,7 @@ from torchrl_devicekit.transforms.chain import leaf_specs
 
 @dataclass
 class Step:
-    """One module. It may hold the module's weights and settings of the moment: each run builds its steps anew."""
+    """One module. It may hold the module's weights and settings of the moment: a change builds the steps anew."""
 
     module: Any
     run: Hook
@@ -134,18 +134,20 @@ class PolicySteps:
     ) -> None:
         self._policy, self._placement, self._env_placement = policy, placement, stepper.placement
         self._whole, self._guard, self._sync = whole or isinstance(stepper, StockStepper), guard, sync
+        self.uses_device = not (placement.on_host and stepper.placement.on_host)
         #: The steps in order. Each adds to the step data, and what none of them reads stays where it is.
         self.runs: list[Hook] = []
-        self._watch: PolicyWatch | None = None
         self._build()
+
+    def refresh(self) -> None:
+        """Build the steps anew if the policy has changed in a way that they do not follow by themselves."""
+        if self._watch.has_changed():
+            self._build()
 
     def around_reset(self, reset: Callable[[], Flat]) -> Flat:
         """Run a reset. Its code may change the policy, as parameter noise does, and the steps then follow."""
-        watch = self._watch = self._watch or PolicyWatch(self._policy)
         result = reset() if self._sync is None else self._sync(reset)
-        if watch.has_changed():
-            self._watch = None
-            self._build()
+        self.refresh()
         return result
 
     def _build(self) -> None:
@@ -160,9 +162,10 @@ class PolicySteps:
             else step.run
             for step in steps
         ]
-        if not (placement.on_host and self._env_placement.on_host):
+        if self.uses_device:
             reads = None if self.fallbacks else list({key: None for step in steps for key in step.reads or ()})
             runs.insert(0, partial(placement.fetch, keys=reads))
         if self._env_placement.on_host and not placement.on_host:
             runs.append(self._env_placement.fetch)
+        self._watch = PolicyWatch(policy, placement)
         self.runs[:] = runs  # A running loop holds this list.

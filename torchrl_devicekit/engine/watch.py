@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict.nn import composite_lp_aggregate, skip_existing
 from torch import nn
 from torchrl.data import Composite, TensorSpec
-from torchrl.modules import RandomPolicy
+from torchrl.envs.utils import exploration_type
+from torchrl.modules import RandomPolicy, recurrent_mode
 
 from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.engine.placement import Placement
 
 _LIBRARIES = ("torch", "tensordict", "torchrl", "torchrl_devicekit", "builtins")
 
@@ -39,16 +42,20 @@ class Watch:
 
 
 class PolicyWatch:
-    """Notices the changes of a policy after which its fast paths must be built anew.
+    """Notices the changes of a policy, and of the global modes, after which its fast paths must be built anew.
 
-    A fast path views the memory of weights, so it follows a change in place by itself. It calls a module of the user's
-    own class, and so reads nothing from it ahead.
+    A fast path views the memory of weights, so it follows a change in place by itself. A module of the user's own
+    class is simply called, so nothing in it needs watching.
     """
 
-    def __init__(self, policy: object) -> None:
+    def __init__(self, policy: object, placement: Placement) -> None:
+        self._device_type = (placement.device or HOST).type
         self._holders: dict[int, object] = {}
         self._tensors: list[torch.Tensor] = []
         self._add(policy)
+        self._add(placement.env.full_action_spec)  # Random actions come from it.
+        # Constants are derived from tensors that are not weights, such as bounds, so their versions count too.
+        self._constants = [tensor for tensor in self._tensors if type(tensor) is torch.Tensor]
         self._attributes, self._marks = Watch(self._holders.values()), self._read_marks()
 
     def has_changed(self) -> bool:
@@ -56,9 +63,8 @@ class PolicyWatch:
         return self._attributes.has_changed() or self._read_marks() != self._marks
 
     def _read_marks(self) -> list[object]:
-        """Constants are derived from tensors that are not weights, such as bounds, so their versions count too."""
-        versions = [torch_compat.version(tensor) for tensor in self._tensors if type(tensor) is torch.Tensor]
-        return [*versions, *map(torch.Tensor.data_ptr, self._tensors)]
+        versions, addresses = map(torch_compat.version, self._constants), map(torch.Tensor.data_ptr, self._tensors)
+        return [_read_modes(self._device_type), *versions, *addresses]
 
     def _add(self, value: Any) -> None:
         if id(value) in self._holders:
@@ -66,12 +72,12 @@ class PolicyWatch:
         if isinstance(value, torch.Tensor):
             is_plain = not nn.parameter.is_lazy(value) and not torch_compat.is_vmapped(value)
             self._tensors += [value] * (is_plain and value.layout is torch.strided)
-        elif isinstance(value, nn.Module) and not is_from_library(type(value)):
-            self._holders.update({id(table): table for table in torch_compat.get_forward_hook_tables(value)})
-        elif isinstance(value, TensorSpec):  # Not its attributes: its mask is new at each step.
-            for leaf in value.values(True, True) if isinstance(value, Composite) else [value]:
-                self._add(getattr(getattr(leaf, "space", None), "__dict__", None))
-        elif isinstance(value, (nn.Module, RandomPolicy, dict, list)) and not _is_idle(value):
+        elif isinstance(value, TensorSpec):  # Not a leaf's own attributes: its mask is new at each step.
+            holder = value if isinstance(value, Composite) else getattr(value, "space", None)
+            self._add(getattr(holder, "__dict__", None))
+        elif isinstance(value, (nn.Module, RandomPolicy)) and not is_from_library(type(value)):
+            return
+        elif isinstance(value, (nn.Module, RandomPolicy, list)) or (isinstance(value, dict) and not _is_idle(value)):
             self._holders[id(value)] = value
             if isinstance(value, nn.Module):
                 self._holders.update({id(table): table for table in torch_compat.get_forward_hook_tables(value)})
@@ -79,9 +85,17 @@ class PolicyWatch:
                 self._add(item)
 
 
-def _is_idle(value: object) -> bool:
-    """Most of a module's attributes are empty tables. A TensorDict of weights has them in its own table too."""
-    return not isinstance(value, (TensorDictBase, nn.Module, RandomPolicy)) and not value
+def _is_idle(value: dict[Any, Any]) -> bool:
+    """Most of a module's attributes are empty tables of hooks that no call runs."""
+    return isinstance(value, OrderedDict) and not value
+
+
+def _read_modes(device_type: str) -> tuple[object, ...]:
+    """Return the global settings that fast paths read when they are built."""
+    return (
+        *(exploration_type(), recurrent_mode(), skip_existing(), composite_lp_aggregate(), torch.get_default_dtype()),
+        *(torch.is_grad_enabled(), torch.is_autocast_enabled(device_type), torch_compat.has_global_hooks()),
+    )
 
 
 class _Slots:

@@ -95,7 +95,7 @@ def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[
 def rollout(stepper: Stepper, policy: Any, start: TensorDictBase | None, steps: int, stop: bool) -> TensorDictBase:
     """As ``EnvBase.rollout``, from ``start`` or else from a reset."""
     placement = stepper.placement
-    state = RolloutState(stepper.reset() if start is None else placement.flatten(start))
+    state = RolloutState(stepper.admit(stepper.reset() if start is None else placement.flatten(start)))
     act = PolicySteps(policy, placement, stepper)
     return run(stepper, act, state, steps, stop_at_done=stop, continues=False).on(placement.device)
 

@@ -7,6 +7,7 @@ from torch import nn
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import Transform
+from torchrl.modules import Actor
 
 import torchrl_devicekit as dk
 from tests.collect import parts
@@ -37,6 +38,37 @@ def test_auto_goes_by_size_and_logs_it(accelerator, caplog, width, num_envs, ste
     assert isinstance(collector, BaseCollector)
     assert collector.act_on == expected
     assert f"acts on {'cpu' if expected == 'cpu' else accelerator} ({6 * width + 2:,} parameters" in caplog.text
+
+
+class Convolutions(nn.Module):
+    """600 weights, which take 576 multiplications for each pixel of an image made from the observation."""
+
+    def __init__(self, side):
+        super().__init__()
+        self.side, self.layer, self.seen = side, nn.Conv2d(8, 8, 3, padding=1), []
+
+    def forward(self, observation):
+        self.seen.append(observation.device.type)
+        return self.layer(observation[0].expand(8, self.side, self.side)).mean((1, 2))[:2].tanh()
+
+
+@pytest.mark.parametrize("has_spec", [False, True], ids=["called by the constructor", "first called in a batch"])
+@pytest.mark.parametrize(
+    ("side", "asked", "expected"), [(16, "auto", "cpu"), (160, "auto", "device"), (160, "cpu", "cpu")]
+)
+def test_auto_goes_by_a_step_s_work_and_counting_it_calls_nothing_twice(mps, has_spec, side, asked, expected):
+    def run(kind, **options):
+        torch.manual_seed(0)
+        env, network = short_env(), Convolutions(side)
+        policy = Actor(network, spec=env.action_spec) if has_spec else wrapped(network, "cpu")
+        collector = kind(env, policy.to("mps"), frames_per_batch=8, **options)
+        return collector, collector.next(), network.seen
+
+    (_, want, stock_calls), (collector, got, calls) = run(Collector), run(dk.make_collector, act_on=asked)
+    parts.assert_same(got, want)
+    assert calls == ["cpu"] + ["cpu" if expected == "cpu" else "mps"] * (len(stock_calls) - 1)
+    assert collector.act_on == expected
+    assert ("14,745,600 multiplications" in collector.act_on_reason) == (expected == "device")
 
 
 @pytest.mark.parametrize("act_on", ["cpu", "device"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,10 @@ from functools import partial
 import torch
 from tensordict import TensorDictBase
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect.host.choice import Choice, find_device, make_copy
+from torchrl_devicekit.collect.host.choice import MAX_MULTIPLICATIONS, Choice, find_device, make_copy
 from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
 from torchrl_devicekit.collect.host.undo import Savepoint
 from torchrl_devicekit.compat import torchrl_compat
@@ -32,6 +34,7 @@ from torchrl_devicekit.env.sampling import RandomActions
 from torchrl_devicekit.errors import DeviceKitError
 
 LOG = logging.getLogger("torchrl_devicekit")
+_NO_LOCK = contextlib.nullcontext()
 
 
 class Acting:
@@ -57,6 +60,13 @@ class Acting:
         self._copy: CpuCopy | None = None
         self._copied: tuple[object, ...] = ()
         self._has_user_reset = False
+        #: The policy's steps of the last batch, and what they were built for.
+        self._steps: PolicySteps | None = None
+        self._built_for: tuple[object, ...] = ()
+        #: The stepper that has left the next step's inputs where it needs them.
+        self._admitted: Stepper | StockStepper | None = None
+        #: The multiplications in a step, as far as the first calls on the CPU have shown them.
+        self._work = 0
         #: The hooks whose first call on the CPU went well: the id of the original part, and the hook's name.
         self._tried: set[tuple[int, str]] = set()
         self._is_lazy = self._has_acted = False
@@ -68,16 +78,19 @@ class Acting:
         """Say where the policy acts, and which of its modules have no fast path."""
         self._set_choice(self.choice)
         if LOG.isEnabledFor(logging.INFO):
-            with torch.no_grad(), self._prepare(policy) as (_, steps):
-                for module in steps.fallbacks:
+            with torch.no_grad():
+                for module in self._prepare(policy)[1].fallbacks:
                     LOG.info("%s [adapter]", _name(module))
 
     def call(self, policy: Policy, tensordict: TensorDictBase) -> TensorDictBase:
         """Call the policy once, outside any batch."""
         data = {WHOLE: tensordict}
-        with self._prepare(policy, whole=True) as (_, steps):
-            for act in steps.runs:
-                act(data)
+        with self._lock:
+            try:
+                for act in self._prepare(policy, whole=True)[1].runs:
+                    act(data)
+            finally:
+                self._give_back()
         if self._copy is not None and isinstance(policy, nn.Module):
             self._tried.update((id(module), "forward") for module in policy.modules())
         self._has_acted = True
@@ -85,42 +98,53 @@ class Acting:
 
     def run(self, policy: Policy | None, state: RolloutState, count: int, reset: bool) -> Batch:
         """Take ``count`` steps, after a reset if it is asked for or needed. The policy ``None`` acts at random."""
-        with self._prepare(policy) as (stepper, steps):
-            if reset or state.data is None:
-                before, state.data = state.data or {}, None
-                state.data = steps.around_reset(partial(stepper.restart, before))
-            batch = run(stepper, steps, state, count)
+        try:
+            with self._lock:
+                stepper, steps = self._prepare(policy)
+                if state.data is not None and (self._admitted is not stepper or WHOLE in state.data):
+                    state.data = stepper.admit(state.data)
+                self._admitted = stepper
+            with self._lock if steps.uses_device else _NO_LOCK:
+                if reset or state.data is None:
+                    before, state.data = state.data or {}, None
+                    state.data = stepper.admit(steps.around_reset(partial(stepper.restart, before)))
+                batch = run(stepper, steps, state, count)
+        finally:
+            self._give_back()
         self._has_acted = self._has_acted or policy is not None
         return batch
 
-    @contextlib.contextmanager
-    def _prepare(
-        self, policy: Policy | None, whole: bool = False
-    ) -> Iterator[tuple[Stepper | StockStepper, PolicySteps]]:
-        """Give the env's stepper and the policy's steps. Afterwards the originals have all that their twins changed."""
+    def move_to_device(self, reason: str) -> None:
+        """Give the CPU copy up, as the run that this one resumes had done."""
+        if self.choice.copies_policy:
+            self._copy, self._is_lazy = None, False
+            self._set_choice(Choice("device", reason))
+
+    def _prepare(self, policy: Policy | None, whole: bool = False) -> tuple[Stepper | StockStepper, PolicySteps]:
+        """Bring the CPU copy up to date, and return the env's stepper and the policy's steps."""
         if self._is_lazy and self._has_acted:
             self._is_lazy = False
             self._set_choice(self._choose())
         env, act, guard, sync = self._env, self._random if policy is None else policy, None, None
         if cpu_copy := self._get_copy(policy):
-            with self._lock:
-                cpu_copy.take()
+            cpu_copy.take()
             if not self._judge(cpu_copy):
                 env, act = cpu_copy.get_twin(env), cpu_copy.get_twin(act)
                 guard, sync = partial(self._guard, cpu_copy), self._sync_at_reset
         choice = self.choice
         stepper = wrapped.get_stepper(env, guard if choice.copies_env else None, reports_resets=sync is not None)
+        built_for = act, stepper, choice, self._copy, whole
+        if self._steps is not None and all(map(operator.is_, built_for, self._built_for)):
+            self._steps.refresh()
+            return stepper, self._steps
         placement = stepper.placement
         if policy is not None and placement.on_host != (choice.act_on == "cpu"):
             placement = placement.at(HOST if choice.act_on == "cpu" else self._policy_device)
         if policy is not None and not choice.copies_policy:
             guard = None
-        uses_device = not (placement.on_host and stepper.placement.on_host)
-        try:
-            with self._lock if uses_device else contextlib.nullcontext():
-                yield stepper, PolicySteps(act, placement, stepper, whole=whole, guard=guard, sync=sync)
-        finally:
-            self._give_back()
+        self._steps = PolicySteps(act, placement, stepper, whole=whole, guard=guard, sync=sync)
+        self._built_for = built_for
+        return stepper, self._steps
 
     def _get_copy(self, policy: Policy | None) -> CpuCopy | None:
         """Return the copy that the choice calls for. It is made anew when the env's transforms have changed."""
@@ -130,7 +154,7 @@ class Acting:
             return None
         act, core = self._random if policy is None else policy, wrapped.find_device_env(self._env)
         wanted = act, choice, self._env.input_spec, None if core is None else core.cast.epoch
-        if self._copy is None or any(new is not old for new, old in zip(wanted, self._copied, strict=True)):
+        if self._copy is None or any(map(operator.is_not, wanted, self._copied)):
             parts = replace(choice, copies_policy=True) if policy is None else choice
             self._copy, self._copied = make_copy(parts, self._env, act), wanted
             transforms = [transform for side in wrapped.list_sides(self._env) for transform in side]
@@ -215,12 +239,15 @@ class Acting:
         return guarded
 
     def _try(self, cpu_copy: CpuCopy, twin: object, name: str, hook: Hook, flats: Sequence[Flat]) -> bool:
-        """Make a first call on the CPU. If it fails or breaks the rule, undo it, give the copy up and return False."""
+        """Make a first call on the CPU. If it fails or breaks the rule, undo it, give the copy up and return False.
+
+        A call that is merely too much work stands, and the originals act from the next call on.
+        """
         is_transform, may_change_originals = name != "forward", name in ("reset", "before_reset")
         with self._lock:
             savepoint, version = Savepoint(cpu_copy, flats), wrapped.get_step_version(self._env)
             try:
-                with _refuse_steps(twin):
+                with _refuse_steps(twin), FlopCounterMode(display=False) as counter:
                     hook(*flats)
             except Exception as error:
                 savepoint.restore()
@@ -230,6 +257,9 @@ class Acting:
             if not may_change_originals and (pair := savepoint.find_changed_original()):
                 cpu_copy.objection = f"{pair.path} is changed in the original while its copy acts"
             if cpu_copy.objection is None:
+                self._work += 0 if may_change_originals else counter.get_total_flops() // 2
+                if self._work > MAX_MULTIPLICATIONS and not self._insisted:
+                    self._give_up(cpu_copy, f"a step takes at least {self._work:,} multiplications")
                 return True
             has_stepped = wrapped.get_step_version(self._env) != version
             if not has_stepped:

@@ -23,7 +23,7 @@ ActOn = Literal["auto", "cpu", "device"]
 # A step on the device costs about 250 µs in waits alone. A CPU core reads about a million weights in that time, or
 # multiplies about ten million. Bringing the CPU copy up to date costs about as much as eight such steps.
 MAX_PARAMETERS = 1_000_000
-MAX_PARAMETERS_TIMES_ENVS = 10_000_000
+MAX_MULTIPLICATIONS = 10_000_000
 MIN_STEPS = 8
 
 
@@ -101,4 +101,5 @@ def _find_obstacle(env: EnvBase) -> str | None:
 
 
 def _is_large(size: int, env: EnvBase) -> bool:
-    return size > MAX_PARAMETERS or size * env.batch_size.numel() > MAX_PARAMETERS_TIMES_ENVS
+    """Each weight takes at least one multiplication for each env. The first call shows how many there really are."""
+    return size > MAX_PARAMETERS or size * env.batch_size.numel() > MAX_MULTIPLICATIONS

@@ -69,7 +69,8 @@ def write_contents(holder: Any, contents: Contents) -> None:
 
 def rebuild_tuple(original: tuple[Any, ...] | frozenset[Any], contents: Contents) -> Any:
     """Return a tuple or frozenset of the type of ``original`` with other contents."""
-    return (tuple if isinstance(original, tuple) else frozenset).__new__(type(original), contents.values())  # type: ignore[arg-type]
+    base: Any = tuple if isinstance(original, tuple) else frozenset
+    return base.__new__(type(original), contents.values())
 
 
 def find_changes(now: Contents, before: Contents) -> list[Any]:

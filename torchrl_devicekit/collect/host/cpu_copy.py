@@ -96,7 +96,7 @@ class CpuCopy:
         """Return what stands for ``original`` in the copy."""
         return self._twins.get(id(original), (original, original))[1]
 
-    def get_original(self, twin: T) -> T:
+    def get_original(self, twin: object) -> object:
         """Return what ``twin`` stands for."""
         return self._originals.get(id(twin), twin)
 

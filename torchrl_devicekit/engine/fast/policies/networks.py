@@ -46,7 +46,7 @@ def build_function(network: Any, arithmetic: Arithmetic | None) -> Function:
     if not isinstance(network, nn.Module) or not torch_compat.only_calls_forward(network):
         return _wrap_torch(network)
     fast_path = _FAST_PATHS.get(type(network))
-    return (fast_path and fast_path(network, arithmetic)) or _wrap_torch(network.forward)
+    return (fast_path and fast_path(network, arithmetic)) or _wrap_torch(network)
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:

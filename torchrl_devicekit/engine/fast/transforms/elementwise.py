@@ -101,7 +101,7 @@ def _prefer_numpy(transform: Transform, own: ValueFunction) -> ValueFunction:
     (formula, names), buffers = _FORMULAS[type(transform)], torch_compat.buffers(transform)
     if any(name not in buffers and getattr(transform, name) is not None for name in names):
         return partial(_call_in_torch, own)
-    marks: list[object] = [...]
+    marks: Sequence[object] = [...]
     arrays: list[Array] | None = None
 
     def apply(value: Value) -> Value:
