@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torchrl import envs
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import torchrl_devicekit as dk
 from tests.collect import parts
@@ -37,6 +38,27 @@ def test_after_an_error_the_weights_are_home_and_the_data_is_true(mps, place, er
     batch = collector.next()
     assert false_rows(batch) == []
     assert batch[parts.IDS].min() > first[parts.IDS].max()
+
+
+@pytest.mark.parametrize("place", ["postproc", "post_collect_hook", "replay_buffer"])
+def test_a_batch_that_is_lost_after_its_steps_leaves_no_hole_in_a_trajectory(place):
+    batches = []
+
+    def keep(batch):
+        batches.append(batch)
+        if len(batches) == 2:
+            raise KeyboardInterrupt
+        return batch
+
+    buffer = ReplayBuffer(storage=LazyTensorStorage(100))
+    buffer.extend = keep
+    options = {place: buffer if place == "replay_buffer" else keep}
+    collector = dk.make_collector(pendulum("cpu"), None, frames_per_batch=10, **options)
+    collector.next()
+    with pytest.raises(KeyboardInterrupt):
+        collector.next()
+    collector.next(), collector.next()
+    assert [batch[parts.IDS].unique().tolist() for batch in batches] == [[0], [0], [1], [1]]
 
 
 @pytest.mark.parametrize("mover", [lambda env: env, lambda env: env.base_env, lambda env: env.cast.parent])

@@ -5,14 +5,12 @@ All that the package uses of the stock class's protected members stands here. Te
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,14 +24,14 @@ from torchrl.envs.utils import set_exploration_type
 from torchrl_devicekit.collect import trajectories
 from torchrl_devicekit.collect.host import choice
 from torchrl_devicekit.collect.host.acting import Acting
-from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.compat.torchrl_compat import TORCHRL, Policy
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.flat import Flat, as_path
 from torchrl_devicekit.core.frame_counter import count_frames
-from torchrl_devicekit.core.layers import advance_step_version
+from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.layers import advance_step_version, get_step_version, list_layers
 from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
 from torchrl_devicekit.engine import Batch, RolloutState
 from torchrl_devicekit.engine.placement import WHOLE, Placement
@@ -43,14 +41,9 @@ from torchrl_devicekit.errors import DeviceKitError
 _IDS = ("collector", "traj_ids")
 
 
-def _may_have_private_keys(data: TensorDictBase) -> bool:
-    """A quick look, which knows only plain TensorDicts."""
-    if type(data) is not TensorDict:
-        return True
-    entries = tensordict_compat.entries(data).items()
-    return any(
-        name[0] == "_" or (type(value) is not torch.Tensor and _may_have_private_keys(value)) for name, value in entries
-    )
+@functools.lru_cache(16)
+def _may_be_private(keys: tuple[Key, ...]) -> bool:
+    return WHOLE in keys or any(name.startswith("_") for key in keys for name in as_path(key))
 
 
 class _Routed:
@@ -80,15 +73,19 @@ class DeviceCollector(Collector):
     _last_data: Flat
     #: The id of each env's running trajectory.
     _ids: Array
+    #: Whether steps have been taken that no batch has delivered.
+    _interrupted: bool
 
     def __init__(self, env: EnvBase, policy: Any = None, *, act_on: choice.ActOn = "auto", **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         #: Held while the collector uses the device. A learner in another thread holds it while it does.
         self.device_lock = threading.RLock()
         self._given, self._asked, self._has_no_policy = env, act_on, policy is None
-        self._core = wrapped.find_device_env(env)
-        self._iterating: set[threading.Thread] = set()
+        self._core, self._base_env = wrapped.find_device_env(env), list_layers(env)[-1]
+        #: The threads that are inside ``__iter__``.
+        self._iterating: set[int] = set()
         self._same: TensorDictBase | None = None
+        self._may_have_private_keys = True
         if isinstance(policy, nn.Module) and not any(hasattr(m, "make_tensordict_primer") for m in policy.modules()):
             # Or the stock class warns that a policy without memory needs an InitTracker.
             kwargs.setdefault("auto_register_policy_transforms", False)
@@ -113,26 +110,24 @@ class DeviceCollector(Collector):
         return self._acting.choice.reason
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        """Unlike the stock class, it can go on after an exception."""
+        """Unlike the stock class, it can go on after an exception. It holds ``device_lock`` except while envs step."""
         batches = super().__iter__()
         while True:
-            self._iterating.add(thread := threading.current_thread())
+            self._iterating.add(thread := threading.get_ident())
             try:
-                box = [next(batches)]
+                with self.device_lock:
+                    box = [next(batches)]
             except StopIteration:
                 return
             except BaseException:
-                self._iterator = None
+                self._iterator, self._interrupted = None, True
                 raise
             finally:
                 self._iterating.discard(thread)
             yield box.pop()  # A variable would keep this batch alive while the next is made.
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
-        """Yield batches. Each is new, so the stock loop's copy of it is not needed."""
-        if self.replay_buffer is not None:
-            yield from super().iterator()
-            return
+        """Yield each batch, or ``None`` once it is in the replay buffer. A batch is new, so it needs no copy."""
         while self._frames < self.total_frames:
             yield self._next_batch()
 
@@ -142,20 +137,25 @@ class DeviceCollector(Collector):
         if self.closed:
             raise DeviceKitError("The collector has been shut down. Make a new one.")
         with torch.no_grad():
-            if self.pre_collect_hook is not None:
-                self.pre_collect_hook()
-            if self._source is not None:
-                with self.device_lock:
+            with self.device_lock:
+                if self.pre_collect_hook is not None:
+                    self.pre_collect_hook()
+                if self._source is not None:
                     self.policy.load_state_dict(self._source.state_dict())
-            with self._weights_fixed():
-                at_random = self._has_no_policy or self._should_use_random_frames()
-                batch = self._gather(None if at_random else self._wrapped_policy)
+                self._take_carrier()
+            if self._interrupted:
+                self._cut_trajectories()
+            self._interrupted = True
+            at_random = self._has_no_policy or self._should_use_random_frames()
+            batch = self._gather(None if at_random else self._wrapped_policy)
             if TORCHRL >= (0, 15):
                 self._record_stepped_frames(batch.shape.numel())
             with self.device_lock:
                 self._complete(batch)
                 device = self.storing_device or (self.env if self._core is None else self._core.cast).device
-                return self._maybe_set_truncated(batch.on(device))
+                result = self._maybe_set_truncated(batch.on(device))
+        self._interrupted, self._may_have_private_keys = False, _may_be_private(tuple(batch.columns))
+        return result
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
         """Start new episodes.
@@ -169,7 +169,7 @@ class DeviceCollector(Collector):
         # The stock method writes into the carrier, and expects it on the env's device.
         self._carrier = move_tensordict(self._carrier, self.env.device or HOST).clone()
         super().reset(index, **kwargs)
-        self._step_version = wrapped.get_step_version(self._given)
+        self._step_version = get_step_version(self._base_env)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """Stop collecting. Doing so again does nothing.
@@ -237,12 +237,8 @@ class DeviceCollector(Collector):
 
     @_carrier.setter
     def _carrier(self, carrier: TensorDictBase) -> None:
-        self._opened = carrier
-        self._rollout_state, self._interrupted, self._step_version = (
-            RolloutState({}),
-            False,
-            wrapped.get_step_version(self._given),
-        )
+        self._opened, self._rollout_state, self._interrupted = carrier, RolloutState({}), False
+        self._step_version = get_step_version(self._base_env)
 
     @_carrier.deleter
     def _carrier(self) -> None:
@@ -251,50 +247,74 @@ class DeviceCollector(Collector):
     def _choose(self, act_on: choice.ActOn) -> choice.Choice:
         return choice.choose(act_on, self.env, self._given_policy, self.frames_per_batch)
 
-    def _gather(self, policy: Policy | None) -> Batch:
-        """The next steps under ``policy``, or under random actions."""
-        lost, core = self._has_lost_episodes(), self._core
+    def _take_carrier(self) -> None:
+        """Take the next step's inputs back from the stock class's methods, if they have had them."""
         if self._opened is not None:
             self._ids = to_array(self._opened.get(_IDS)) if self.track_traj_ids else self._new_ids()
             self._rollout_state, self._opened = RolloutState({WHOLE: self._opened.exclude("collector")}), None
-        self._last_data = self._rollout_state.data or self._last_data
-        if lost:
-            self._rollout_state.data = None
-        if lost or self._interrupted or (self.reset_at_each_iter and TORCHRL >= (0, 14, 1)):
-            self._ids = self._new_ids()
-        if (lost or self._interrupted) and TORCHRL >= (0, 15):
+
+    def _cut_trajectories(self) -> None:
+        """Give every env a new trajectory id, since the steps that follow do not continue the last that went out."""
+        self._ids = self._new_ids()
+        if TORCHRL >= (0, 15):
             self._flush_trajectory_assembly()
-        self._interrupted = True  # Until the batch is numbered: its steps would be missing from their trajectories.
+
+    def _gather(self, policy: Policy | None) -> Batch:
+        """Take the next steps under ``policy``, or under random actions."""
+        self._take_carrier()
+        state = self._rollout_state
+        self._last_data = state.data or self._last_data
+        if self._has_lost_episodes():
+            state.data = None
+            self._cut_trajectories()
+        elif self.reset_at_each_iter and TORCHRL >= (0, 14, 1):
+            self._ids = self._new_ids()
         try:
             with set_exploration_type(self.exploration_type):
-                return self._acting.run(policy, self._rollout_state, self.frames_per_batch, self.reset_at_each_iter)
+                return self._acting.run(policy, state, self.frames_per_batch, self.reset_at_each_iter)
         finally:
-            if core is not None:
-                advance_step_version(core.base_env)
-            self._step_version = wrapped.get_step_version(self._given)
+            advance_step_version(self._base_env)
+            self._step_version = get_step_version(self._base_env)
 
     def _has_lost_episodes(self) -> bool:
         """Return whether a step was cut short, or other code has stepped an env whose state is not in its data."""
         if self._rollout_state.data is None:
             return True
-        return (
-            self._core is not None
-            and wrapped.get_step_version(self._core) != self._step_version
-            and not wrapped.is_stateless(self._core)
-        )
+        has_stepped = get_step_version(self._base_env) != self._step_version
+        return has_stepped and self._core is not None and not wrapped.is_stateless(self._core)
 
-    def _next_batch(self) -> TensorDictBase:
+    def _next_batch(self) -> TensorDictBase | None:
         # Not inline: a generator's variable would keep the last batch alive while the next is made.
         self._iter += 1
-        batch = self.rollout()
+        if holds_lock := threading.get_ident() in self._iterating:
+            self.device_lock.release()
+        try:
+            batch = self.rollout()
+        finally:
+            if holds_lock:
+                self.device_lock.acquire()
         self._increment_frames(batch.numel())
-        batch = self._postproc(batch)
+        if self.split_trajs or self.postproc is not None or self._may_have_private_keys:
+            batch = self._postproc(batch)  # Its search for private keys takes as long as two steps.
         if self.return_same_td:
             fits = self._same is not None and self._same.shape == batch.shape
             batch = self._same = self._same.update(batch) if self._same is not None and fits else batch
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
-        return batch
+        if self.replay_buffer is None or self._ignore_rb or self.return_same_td:
+            return batch
+        self._store(batch)
+        return None
+
+    def _store(self, batch: TensorDictBase) -> None:
+        """Write a batch to the replay buffer."""
+        self.replay_buffer.extend(batch)
+        if TORCHRL >= (0, 15):
+            self._record_replay_write(batch.numel())
+
+    def _should_use_random_frames(self) -> bool:
+        """The stock method counts only the buffer's writes, each of which can be a whole row of frames."""
+        return self._frames < (self.init_random_frames or 0) and super()._should_use_random_frames()
 
     def _complete(self, batch: Batch) -> None:
         """Give ``batch`` the stock keys. Those of a policy that has not acted yet are zeros there."""
@@ -302,20 +322,12 @@ class DeviceCollector(Collector):
             ended = trajectories.ends([batch.get(key) for key in self._flags], batch.shape)
             ids, self._ids = trajectories.number(self._ids, ended, self._draw_ids)
             batch.set(_IDS, ids)
-        self._interrupted = False
         for key in self._examples.keys() - batch.columns.keys():
             if batch.get(key) is None:
                 example = self._examples[key]
                 shape = (*batch.shape, *example.shape[self._final_rollout.ndim :])
                 batch.set(key, torch.zeros(shape, dtype=example.dtype, device=HOST))
         batch.drop(self._compacted)
-
-    def _postproc(self, batch: TensorDictBase) -> TensorDictBase:
-        """The stock method looks through all keys for private ones, which takes as long as two steps."""
-        if self.split_trajs or self.postproc is not None or _may_have_private_keys(batch):
-            with self.device_lock:
-                return super()._postproc(batch)
-        return batch
 
     def _new_ids(self) -> Array:
         shape = self._batch_shape[:-1]
@@ -325,13 +337,9 @@ class DeviceCollector(Collector):
         with HOST:
             return to_array(self._traj_pool.get_traj_and_increment(count, device=HOST))
 
-    def _weights_fixed(self) -> AbstractContextManager[object]:
-        """Keep ``update_policy_weights_`` waiting while a collector that runs in a thread is in a batch."""
-        return self._weight_update_lock if TORCHRL >= (0, 15) else contextlib.nullcontext()
-
     def _spares_shutdown(self) -> bool:
         """Whether the running ``shutdown()`` is the one with which the stock iterator answers any exception."""
-        return threading.current_thread() in self._iterating and sys.exc_info()[1] is not None
+        return threading.get_ident() in self._iterating and sys.exc_info()[1] is not None
 
     def _require_room(self) -> None:
         """A batch that cannot fit would end in the system killing the process, hours later."""
@@ -346,7 +354,7 @@ class DeviceCollector(Collector):
     def _make_carrier(self) -> None:
         super()._make_carrier()
         self._last_data = {WHOLE: self._carrier.exclude("collector")}
-        choose = partial(self._choose, self._asked)
+        choose = functools.partial(self._choose, self._asked)
         self._acting = Acting(self.env, self._given_policy, choose, self._asked == "cpu", self.device_lock)
 
     def _maybe_fallback_update(self, policy_or_weights: Any = None, *, model_id: str | None = None) -> None:
