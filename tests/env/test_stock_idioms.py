@@ -151,3 +151,12 @@ def test_a_stock_env_without_a_device_keeps_its_sampler():
     given.rollout(2)
     dk.make_env(given)
     assert len(given.rollout(2)) == 2
+
+
+@pytest.mark.parametrize("run", [roll, collect_ours])
+def test_a_skipped_step_still_reaches_the_transforms_of_an_outer_env(mps, run):
+    skip = stock.ConditionalSkip(lambda td: td["step_count"] % 2 == 1)
+    inner = TransformedEnv(stock.GymEnv("Pendulum-v1"), stock.Compose(stock.StepCounter(step_count_key="taken"), skip))
+    data = run(dk.make_env(TransformedEnv(inner, stock.StepCounter(), auto_unwrap=False)), steps=5)
+    assert data["next", "step_count"].flatten().tolist() == [1, 2, 3, 4, 5]
+    assert data["next", "taken"].flatten().tolist() == [1, 1, 2, 2, 3]

@@ -12,7 +12,7 @@ from torchrl.record import CSVLogger, VideoRecorder
 
 import torchrl_devicekit as dk
 from tests.env.test_outer import Film
-from tests.runs import assert_same, collect, counting_policy, roll
+from tests.runs import assert_same, counting_policy, roll
 from tests.torchrl_envs import Walk
 
 LAYOUTS = {
@@ -21,7 +21,6 @@ LAYOUTS = {
     "nested_envs": lambda t: TransformedEnv(LAYOUTS["alone"](t), stock.InitTracker(), auto_unwrap=False),
     "after_a_cast": lambda t: TransformedEnv(GymEnv("Pendulum-v1", device="cpu"), Compose(dk.DeviceCast("mps"), t)),
     "around_ours": lambda t: TransformedEnv(dk.make_env("Pendulum-v1"), t),
-    "within_ours": lambda t: TransformedEnv(dk.make_env("Pendulum-v1", transforms=[t]), stock.InitTracker()),
 }
 
 
@@ -32,11 +31,27 @@ def test_a_changed_setting_takes_effect_in_both_envs(mps, layout):
     for limit in (3, 7):
         counter.max_steps = limit
         assert [len(each.rollout(50)) for each in (env, given, env)] == [limit] * 3
-        assert collect(env, steps=8)["next", "step_count"].max() == limit
+        for each in (env, given):
+            assert dk.make_collector(each, None, frames_per_batch=8).next()["next", "step_count"].max() == limit
     assert counter.container is env
     del env
     gc.collect()
     assert len(given.rollout(50)) == 7
+
+
+@pytest.mark.parametrize("layout", ["alone", "around_ours"])
+def test_a_transform_added_to_the_stock_env_later_is_that_env_s_alone(layout):
+    given = LAYOUTS[layout](counter := stock.StepCounter(3))
+    env = dk.make_env(given)
+    assert "episode_reward" in given.append_transform(stock.RewardSum()).rollout(9)
+    assert len(given.rollout(9)) == len(data := env.rollout(9)) == 3
+    assert counter.container is env and "episode_reward" not in data
+
+
+def test_what_an_earlier_make_env_has_stays_there(mps):
+    inner = dk.make_env("Pendulum-v1", transforms=[counter := stock.StepCounter(3)])
+    dk.make_env(TransformedEnv(inner, stock.InitTracker()))
+    assert counter.container is inner
 
 
 def test_init_stats_and_freeze_take_effect(mps):

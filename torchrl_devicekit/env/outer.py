@@ -61,7 +61,8 @@ def _join(module: nn.Module, name: str, child: nn.Module | None) -> Transform | 
     if name != torchrl_compat.TRANSFORM_SLOT or not _is_wrapper(module):
         return None
     methods = state_dict, load_state_dict, train, eval, append_transform, insert_transform, register_collector
-    vars(module).update({method.__name__: partial(method, module) for method in methods})
+    for method in methods:
+        vars(module).setdefault(method.__name__, partial(method, module))
     transform = accept_float32(child)
     if transform is not child:
         transform.set_container(module)

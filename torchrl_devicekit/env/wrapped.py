@@ -6,6 +6,7 @@ from functools import partial
 
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
+from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core import layers
 from torchrl_devicekit.engine import Stepper, StockStepper
 from torchrl_devicekit.engine.placement import Guard
@@ -17,8 +18,13 @@ from torchrl_devicekit.transforms.chain import iter_transforms
 def list_outer_layers(env: EnvBase) -> list[EnvBase]:
     """Return ``env`` and its layers down to the ``DeviceEnv``, or nothing if there is none under plain wrappers."""
     found = layers.list_layers(env)
-    depth = next(depth for depth, layer in enumerate(found) if type(layer) is not TransformedEnv)
+    depth = next(depth for depth, layer in enumerate(found) if not _is_plain_wrapper(layer))
     return found[: depth + 1] if isinstance(found[depth], DeviceEnv) else []
+
+
+def _is_plain_wrapper(env: EnvBase) -> bool:
+    """One whose transforms ``make_env`` has taken has hooks of its own, which borrow them back."""
+    return type(env) is TransformedEnv and not torchrl_compat.has_own_hooks(env)
 
 
 def find_device_env(env: EnvBase) -> DeviceEnv | None:

@@ -7,13 +7,13 @@ transforms back for each of its own steps and resets.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, Transform, TransformedEnv
+from torchrl.envs import ConditionalSkip, EnvBase, MultiAction, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
@@ -22,13 +22,19 @@ from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
+T = TypeVar("T")
+_Places = dict[Transform, torchrl_compat.Place]
+
+#: The methods of a stock env in which its transforms must know it.
+_BORROWING_METHODS = (*torchrl_compat.STEP_AND_RESET, "append_transform", "insert_transform")
+
 
 @dataclass
 class _Record:
     """What an env has handed over."""
 
     #: Each transform that was taken, with the place that it has in this env.
-    places: dict[Transform, torchrl_compat.Place] = field(default_factory=dict)
+    places: _Places = field(default_factory=dict)
     #: The envs that took them. A transform refers to its env weakly, so they are kept alive here.
     takers: list[DeviceEnv] = field(default_factory=list)
     #: Whether the whole env has become the base env of another.
@@ -48,8 +54,8 @@ class Handover:
         self._taken_from: list[TransformedEnv] = []
         self._modes: dict[torch.nn.Module, bool] = {}
         for layer in list_layers(env):
-            # A subclass has behaviour of its own, and a FrameSkip is nested on purpose, to repeat its own parent alone.
-            if not _is_plain(layer) or (self._chain and isinstance(self._chain[0][0], FrameSkip)):
+            # A subclass has behaviour of its own.
+            if not _is_plain(layer) or (layer is not env and self._must_stay_nested(layer)):
                 break
             self._chain[:0] = [(transform, layer) for transform in iter_transforms(layer.transform, by_hooks=True)]
         self.base = _take_whole(layer)
@@ -68,7 +74,7 @@ class Handover:
                 side = device_side
                 continue
             record = _get_record(layer)
-            was_taken = isinstance(self._env, DeviceEnv) or record.is_base or transform in record.places
+            was_taken = isinstance(layer, DeviceEnv) or record.is_base or transform in record.places
             must_move = side is device_side and device != self._env.device  # Its state cannot be on two devices.
             side.append(transform.clone() if was_taken or must_move else self._take_original(transform, layer))
         return host_side, [accept_float32(transform) for transform in device_side]
@@ -80,23 +86,36 @@ class Handover:
         for module, mode in self._modes.items():
             module.training = mode
 
+    def _must_stay_nested(self, layer: TransformedEnv) -> bool:
+        """A FrameSkip repeats the layer within it alone, and a skipped step passes over its own layer alone."""
+        is_repeated = bool(self._chain) and isinstance(self._chain[0][0], FrameSkip)
+        skips = any(isinstance(part, (ConditionalSkip, MultiAction)) for part in iter_transforms(layer.transform))
+        return is_repeated or skips
+
     def _take_original(self, transform: Transform, layer: TransformedEnv) -> Transform:
-        _get_record(layer).places[transform] = torchrl_compat.get_place(transform)
-        vars(layer).update({name: partial(_borrow, layer, name) for name in torchrl_compat.STEP_AND_RESET})
+        places = _get_record(layer).places
+        if not places:
+            for name in _BORROWING_METHODS:
+                vars(layer)[name] = partial(_borrow, places, _get_method(layer, name))
+        places[transform] = torchrl_compat.get_place(transform)
         self._taken_from.append(layer)
         self._modes.update({module: module.training for module in transform.modules()})
         transform.reset_parent()
         return transform
 
 
-def _borrow(env: TransformedEnv, name: str, *args: Any, **kwargs: Any) -> TensorDictBase:
-    """Step or reset ``env`` with its transforms in the places that they had."""
-    places = _get_record(env).places
+def _borrow(places: _Places, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call a method of the stock env with its transforms in the places that they had."""
     torchrl_compat.swap_places(places)
     try:
-        return getattr(type(env), name)(env, *args, **kwargs)
+        return method(*args, **kwargs)
     finally:
         torchrl_compat.swap_places(places)
+
+
+def _get_method(env: TransformedEnv, name: str) -> Callable[..., object]:
+    """Not a bound method, which pickle would look up by its name, and so find what has replaced it."""
+    return vars(env).get(name) or partial(getattr(type(env), name), env)
 
 
 def _take_whole(env: EnvBase) -> EnvBase:
