@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import sys
 import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
 from torchrl_devicekit.collect.host.choice import Choice, find_device
@@ -32,7 +33,7 @@ from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.engine import Batch
 from torchrl_devicekit.env import sub_envs, wrapped
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import DeviceKitError, WorkerError
 from torchrl_devicekit.transforms.chain import iter_transforms
 
 _WORKER_OPTIONS = ("max_frames_per_traj", "reset_at_each_iter")
@@ -118,7 +119,9 @@ class WorkerCollector(DeviceCollector):
                 self._pool.close()
 
     def _spares_shutdown(self) -> bool:
-        return False  # A failure ends all workers.
+        """A worker's failure, or Ctrl-C, ends all workers. After an error in the learner's process they can go on."""
+        error = sys.exc_info()[1]
+        return super()._spares_shutdown() and isinstance(error, Exception) and not isinstance(error, WorkerError)
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -128,6 +131,17 @@ class WorkerCollector(DeviceCollector):
         """For the one call that the stock constructor makes here, which stays where the policy is."""
         home = find_device(self.policy)
         return Choice("cpu" if is_host(home or self.env.device) else "device", f"in {self.num_workers} workers")
+
+    def _take_carrier(self) -> None:
+        """Nothing to take: the workers have the running episodes."""
+
+    def _store(self, batch: TensorDictBase) -> None:
+        """Write each worker's part by itself, as ``MultiSyncCollector`` does, unless the storage fits the whole."""
+        storage_ndim = getattr(getattr(self.replay_buffer, "storage", None), "ndim", 1)
+        # split_trajs or postproc may have reshaped the batch.
+        is_by_worker = not self.split_trajs and batch.shape == self._batch_shape
+        for part in batch.unbind(0) if is_by_worker and storage_ndim < batch.ndim else [batch]:
+            super()._store(part)
 
     def _gather(self, policy: Policy | None) -> Batch:
         assert self._pool is not None
@@ -149,7 +163,9 @@ class WorkerCollector(DeviceCollector):
         answers = self._pool.call_workers("collect", [(request(seed=seed),) for seed in self._seeds])
         with self.device_lock:
             statistics.merge(self.env, [answer.statistics for answer in answers])
-        if any(answer.restarted for answer in answers) or self.reset_at_each_iter:
+        if any(answer.restarted for answer in answers):
+            self._cut_trajectories()
+        elif self.reset_at_each_iter:
             self._ids = self._new_ids()
         self._seeds = [None] * self.num_workers
         self._learner_steps, self._epoch = self._count_learner_steps(), env.cast.epoch

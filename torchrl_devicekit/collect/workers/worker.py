@@ -123,7 +123,6 @@ class Worker(DeviceCollector):
             self._carrier = self.env.reset()
         self.exploration_type = request.exploration_type
         batch = self._gather(None if request.at_random else self._replica).on(HOST)
-        self._interrupted = False
         return BatchResult(batch, statistics.read(self.env), restart)
 
     def _apply(self, update: HostPickle) -> bool:
