@@ -15,6 +15,7 @@ from tests.check import faults
 from tests.check.faults import Apply, Walk, carried, stack, summary
 from tests.zoo import ZOO, ZooEnv
 from torchrl_devicekit import DeviceKitError, check_env, testing
+from torchrl_devicekit.processes.fork_server import register_start_method
 
 
 def network():
@@ -106,7 +107,8 @@ def test_an_episode_that_does_not_end_is_noted():
 
 
 def test_a_fault_in_a_worker_is_found_at_its_line():
-    report = check_env(lambda: gymnasium.vector.AsyncVectorEnv([ZOO["reused_buffer_f32"]] * 2), steps=6)
+    context = register_start_method()  # Quicker than spawning.
+    report = check_env(lambda: gymnasium.vector.AsyncVectorEnv([ZOO["reused_buffer_f32"]], context=context), steps=6)
     assert [(finding.code, finding.key) for finding in report.findings] == [("reused-buffer", "observation")]
     assert "zoo.py:" in report.findings[0].location
 

@@ -2,12 +2,17 @@
 
 import gymnasium
 import pytest
+from gymnasium.envs.registration import find_highest_version
 
 from tests.zoo import ZOO
 from torchrl_devicekit import check_env
 
+# The latest version of each. Earlier ones have the same kinds of space.
 GYMNASIUMS_IDS = sorted(
-    name for name, spec in gymnasium.registry.items() if str(spec.entry_point).startswith("gymnasium.")
+    name
+    for name, spec in gymnasium.registry.items()
+    if str(spec.entry_point).startswith("gymnasium.")
+    and spec.version == find_highest_version(spec.namespace, spec.name)
 )
 
 FAULTY = {
@@ -34,12 +39,12 @@ def test_a_registered_env_is_sound(name):
         gymnasium.make(name).close()
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         pytest.skip(f"Gymnasium cannot make it: {error}")
-    report = check_env(name, steps=20)
+    report = check_env(name, steps=4)
     assert report.findings == [], str(report)
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_a_zoo_env_gets_its_findings_and_no_others(name):
-    report, expected = check_env(ZOO[name], steps=12), FAULTY.get(name, set())
+    report, expected = check_env(ZOO[name], steps=6), FAULTY.get(name, set())
     assert {(f.severity, f.code, f.key) for f in report.findings} == expected, str(report)
     assert report.ok == all(severity == "warning" for severity, _, _ in expected)

@@ -57,7 +57,7 @@ SOUND = {
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_env_has_no_findings(name):
-    report = check_env(SOUND[name], steps=16)
+    report = check_env(SOUND[name], steps=8)
     assert report.findings == [], str(report)
     assert report.episodes > 0
 

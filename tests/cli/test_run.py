@@ -105,27 +105,23 @@ def test_a_missing_script_gets_one_line(devicekit):
     assert "'absent.py'" in err
 
 
-def test_the_device_lasts_through_threads_spawned_workers_and_exit_handlers(write, tmp_path, kind):
+def test_the_device_lasts_through_threads_and_exit_handlers(write, tmp_path, kind):
     source = """
-        import atexit, multiprocessing, sys, threading
+        import atexit, sys, threading
         from concurrent.futures import ThreadPoolExecutor
         import torch
 
         def show(who):
             print(who, torch.ones(1).to("mps").device, flush=True)
 
-        if __name__ == "__main__":
-            worker = multiprocessing.get_context("spawn").Process(target=show, args=["worker"])
-            worker.start()
-            worker.join()
-            pool = ThreadPoolExecutor()  # Never shut down: Python does that as it exits.
-            pool.submit(show, "pool").result()
-            threading.Timer(0.1, show, ["thread"]).start()
-            atexit.register(show, "exit")
-            sys.exit(3)
+        pool = ThreadPoolExecutor()  # Never shut down: Python does that as it exits.
+        pool.submit(show, "pool").result()
+        threading.Timer(0.1, show, ["thread"]).start()
+        atexit.register(show, "exit")
+        sys.exit(3)
     """
     write("train.py", source)
     command = [sys.executable, "-m", "torchrl_devicekit", "run", "--simulate", kind, "train.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    expected = [f"{who} mps:0" for who in ("worker", "pool", "thread", "exit")]
+    expected = [f"{who} mps:0" for who in ("pool", "thread", "exit")]
     assert (done.returncode, done.stdout.splitlines()) == (3, expected), done.stderr

@@ -1,5 +1,7 @@
 """Stock TorchRL fails on the simulated device where it fails on hardware, and otherwise gives the CPU's numbers."""
 
+from functools import partial
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -25,6 +27,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.processes.fork_server import register_start_method
 from torchrl_devicekit.testing import active
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
@@ -188,6 +191,7 @@ def test_a_parallel_env_runs_on_the_device_in_its_workers(simulation):
         finally:
             env.close()
 
-    found = observations(ParallelEnv(1, lambda: GymEnv("Pendulum-v1", device="cuda"), mp_start_method="spawn"))
+    method = register_start_method()  # Quicker than spawning.
+    found = observations(ParallelEnv(1, partial(GymEnv, "Pendulum-v1", device="cuda"), mp_start_method=method))
     assert found.device == simulation.device
     assert torch.equal(found.cpu(), observations(SerialEnv(1, lambda: GymEnv("Pendulum-v1", device="cpu"))))

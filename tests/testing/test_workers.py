@@ -1,10 +1,11 @@
-"""Child processes."""
+"""Child processes. ``tests/cli/test_keep_going.py`` has one that is spawned, which takes seconds."""
 
 import multiprocessing
 
 import pytest
 import torch
 
+from torchrl_devicekit.processes.fork_server import register_start_method
 from torchrl_devicekit.testing import active
 
 
@@ -39,9 +40,9 @@ def ask_a_child(method, target, *messages):
         child.join()
 
 
-def test_a_spawned_child_has_the_device_and_shares_cuda_tensors(simulation):
+def test_a_new_child_has_the_device_and_shares_cuda_tensors(simulation):
     shared = torch.zeros(1, device="cuda") if simulation.kind == "cuda" else None
-    assert ask_a_child("spawn", report, shared) == (True, str(simulation.device), True)
+    assert ask_a_child(register_start_method(), report, shared) == (True, str(simulation.device), True)
     assert shared is None or shared.item() == 1
 
 

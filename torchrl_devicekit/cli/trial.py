@@ -54,9 +54,8 @@ def run_trial(argv: Sequence[str], variables: dict[str, str], seconds: float) ->
         with _start(argv, {**os.environ, **variables, LOG_VARIABLE: str(log)}, output.fileno()) as script:
             while True:
                 time.sleep(_POLL_SECONDS)
-                exit_code = (
-                    script.poll()
-                )  # Before the log is read, so that the log of a script that has ended is whole.
+                # Polled before the log is read, so that the log of a script that has ended is whole.
+                exit_code = script.poll()
                 entries = read_log(log)
                 timing = measure(entries, seconds * _WARM_UP)
                 if exit_code is not None or (timing and timing.seconds >= seconds) or time.monotonic() > deadline:
