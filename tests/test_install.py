@@ -1,5 +1,6 @@
 """``scripts/install`` on machines made of stand-ins: it gives a clear message, or picks what works."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,15 @@ def test_a_python_that_has_wheels_is_found_and_a_second_run_installs_nothing(mac
     mac.has_python("python3.14", 14)
     assert mac.install()[::2] == (0, {14})
     assert mac.install() == (0, "", set())
+
+
+def test_torch_names_another_version_and_each_change_of_it_installs(mac):
+    mac.has_python("python3", 12)
+    for variables, version in [({}, "2.14.1"), ({"TORCH": "2.13.0"}, "2.13.0"), ({}, "2.14.1")]:
+        assert mac.install(**variables)[0] == 0
+        assert re.findall(r"torch==(\S+)", (mac.root / "pip.log").read_text()) == [version] * 2
+    code, err, installed = mac.install(TORCH="torch==2.13.0")
+    assert (code, installed) == (1, set()) and "as in TORCH=2.13.0" in err
 
 
 @pytest.mark.parametrize(
