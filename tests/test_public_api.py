@@ -112,7 +112,7 @@ def test_the_ppo_tutorial_s_flags():
     assert ppo_mps.parse(flags.split()) == ppo_mps.Options("cpu", 5, 3, Path("a"), 2, "ray", Path("b.pt"))
 
 
-@pytest.mark.parametrize("package", ["torchrl", "gymnasium"])
+@pytest.mark.parametrize("package", ["torchrl", "tensordict", "gymnasium"])
 def test_ci_runs_the_oldest_release_that_is_admitted(package):
     admitted = re.search(rf'"{package}>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
     tested = re.search(rf"{package}==([\d.]+)", (ROOT / ".ci/oldest.txt").read_text())[1]
