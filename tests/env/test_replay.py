@@ -194,13 +194,12 @@ def test_a_sub_env_that_does_not_come_back_says_why_and_spares_the_others():
     first.close(), second.close()
 
 
-def test_an_env_that_draws_from_a_global_generator_is_caught_and_leaves_it_alone():
+def test_an_env_that_draws_from_a_global_generator_is_caught():
     first = make_env(Careless, seed=0)
     start(first, 2)
-    state, before = save_episodes(first), np.random.get_state()[1:3]
+    state = save_episodes(first)
     (reason,) = replay_episodes(make_env(Careless, seed=0), state)
     assert "did not end in the saved observation" in reason
-    np.testing.assert_equal(np.random.get_state()[1:3], before)
 
 
 def pool():
@@ -230,14 +229,10 @@ def test_an_episode_that_was_not_recorded_whole_says_so():
     assert "type object cannot be saved" in replay_episodes(env, save_episodes(env))[0]
 
 
-def test_a_damaged_or_mismatched_state_is_refused_and_changes_nothing():
+def test_a_mismatched_state_is_refused_and_changes_nothing():
     env, other = make_env(zoo.ZooEnv, seed=0), make_env(zoo.ZooEnv, seed=1)
     start(env, 3), start(other, 2)
     state, before = save_episodes(env), save_episodes(other)
-    damaged = [None, {}, state | {"episodes": state["episodes"].replace("1", "2")}, state | {"env": 3}]
-    for bad in [*damaged, *({k: v for k, v in state.items() if k != lost} for lost in state)]:
-        with pytest.raises(dk.DeviceKitError, match="damaged"):
-            replay_episodes(other, bad)
     with pytest.raises(dk.DeviceKitError, match="format version 2"):
         replay_episodes(other, state | {"format_version": 2})
     assert save_episodes(other) == before

@@ -17,6 +17,7 @@ from torchrl_devicekit.core.arguments import listed
 from torchrl_devicekit.core.devices import HOST, host_default, is_host, resolve_device
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
+from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs
 from torchrl_devicekit.env.outer import InnerEnv
@@ -42,7 +43,7 @@ class DeviceEnv(InnerEnv):
     """
 
     #: What ``make_env(seed=)`` or ``set_seed`` was last given.
-    last_seed: int | None = None
+    last_seed: int | list[int] | None = None
 
     @property
     def cast(self) -> DeviceCast:
@@ -143,15 +144,15 @@ class DeviceEnv(InnerEnv):
         """Freeze the normalisers' statistics, and return this env."""
         return self.train(False)
 
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+    def set_seed(self, seed: Seed = None, static_seed: bool = False) -> int | None:
         """Seed the next reset, note the seed in ``last_seed``, and return a seed for another env.
 
         Args:
-            seed: The seed. Env ``i`` of a batch gets ``seed + i``.
+            seed: The seed. Env ``i`` of a batch gets ``seed + i``. A list has a seed for each env.
             static_seed: Whether all envs of a batch get the same seed.
         """
-        following = super().set_seed(seed, static_seed=static_seed)
-        self.last_seed = None if seed is None else int(seed)
+        following = sub_envs.set_seed(self.base_env, seed, static_seed)
+        self.last_seed = parse_seed(seed)
         return following
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:

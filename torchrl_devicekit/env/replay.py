@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-import numpy as np
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import advance_step_version, list_layers
 from torchrl_devicekit.core.saved_state import require_version
+from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common import plain_json
@@ -27,7 +27,6 @@ from torchrl_devicekit.libs.common.lasting_state import read_lasting_state
 from torchrl_devicekit.libs.common.layers import name_innermost
 from torchrl_devicekit.libs.common.protocol import CannotReplay
 from torchrl_devicekit.libs.gymnasium.logged import add_log
-from torchrl_devicekit.processes.global_generators import preserve_global_generators
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 FORMAT_VERSION = 1
@@ -45,22 +44,12 @@ def record_episodes(env: EnvBase) -> None:
 
 def save_episodes(env: EnvBase) -> dict[str, str | int]:
     """Return the running episodes, in strings and integers. Where one cannot be replayed, the state says why."""
-    description, episodes = _describe(env), plain_json.dumps(_save(env))
-    checksum = zlib.crc32((description + episodes).encode())
-    return {"format_version": FORMAT_VERSION, "env": description, "episodes": episodes, "checksum": checksum}
+    return {"format_version": FORMAT_VERSION, "env": _describe(env), "episodes": plain_json.dumps(_save(env))}
 
 
-def check_episodes(env: EnvBase, state: object) -> None:
-    """Raise unless ``state`` is whole, and was saved from an env like ``env``. Nothing is changed."""
-    damaged = DeviceKitError("The saved episodes are damaged: expected them as state_dict() gave them.")
-    if not isinstance(state, Mapping) or "format_version" not in state:
-        raise damaged
+def check_episodes(env: EnvBase, state: Mapping[str, Any]) -> None:
+    """Raise unless ``state`` was saved from an env like ``env``. Nothing is changed."""
     require_version(state["format_version"], FORMAT_VERSION, "The state of the running episodes")
-    texts, checksum = [state.get("env"), state.get("episodes")], state.get("checksum")
-    if not all(isinstance(text, str) for text in texts) or type(checksum) is not int:
-        raise damaged
-    if zlib.crc32((state["env"] + state["episodes"]).encode(errors="replace")) != checksum:
-        raise damaged
     if state["env"] != (description := _describe(env)):
         raise DeviceKitError(
             f"The episodes were saved from {state['env']}, but this is {description}. "
@@ -71,12 +60,13 @@ def check_episodes(env: EnvBase, state: object) -> None:
 def replay_episodes(env: EnvBase, state: Mapping[str, Any]) -> list[str | None]:
     """Bring each sub-env back to where :func:`save_episodes` found it, and record from there on.
 
+    An env that uses a global generator draws from it here too.
+
     Returns:
         For each sub-env ``None``, or the reason why it did not come back. The caller must then reset that one.
     """
     check_episodes(env, state)
-    with preserve_global_generators():
-        return _replay(plain_json.loads(state["episodes"]), env)
+    return _replay(plain_json.loads(state["episodes"]), env)
 
 
 def vary_seed(env: EnvBase, salt: int) -> None:
@@ -94,7 +84,7 @@ def vary_seed(env: EnvBase, salt: int) -> None:
         observed = base.runner.latest if isinstance(base, HostEnv) else None
         source = sub_envs.run_where_possible(base, read_lasting_state) or observed
     entropy = zlib.crc32(plain_json.dumps([source, int(salt)]).encode())
-    base.set_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]) // 2)
+    sub_envs.set_seed(base, mix_seeds(entropy))
 
 
 def _save(env: EnvBase) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import pickle
 from collections.abc import Sequence
@@ -12,11 +13,13 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
+from torchrl_devicekit.processes.global_generators import seed_global_generators
 
 # A name that ParallelEnv lacks, and so looks up in each worker's env.
 _SERVICE = "run_pickled_task"
@@ -33,6 +36,26 @@ def reachable(env: EnvBase) -> Any:
     if isinstance(base, HostEnv):
         return base.runner.batch.sub_envs
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _StockSubEnvs(base)
+
+
+def set_seed(env: EnvBase, seed: Seed, static_seed: bool = False) -> int | None:
+    """Call ``env.set_seed``. A stock batch also takes a list here, and its children seed their global generators."""
+    base = list_layers(env)[-1]
+    parsed = parse_seed(seed, count := base.batch_size.numel())
+    if not isinstance(parsed, list) or isinstance(base, HostEnv):
+        following = env.set_seed(parsed, static_seed=static_seed)
+    elif count == 1:
+        following = env.set_seed(parsed[0], static_seed=static_seed)
+    elif is_open_batch(base) and base.num_workers == count:
+        following = on_members(base, [operator.methodcaller("set_seed", each) for each in parsed])[-1]
+    else:
+        raise DeviceKitError(
+            f"seed is a list, but a {type(base).__name__} takes one seed for its batch. Pass a number, or pass "
+            "make_env a function for one env, with num_envs."
+        )
+    if _SERVED in vars(base) and not base.is_closed and (seeds := list_seeds(parsed, count)):
+        on_members(base, [functools.partial(_seed_globals, mix_seeds(seeds[i], i)) for i in range(base.num_workers)])
+    return following
 
 
 def run_where_possible(env: EnvBase, task: Task) -> list[Any]:
@@ -111,6 +134,10 @@ class _StockWorkers:
             f"A ParallelEnv that is built already cannot {what} in its workers. Give the env a method for it and use "
             "call(), or pass make_env the env function with num_envs and parallel=True."
         )
+
+
+def _seed_globals(seed: int, member: EnvBase) -> None:
+    seed_global_generators(seed)
 
 
 def _serve(member: EnvBase, shares: dict[int, bytes] | None) -> Any:

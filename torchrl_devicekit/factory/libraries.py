@@ -17,6 +17,7 @@ from torchrl.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, Tra
 
 from torchrl_devicekit.core.devices import HOST, is_host, stay_on_host
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.core.seeds import Seed
 from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.batches import list_makers, make_adapted
@@ -28,6 +29,8 @@ from torchrl_devicekit.libs.pettingzoo.array_env import refuse_skipping_turns
 from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
 from torchrl_devicekit.libs.pettingzoo.game import is_pettingzoo, is_turn_based
 from torchrl_devicekit.libs.vmas import VmasEnv, is_vmas, is_vmas_wrapper
+from torchrl_devicekit.processes.fork_server import register_start_method
+from torchrl_devicekit.processes.gym_registry import dump_registry, load_registry
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
 
@@ -35,28 +38,31 @@ from torchrl_devicekit.transforms.frame_skip import FrameSkip
 class Request:
     """``make_env``'s arguments for the base env."""
 
-    #: The id or env that was passed, or else the first result of ``make``.
+    #: The id or env that was passed, or else the result of the first of ``makers``.
     built: Any
-    make: Callable[[], Any] | None
+    #: A function for each env, unless an id or an env was passed.
+    makers: list[Callable[[], Any]]
+    #: Whether they were passed as a list, so that each must be called.
+    is_list: bool
     num_envs: int | None
     parallel: bool | int
     frame_skip: int
     info_keys: InfoKeys
     categorical_action_encoding: bool
-    seed: int | None
+    seed: Seed
     #: ``from_pixels`` and ``pixels_only``, where they were given.
     pixels: dict[str, Any]
     make_kwargs: dict[str, Any]
 
     def wrap_envs(self, wrap: Callable[[Any], Any]) -> Request:
         """Return the same request, with ``wrap`` applied to each env."""
-        make = None if self.make is None else functools.partial(make_adapted, wrap, self.make)
-        return dataclasses.replace(self, built=wrap(self.built), make=make)
+        makers: list[Callable[[], Any]] = [functools.partial(make_adapted, wrap, make) for make in self.makers]
+        return dataclasses.replace(self, built=wrap(self.built), makers=makers)
 
     def take_makers(self) -> list[Callable[[], Any]]:
         """Return a function that builds each env. The first returns ``built``; in parallel, that is closed."""
         built = self.built
-        makers = list_makers(built if self.make is None else self.make, self.make is None, self.num_envs, self.parallel)
+        makers = list_makers(self.makers or built, not self.makers, self.num_envs, self.parallel)
         if self.parallel:
             built.close()
             return makers
@@ -94,7 +100,8 @@ def open_env(request: Request) -> EnvBase:
 
 
 def _open_gymnasium(request: Request) -> EnvBase:
-    is_batch = isinstance(request.built, gymnasium.Env) and request.make is not None and request.num_envs is not None
+    is_one = isinstance(request.built, gymnasium.Env) and bool(request.makers)
+    is_batch = request.is_list or (is_one and request.num_envs is not None)
     return GymnasiumEnv(
         request.take_makers() if is_batch else request.built,
         num_envs=request.num_envs,
@@ -102,6 +109,7 @@ def _open_gymnasium(request: Request) -> EnvBase:
         info_keys=request.info_keys,
         frame_skip=request.frame_skip,
         categorical_action_encoding=request.categorical_action_encoding,
+        seed=request.seed,
         reward_dtype=torch.float64,
         **request.pixels,
         **request.make_kwargs,
@@ -127,13 +135,15 @@ def _open_pettingzoo(request: Request) -> EnvBase:
         info_keys=request.info_keys,
         frame_skip=request.frame_skip,
         categorical_action_encoding=request.categorical_action_encoding,
+        seed=request.seed,
     )
 
 
 @register_library(is_vmas)
 def _open_vmas(request: Request) -> EnvBase:
     request.refuse("VMAS env, which carries all of its info", "info_keys")
-    if request.parallel or request.num_envs not in (None, request.built.num_envs) or request.frame_skip > 1:
+    is_own_batch = not request.is_list and request.num_envs in (None, request.built.num_envs)
+    if request.parallel or not is_own_batch or request.frame_skip > 1:
         raise DeviceKitError(
             f"num_envs={request.num_envs}, parallel={request.parallel} and frame_skip={request.frame_skip} do not fit "
             f"a VMAS env, which steps its {request.built.num_envs} envs as one. Leave them out: give num_envs to "
@@ -154,15 +164,17 @@ def _refuse_vmas_wrapper(request: Request) -> EnvBase:
 def _open_torchrl(request: Request) -> EnvBase:
     request.refuse("TorchRL env, which is taken as it is", "info_keys", "categorical_action_encoding")
     built, num_envs, parallel = request.built, request.num_envs, request.parallel
-    if not parallel and (num_envs is None or built.batch_size == (num_envs,)):
+    if not parallel and not request.is_list and (num_envs is None or built.batch_size == (num_envs,)):
         return _add_frame_skip(built, request.frame_skip)
-    if request.make is None or num_envs is None:
+    if not request.makers or num_envs is None:
         raise DeviceKitError(
             f"num_envs={num_envs} and parallel={parallel} do not fit a TorchRL env that is built already or has no "
             "count. Pass num_envs and a callable that returns a new env."
         )
     built.close(raise_if_closed=False)
-    make = functools.partial(_make_sub_env, request.make, request.frame_skip, bool(parallel), os.getpid())
+    child = (os.getpid(), dump_registry()) if parallel else None
+    makers = [functools.partial(_make_sub_env, make, request.frame_skip, child) for make in request.makers]
+    make = makers if request.is_list else makers[0]  # From a list, TorchRL builds every env once more for its specs.
     if not parallel:
         return SerialEnv(num_envs, make)
     if not isinstance(parallel, (bool, np.bool_)) and parallel < num_envs:
@@ -171,24 +183,27 @@ def _open_torchrl(request: Request) -> EnvBase:
             "Pass parallel=True, or use make_collector's workers over a serial batch.",
             stacklevel=4,
         )
-    # Spawned, since a forked child of a process that has used an accelerator is not safe.
-    return sub_envs.send_tasks(ParallelEnv(num_envs, make, mp_start_method="spawn", device=HOST))
+    return sub_envs.send_tasks(ParallelEnv(num_envs, make, mp_start_method=register_start_method(), device=HOST))
 
 
-def _make_sub_env(make: Callable[[], EnvBase], frame_skip: int, parallel: bool, parent: int) -> EnvBase:
-    # ParallelEnv also calls this in the parent, to learn the specs.
-    in_worker = parallel and os.getpid() != parent
-    if in_worker:
+def _make_sub_env(make: Callable[[], EnvBase], frame_skip: int, child: tuple[int, dict[str, bytes]] | None) -> EnvBase:
+    """Build one env of a stock batch. For a ``ParallelEnv``, ``child`` has the parent's process id and registry."""
+    if child is None:
+        return _add_frame_skip(make(), frame_skip)
+    parent, registry = child
+    in_child = os.getpid() != parent  # ParallelEnv also calls this in the parent, to learn the specs.
+    if in_child:
         stay_on_host()
+        load_registry(registry)
     env = _add_frame_skip(make(), frame_skip)
-    if parallel and isinstance(env, DeviceEnv):
+    if isinstance(env, DeviceEnv):
         env = env.to(HOST)
-    if parallel and not is_host(env.device):
+    if not is_host(env.device):
         raise DeviceKitError(
             f"The env function builds its env on {env.device}, but workers stay on the host. "
             "Build it on the CPU, or leave out parallel=True."
         )
-    if in_worker:
+    if in_child:
         sub_envs.take_tasks(env)
     return env
 

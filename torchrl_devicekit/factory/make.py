@@ -17,12 +17,13 @@ from torchrl.envs import (
 
 from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host, resolve_device
+from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.env.device_env import flatten_transforms
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.factory.handover import Handover
 from torchrl_devicekit.factory.libraries import Request, open_env
-from torchrl_devicekit.libs.common.batches import require_batch
+from torchrl_devicekit.libs.common.batches import count_functions, require_batch
 from torchrl_devicekit.libs.common.info import InfoKeys
 from torchrl_devicekit.libs.gymnasium.build import refuse_make_kwargs
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction, NormalizeObservation
@@ -38,7 +39,7 @@ def make_env(
     max_steps: int | None = None,
     normalize_obs: bool = False,
     info_keys: InfoKeys = (),
-    seed: int | None = None,
+    seed: Seed = None,
     frame_skip: int = 1,
     categorical_action_encoding: bool = False,
     from_pixels: bool | None = None,
@@ -48,8 +49,8 @@ def make_env(
     """Return a ``TransformedEnv`` that simulates on the host and gives float32 data on ``device``.
 
     Args:
-        env: A Gymnasium id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, or a function that
-            returns one.
+        env: A Gymnasium id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, a function that
+            returns one, or a list with a function for each env of a batch.
         device: Where the data goes. ``"auto"`` is the device that ``detect_device`` returns.
         transforms: Transforms that run on the host, at full precision. ``append_transform`` adds to the device side.
         num_envs: Makes a batch of that many envs, from an id or a function.
@@ -58,7 +59,7 @@ def make_env(
         max_steps: Adds a ``StepCounter`` that truncates episodes at that length.
         normalize_obs: Whether to add a ``NormalizeObservation`` after ``transforms``.
         info_keys: The names in ``info`` to put in the data, or a dict from each name to its value when it is absent.
-        seed: Seeds the next reset. Env ``i`` of a batch gets ``seed + i``.
+        seed: Seeds the next reset. Env ``i`` of a batch gets ``seed + i``, or its own seed from a list.
         frame_skip: How many times each action is repeated. The rewards are summed.
         categorical_action_encoding: Whether discrete spaces are indices from 0, and not one-hot vectors.
         from_pixels: Whether to add rendered frames as ``"pixels"``, as TorchRL's ``GymEnv`` does.
@@ -74,24 +75,29 @@ def make_env(
         torch.Size([2, 5, 3])
     """
     target = resolve_device(device)
-    for name, value, least in (("max_steps", max_steps, 1), ("seed", seed, 0)):
-        if value is not None:
-            require_count(name, value, least)
+    if max_steps is not None:
+        require_count("max_steps", max_steps)
+    if isinstance(env, (list, tuple)):
+        num_envs = count_functions(env, num_envs)
     require_count("frame_skip", frame_skip)
     require_batch(num_envs, parallel)
+    seed = parse_seed(seed)
     require_flag("normalize_obs", normalize_obs)
     added = flatten_transforms(transforms or ())
     if any(isinstance(transform, DeviceCastTransform) for transform in added):
         raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")
     pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
     with host_default():
-        make = env if callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv)) else None
-        if make is not None:
+        makers = list(env) if isinstance(env, (list, tuple)) else []
+        if callable(env) and not isinstance(env, (EnvBase, gymnasium.Env, VectorEnv)):
+            makers = [env] * (num_envs or 1)
+        if makers:
             refuse_make_kwargs(env, make_kwargs)
-        built = env if make is None else make()  # Only what a function returns tells which library it is for.
+        built = makers[0]() if makers else env  # Only what a function returns tells which library it is for.
         request = Request(
             built,
-            make,
+            makers,
+            is_list=isinstance(env, (list, tuple)),
             num_envs=num_envs,
             parallel=parallel,
             frame_skip=frame_skip,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit.core.arguments import MAX_ENVS, MAX_PROCESSES, require_count, require_flag
+from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.parallel import ParallelBatch
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Batch
@@ -16,7 +17,10 @@ from torchrl_devicekit.libs.common.serial import SerialBatch
 
 
 def open_batch(
-    makers: Sequence[Callable[[], Any]], parallel: bool | int, adapt: Callable[[Any], ArrayEnv] | None = None
+    makers: Sequence[Callable[[], Any]],
+    parallel: bool | int,
+    adapt: Callable[[Any], ArrayEnv] | None = None,
+    seed: Seed = None,
 ) -> Batch:
     """Build a batch in this process, or in as many children as ``parallel`` asks for.
 
@@ -24,11 +28,12 @@ def open_batch(
         makers: A function for each env, which builds it.
         parallel: ``make_env``'s argument of that name.
         adapt: Turns what a maker returns into an :class:`ArrayEnv`, unless it is one already.
+        seed: ``make_env``'s argument, by which children seed their global generators before they build their envs.
     """
     if adapt is not None:
         makers = [functools.partial(make_adapted, adapt, make) for make in makers]
     if parallel:
-        return ParallelBatch(makers, count_processes(len(makers), parallel))
+        return ParallelBatch(makers, count_processes(len(makers), parallel), list_seeds(seed, len(makers)))
     return SerialBatch([make() for make in makers])
 
 
@@ -38,7 +43,7 @@ def list_makers(source: Any, is_built: bool, num_envs: int | None, parallel: boo
         refuse_more_envs(source, 1, num_envs, parallel)
         return [lambda: source]
     _require_count_for(parallel, num_envs)
-    return list(source) if isinstance(source, list) else [source] * (num_envs or 1)
+    return list(source) if isinstance(source, (list, tuple)) else [source] * (num_envs or 1)
 
 
 def require_batch(num_envs: int | None, parallel: bool | int) -> None:
@@ -65,6 +70,18 @@ def refuse_more_envs(env: object, size: int, num_envs: int | None, parallel: boo
 def count_processes(num_envs: int, parallel: bool | int) -> int:
     """Return how many processes share the envs: one for each with ``True``, and never more than that."""
     return min(int(parallel), num_envs) if _is_count(parallel) or not parallel else num_envs
+
+
+def count_functions(functions: Sequence[object], num_envs: int | None) -> int:
+    """Return ``num_envs`` for a list with a function for each env. Raise if it is no such list, or the two disagree."""
+    if not functions or not all(map(callable, functions)):
+        raise DeviceKitError(
+            f"Got {functions!r:.60}, expected a function for each env. For an id, write lambda: gymnasium.make(id).",
+            code="not-an-env",
+        )
+    if num_envs not in (None, len(functions)):
+        raise DeviceKitError(f"num_envs is {num_envs}, but there are {len(functions)} env functions. Leave it out.")
+    return len(functions)
 
 
 def make_adapted(adapt: Callable[[Any], Any], make: Callable[[], object]) -> Any:

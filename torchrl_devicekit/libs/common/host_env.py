@@ -11,7 +11,6 @@ from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_non_ten
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
 from torchrl_devicekit.core.dtypes import marked_rows, numpy_dtype, to_array
@@ -19,6 +18,7 @@ from torchrl_devicekit.core.flat import Groups, nest
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version
+from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec, FlagCodec
 from torchrl_devicekit.libs.common.protocol import Batch
@@ -99,15 +99,16 @@ class HostEnv(EnvBase):
         """
         self.runner.batch.sub_envs.set_attr(name, values)
 
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+    def set_seed(self, seed: Seed = None, static_seed: bool = False) -> int | None:
         """Seed the next reset, and return the seed that TorchRL would use next.
 
         Args:
-            seed: Env ``i`` of a batch gets ``seed + i``, as in Gymnasium.
+            seed: Env ``i`` of a batch gets ``seed + i``, as in Gymnasium. A list has a seed for each env.
             static_seed: Whether all envs get ``seed`` itself.
         """
-        following = super().set_seed(seed, static_seed)
-        self.runner.seed(seed, same=static_seed)
+        parsed = parse_seed(seed, self.batch_size.numel())
+        following = super().set_seed(parsed[-1] if isinstance(parsed, list) else parsed, static_seed)
+        self.runner.seed(parsed, same=static_seed)
         return following
 
     def to(self, device: DeviceLike) -> HostEnv:
@@ -136,9 +137,7 @@ class HostEnv(EnvBase):
     def __del__(self) -> None:
         """Leave the env open: it may be the caller's own. Children end by themselves when they are collected."""
 
-    def _set_seed(self, seed: int | None) -> None:
-        if seed is not None:
-            require_count("seed", seed, least=0)
+    def _set_seed(self, seed: Seed) -> None:
         self.runner.seed(seed)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchrl_devicekit.core.arrays import Array, Arrays
+from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
 from torchrl_devicekit.libs.common.episode_log import LogTask
@@ -19,6 +20,7 @@ from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_sc
 from torchrl_devicekit.libs.common.serial import SerialBatch
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.children import Processes, shares
+from torchrl_devicekit.processes.global_generators import seed_global_generators
 from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
 
 Makers = Sequence[Callable[[], ArrayEnv]]
@@ -29,13 +31,13 @@ class ParallelBatch(SubEnvs):
 
     wrappers = None
 
-    def __init__(self, makers: Makers, processes: int) -> None:
+    def __init__(self, makers: Makers, processes: int, seeds: Sequence[int] = ()) -> None:
         self.size = len(makers)
         self._shares = shares(self.size, processes)
         self._places = [(child, index) for child, share in enumerate(self._shares) for index in range(len(share))]
         self._children = Processes([functools.partial(_Child, makers[s.start : s.stop], s) for s in self._shares])
         try:
-            schemas = self._call_all("start")
+            schemas = self._call_all("start", seeds)
             self.schema = merge_schemas({s.start: schema for s, schema in zip(self._shares, schemas, strict=True)})
             rows = allocate_rows(self.schema.step_outputs, self.size)
             actions = {_action_key(i): c.allocate_actions(self.size) for i, c in enumerate(self.schema.action_columns)}
@@ -137,7 +139,9 @@ class _Child:
         self.makers, self.share = makers, share
 
     @_returning_errors
-    def start(self) -> Schema:
+    def start(self, seeds: Sequence[int] = ()) -> Schema:
+        if seeds:
+            seed_global_generators(mix_seeds(seeds[self.share.start], self.share.start, 0))
         self.batch = SerialBatch([make() for make in self.makers], self.share.start)
         return self.batch.schema
 
@@ -150,6 +154,9 @@ class _Child:
 
     @_returning_errors
     def reset(self, seeds: Seeds, options: Options) -> object:
+        # An env may draw from the global generators. The index keeps the children apart where their seeds are equal.
+        if given := [(seed, self.share[place], 1) for place, seed in seeds.items() if seed is not None]:
+            seed_global_generators(mix_seeds(*given[0]))
         self.batch.reset(seeds, options)
         return self._get_texts(list(seeds))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, convert
 from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.lasting_state import LastingState
 from torchrl_devicekit.libs.common.protocol import Batch, Options
@@ -39,10 +40,9 @@ class BatchRunner:
         self._single = batch.envs if isinstance(batch, SerialBatch) and is_single else None
         self._encode_terminated, self._encode_truncated = (codec.encode for codec in self.schema.step_outputs[-2:])
 
-    def seed(self, seed: int | None, same: bool = False) -> None:
-        """Give env ``i`` the seed ``seed + i``, or the ``same`` one, at its next reset."""
-        indices = range(self.batch.size)
-        self._seeds = {} if seed is None else {index: int(seed) + (0 if same else index) for index in indices}
+    def seed(self, seed: Seed, same: bool = False) -> None:
+        """Seed each env's next reset, as :func:`list_seeds` says."""
+        self._seeds = dict(enumerate(list_seeds(seed, self.batch.size, same)))
         self.last_seeds = self._seeds.copy()
 
     def save(self) -> dict[str, Any]:

@@ -100,17 +100,11 @@ def _make_not_an_env_error(found: object) -> DeviceKitError:
     )
 
 
-def find_registered(env: str | EnvSpec) -> str | EnvSpec:
-    """Return the registry's entry, where there is one: a child's registry lacks what this process added."""
-    return gymnasium.registry.get(env, env) if isinstance(env, str) else env
-
-
 def make_gym_env(env: str | EnvSpec, kwargs: dict[str, Any]) -> Env:
     """Call ``gymnasium.make``, with errors that name the fix."""
     name = env if isinstance(env, str) else env.id
     try:
-        # By name where possible: given a spec, gymnasium.make skips what it does for names, such as its warnings.
-        return gymnasium.make(name if name in gymnasium.registry and find_registered(name) is env else env, **kwargs)
+        return gymnasium.make(env, **kwargs)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         extras = [f" The extra {extra} installs it." for word, extra in _EXTRAS.items() if word in str(error).lower()]
         raise DeviceKitError(f"{name!r} needs a package that is missing: {error}{''.join(extras)}") from error

@@ -13,13 +13,20 @@ from gymnasium.vector import VectorEnv
 
 from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, host_default
+from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.batches import list_makers, open_batch, refuse_more_envs, require_batch
+from torchrl_devicekit.libs.common.batches import (
+    count_functions,
+    list_makers,
+    open_batch,
+    refuse_more_envs,
+    require_batch,
+)
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.common.info import InfoKeys, parse_info_keys
 from torchrl_devicekit.libs.common.protocol import Batch
 from torchrl_devicekit.libs.gymnasium.array_env import Env
-from torchrl_devicekit.libs.gymnasium.build import EnvBuilder, find_registered, refuse_make_kwargs
+from torchrl_devicekit.libs.gymnasium.build import EnvBuilder, refuse_make_kwargs
 from torchrl_devicekit.libs.gymnasium.vector.batch import VectorBatch
 
 GymSource = str | EnvSpec | Env | VectorEnv[Any, Any, Any] | Callable[[], Any] | list[Callable[[], Any]]
@@ -32,12 +39,13 @@ class GymnasiumEnv(HostEnv):
     env's.
 
     Args:
-        env_or_id: A Gymnasium id, ``Env`` or ``VectorEnv``, or a function that returns one.
+        env_or_id: A Gymnasium id, ``Env`` or ``VectorEnv``, a function that returns one, or a list with a function for
+            each env.
         num_envs: The number of envs in a batch, which needs an id or a function. ``None`` gives no batch dimension.
         parallel: ``True`` gives each env a process, and a number shares the envs among that many processes.
         info_keys: The entries of ``info`` to keep: a list of names, or a mapping from each name to its value for when
             it is absent.
-        seed: The seed of the first reset. Env ``i`` of a batch gets ``seed + i``.
+        seed: The seed of the first reset. Env ``i`` of a batch gets ``seed + i``, or its own from a list.
         frame_skip: How often each action is repeated. The rewards are summed.
         categorical_action_encoding: Whether discrete actions and observations are indices, and not one-hot vectors.
         reward_dtype: ``torch.float32``, or ``torch.float64`` to keep rewards at full precision.
@@ -60,7 +68,7 @@ class GymnasiumEnv(HostEnv):
         num_envs: int | None = None,
         parallel: bool | int = False,
         info_keys: InfoKeys = (),
-        seed: int | None = None,
+        seed: Seed = None,
         frame_skip: int = 1,
         categorical_action_encoding: bool = False,
         reward_dtype: torch.dtype = torch.float32,
@@ -74,12 +82,14 @@ class GymnasiumEnv(HostEnv):
             raise DeviceKitError(f"reward_dtype is {reward_dtype}, expected torch.float32 or torch.float64.")
         require_flag("categorical_action_encoding", categorical_action_encoding)
         require_count("frame_skip", frame_skip)
+        if isinstance(env_or_id, (list, tuple)):
+            num_envs = count_functions(env_or_id, num_envs)
         require_batch(num_envs, parallel)
         pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
         given = {name: value for name, value in pixels.items() if value is not None}
         builder = EnvBuilder(bool(categorical_action_encoding), parse_info_keys(info_keys), frame_skip, given)
         with host_default():
-            batch = _open_envs(env_or_id, builder, num_envs, parallel, make_kwargs)
+            batch = _open_envs(env_or_id, builder, num_envs, parallel, parse_seed(seed), make_kwargs)
         super().__init__(batch, num_envs is not None or isinstance(batch, VectorBatch), reward_dtype)
         self._set_seed(seed)
 
@@ -115,17 +125,17 @@ class GymnasiumEnv(HostEnv):
 
 
 def _open_envs(
-    env: Any, builder: EnvBuilder, num_envs: int | None, parallel: bool | int, make_kwargs: dict[str, Any]
+    env: Any, builder: EnvBuilder, num_envs: int | None, parallel: bool | int, seed: Seed, make_kwargs: dict[str, Any]
 ) -> Batch:
     if isinstance(env, (str, EnvSpec)):
-        make = functools.partial(builder.from_id, find_registered(env), make_kwargs)
-        return open_batch(list_makers(make, False, num_envs, parallel), parallel)
+        make = functools.partial(builder.from_id, env, make_kwargs)
+        return open_batch(list_makers(make, False, num_envs, parallel), parallel, seed=seed)
     refuse_make_kwargs(env, make_kwargs)
-    is_built = isinstance(env, (gymnasium.Env, VectorEnv)) or not (callable(env) or isinstance(env, list))
+    is_built = isinstance(env, (gymnasium.Env, VectorEnv)) or not (callable(env) or isinstance(env, (list, tuple)))
     if callable(env) and not is_built and num_envs is None and not parallel:
         env, is_built = env(), True  # It may be a vector env.
     if not isinstance(env, VectorEnv):
-        return open_batch(list_makers(env, is_built, num_envs, parallel), parallel, builder.from_env)
+        return open_batch(list_makers(env, is_built, num_envs, parallel), parallel, builder.from_env, seed)
     refuse_more_envs(env, env.num_envs, num_envs, parallel)
     fix = "Pass an id or a callable that returns an Env, with num_envs."
     if builder.frame_skip > 1:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchrl_devicekit.core.arguments import require_flag
 from torchrl_devicekit.core.devices import host_default
+from torchrl_devicekit.core.seeds import Seed
 from torchrl_devicekit.libs.common.batches import list_makers, open_batch
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.common.info import InfoKeys, parse_info_keys
@@ -28,6 +29,7 @@ class PettingZooEnv(HostEnv):
         num_envs: int | None = None,
         parallel: bool | int = False,
         info_keys: InfoKeys = (),
+        seed: Seed = None,
         frame_skip: int = 1,
         categorical_action_encoding: bool = False,
     ) -> None:
@@ -40,8 +42,9 @@ class PettingZooEnv(HostEnv):
             frame_skip=frame_skip,
         )
         with host_default():
-            batch = open_batch(makers, parallel, adapt)
+            batch = open_batch(makers, parallel, adapt, seed)
         super().__init__(batch, num_envs is not None)
+        self._set_seed(seed)
         #: The agents of each group, in the order of its rows.
         self.group_map = {name: list(agents) for name, agents in batch.schema.groups.items()}
 
