@@ -34,6 +34,8 @@ SEEDS = {
     "keywords that give seeds": (seeded, [{"seed": 7}, {"seed": 3}], [7, 3]),
     "keywords that give one seed": (seeded, [{"seed": 7}, {"seed": 7}], [7, 7]),
     "keywords that give seeds by another name": (lambda rank: seeded(9 * rank), [{"rank": 1}, {"rank": 2}], [9, 18]),
+    "one list of seeds": (lambda: seeded([7, 3], num_envs=2), None, [7, 3, 12, 8]),
+    "a list of seeds for each": (seeded, [{"seed": s, "num_envs": 2} for s in ([7, 3], [1, 9])], [7, 3, 1, 9]),
     "a function for each": ([lambda: seeded(7, num_envs=2), lambda: seeded(3, num_envs=2)], None, [7, 8, 3, 4]),
 }
 
