@@ -6,12 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.marks import needs_torchscript
 from torchrl_devicekit import testing
 
 pytestmark = pytest.mark.skipif(testing.is_present("mps"), reason="A real mps device cannot be simulated.")
-needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This torch has no TorchScript.")
 COMMAND = ("run", "--simulate", "mps", "--keep-going", "train.py")
 
 
@@ -56,7 +55,7 @@ def test_one_run_lists_every_fault_once_with_its_line_count_and_fix(devicekit, w
         ("torch.tensor([0.5], dtype=torch.float64, device=device)", "float64"),
         ("torch.distributions.Normal(x, 1).log_prob(host)", "wrong-device"),
         ("torch.cat([host, x])", "wrong-device"),
-        pytest.param("torch.jit.trace(torch.mul, (host, host))(x, host)", "wrong-device", marks=needs_jit),
+        pytest.param("torch.jit.trace(torch.mul, (host, host))(x, host)", "wrong-device", marks=needs_torchscript),
         ("host.add_(x)", "wrong-device"),
         ("host[x.long()]", "wrong-device"),
         ("x.index_put_((x.long(),), host * 2)", "wrong-device"),

@@ -19,6 +19,7 @@ from torch import nn
 
 import torchrl_devicekit as dk
 from tests.collect.workers.worker_checks import assert_gone
+from tests.marks import needs_torchscript
 from torchrl_devicekit.processes import fork_server, pickling
 from torchrl_devicekit.processes.children import Processes
 
@@ -176,7 +177,13 @@ def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-@pytest.mark.parametrize("change", [nn.utils.parametrizations.weight_norm, torch.jit.script])
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.utils.parametrizations.weight_norm,
+        pytest.param(lambda module: torch.jit.script(module), marks=needs_torchscript),
+    ],
+)
 def test_networks_that_refuse_pickle_are_sent(change):
     network, inputs = nn.Sequential(change(nn.Linear(3, 2))), torch.randn(3)
     received = pickle.loads(pickling.dumps(network))

@@ -15,6 +15,7 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss
 
 import torchrl_devicekit as dk
+from tests.marks import needs_torchscript
 from tests.runs import assert_same, roll
 from tests.transforms.parts import Masked, Pays
 from tests.transforms.test_normalize_observation import KINDS, Noisy, standard
@@ -122,7 +123,7 @@ class Wrapped(nn.Module):
     [
         torch.export.export,
         lambda *given: torch.export.export(*given, strict=True),
-        torch.jit.trace,
+        pytest.param(lambda *given: torch.jit.trace(*given), marks=needs_torchscript),
         lambda module, given: make_fx(module)(*given),
     ],
 )

@@ -21,6 +21,7 @@ from tests.collect.stateful import (
     linear,
     pendulum,
 )
+from tests.marks import needs_torchscript
 
 DEVICE = "mps"
 
@@ -148,6 +149,7 @@ def test_such_a_policy_acts_on_the_device(mps, recwarn, case, act_on):
     assert sum("act_on='cpu', but the policy" in str(warning.message) for warning in recwarn) == (act_on == "cpu")
 
 
+@needs_torchscript
 def test_a_scripted_module_is_known_before_any_call(mps):
     network = Own()
     network.unused = NETWORKS["scripted"]()

@@ -263,7 +263,8 @@ def test_attributes_reach_every_worker_s_envs_in_the_order_of_the_rows(pooled, o
 
 def test_all_this_holds_in_real_processes(mps):
     extra = STATES["numpy generator"]()
-    extra.net = torch.nn.Sequential(NETWORKS["weight_norm"](), torch.jit.script(torch.nn.Linear(1, 1)))
+    script = getattr(torch.jit, "script", lambda module: module)  # Torch 2.16 has no TorchScript.
+    extra.net = torch.nn.Sequential(NETWORKS["weight_norm"](), script(torch.nn.Linear(1, 1)))
     make = lambda: pendulum(max_steps=10, normalize_obs=True)  # noqa: E731
     with contextlib.closing(dk.make_collector(make, extra.on("mps"), frames_per_batch=20, workers=2)) as collector:
         first = collector.next()

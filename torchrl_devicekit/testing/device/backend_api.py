@@ -164,6 +164,7 @@ def _install_mps(patches: Patches, sim: Simulation) -> None:
         is_built=_make_constant(True),
         is_macos_or_newer=_make_constant(True),
         is_macos13_or_newer=_make_constant(True),
+        is_mpp_available=_make_constant(False),
         get_name=_make_constant("Simulated MPS device"),
         get_core_count=_make_constant(1),
     )
@@ -173,6 +174,7 @@ def _install_mps(patches: Patches, sim: Simulation) -> None:
         driver_allocated_memory=_make_constant(0),
         recommended_max_memory=_make_constant(_MEMORY),
         compile_shader=_make_refusal("A Metal shader"),
+        load_metallib=_make_refusal("A Metal shader"),
     )
     # A Mac has no CUDA, though the machine that simulates it may.
     patches.set(torch.cuda, is_available=_make_constant(False), device_count=_make_constant(0))
