@@ -69,6 +69,7 @@ def make_collector(
     act_on: ActOn = "auto",
     workers: int = 0,
     backend: Literal["local", "ray"] | None = "local",
+    resumable: bool = False,
     create_env_fn: EnvBase | EnvFunction | Sequence[EnvFunction] | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
@@ -86,6 +87,8 @@ def make_collector(
         workers: The number of worker processes, each of which builds the env's host side. A batch then has a first
             dimension of that size.
         backend: ``"local"`` or ``None`` for processes on this machine, or ``"ray"`` for Ray actors.
+        resumable: Whether ``state_dict()`` also holds the running episodes. A collector that is built anew and loads
+            it then gives the batches of the unbroken run, bit for bit.
         create_env_fn: The stock name for ``env``.
         **collector_kwargs: The stock ``Collector``'s options. ``create_env_kwargs`` may be a list, with the
             keywords for each worker. ``backend="ray"`` also takes ``address``, ``ray_init_config`` and
@@ -111,6 +114,7 @@ def make_collector(
     require_one_of("act_on", act_on, ("auto", "cpu", "device"))
     backend = "local" if backend is None else backend
     require_one_of("backend", backend, ("local", "ray"))
+    require_flag("resumable", resumable)
     require_count("frames_per_batch", frames_per_batch, most=MAX_FRAMES_PER_BATCH)
     require_count("workers", workers, least=0, most=MAX_RAY_WORKERS if backend == "ray" else MAX_PROCESSES)
     pool = _choose_backend(
@@ -126,14 +130,18 @@ def make_collector(
         act_on = _apply_policy_device(act_on, options)
     if workers:
         _refuse_with_workers(act_on, lacking)
+    if resumable and lacking:
+        raise DeviceKitError(f"A resumable collector has no {', '.join(lacking)}. Leave one of them out.")
     options.update(frames_per_batch=frames_per_batch, total_frames=total_frames)
     if workers:
-        return WorkerCollector(EnvFunctions(env, make_kwargs, workers), policy, workers, pool, **options)
+        return WorkerCollector(
+            EnvFunctions(env, make_kwargs, workers), policy, workers, pool, resumable=resumable, **options
+        )
     built = _build(env, make_kwargs)
     if policy is None and "policy_factory" in options:
         policy = options.pop("policy_factory")()
     if not lacking:
-        return DeviceCollector(built, policy, act_on=act_on, **options)
+        return DeviceCollector(built, policy, act_on=act_on, resumable=resumable, **options)
     warnings.warn(
         f"Only the stock Collector has {', '.join(lacking)}, so it is used: it is slower, and the policy acts where it "
         "lives. Pass policy_device='cpu' for its own host copy.",

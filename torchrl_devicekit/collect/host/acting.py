@@ -56,6 +56,8 @@ class Acting:
         self._policy_device: torch.device = env.device if home is None or is_host(home) else home
         self._random, self._policy_is_on_host = RandomActions(env), home is not None and is_host(home)
         self.choice = choose()
+        #: Why the policy's copy was given up, if it was.
+        self.gave_up: str | None = None
         #: The copy, and what it was made for. It is ``None`` while the originals act.
         self._copy: CpuCopy | None = None
         self._copied: tuple[object, ...] = ()
@@ -115,9 +117,9 @@ class Acting:
         return batch
 
     def move_to_device(self, reason: str) -> None:
-        """Give the CPU copy up, as the run that this one resumes had done."""
+        """Act on the device, as the run that this one resumes had come to: each side draws its own random numbers."""
         if self.choice.copies_policy:
-            self._copy, self._is_lazy = None, False
+            self._copy, self.gave_up = None, reason
             self._set_choice(Choice("device", reason))
 
     def _prepare(self, policy: Policy | None, whole: bool = False) -> tuple[Stepper | StockStepper, PolicySteps]:
@@ -195,6 +197,7 @@ class Acting:
         if self._policy_is_on_host or keeps_policy:
             self._set_choice(replace(self.choice, reason=f"the device side stays there: {reason}", copies_env=False))
         else:
+            self.gave_up = reason
             self._set_choice(Choice("device", reason))
         if self._insisted:
             part = "the env's device side runs" if self.choice.act_on == "cpu" else "the policy acts"
