@@ -19,7 +19,7 @@ from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.engine import Stepper
-from torchrl_devicekit.env import sampling, state, stepping, sub_envs
+from torchrl_devicekit.env import sampling, state, stepping, sub_envs, wrapper_statistics
 from torchrl_devicekit.env.outer import InnerEnv
 from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.errors import DeviceKitError
@@ -260,15 +260,16 @@ class DeviceEnv(InnerEnv):
         sub_envs.reachable(self).set_attr(name, values)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
-        """Return a copy of the transforms' state, which loads on any device and with ``weights_only=True``.
+        """Return a copy of the transforms' and wrappers' state. It loads on any device, with ``weights_only=True``.
 
         Args:
             destination: A dict to add the entries to.
             prefix: What each key starts with.
             keep_vars: Ignored: the tensors are always copies on the host.
         """
+        saved = state.save(self) | wrapper_statistics.save(self)
         destination = OrderedDict() if destination is None else destination
-        destination.update((prefix + key, value) for key, value in state.save(self).items())
+        destination.update((prefix + key, value) for key, value in saved.items())
         return destination
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:

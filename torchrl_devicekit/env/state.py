@@ -17,6 +17,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import copy_state, require_version
+from torchrl_devicekit.env import wrapper_statistics
 from torchrl_devicekit.env.per_env_state import fit_state, has_per_env_buffers, iter_modules
 from torchrl_devicekit.env.sub_envs import is_open_batch, on_members
 from torchrl_devicekit.errors import DeviceKitError
@@ -39,6 +40,7 @@ def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
     require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "The saved state of the env")
     with undo_on_error(prepare_undo(env)):
         load_entries(env, state, strict)
+        wrapper_statistics.load(env, state)
 
 
 @contextmanager
@@ -165,7 +167,9 @@ def _split_state(env: TransformedEnv, state: State) -> tuple[State, State]:
     Where an env function returns a ``TransformedEnv``, its transforms are inside each sub-env of a batch, but are the
     first of the env's own without ``num_envs``. So entries may have to move from one to the other.
     """
-    own = {key: value for key, value in state.items() if key not in ("format_version", "base_env")}
+    own = {
+        key: value for key, value in state.items() if key not in ("format_version", "base_env", wrapper_statistics.KEY)
+    }
     inner = state.get("base_env", {})
     if isinstance(env.base_env, BatchedEnvBase):
         if not inner:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.lasting_state import keeps_statistics
 from torchrl_devicekit.libs.common.layers import list_inner_objects, name_innermost
 
 #: What is to be done with one env. It runs where the env is, which may be another process.
@@ -31,6 +32,13 @@ class SubEnvs:
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Return the result of each env's task."""
         raise NotImplementedError
+
+    def keeps_statistics(self) -> bool:
+        """Return whether a wrapper of some env is known to keep running statistics."""
+        try:
+            return any(self.run_tasks([keeps_statistics] * self.count_envs()))
+        except OutOfReach:
+            return False
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return each env's result of calling its method ``name``, or its value if ``name`` is no method."""

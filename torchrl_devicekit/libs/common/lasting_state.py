@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.vector import VectorWrapper
 
 from torchrl_devicekit.core.spaces import walk_space
+from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import list_inner_objects
 
 #: For each name such as ``"CartPoleEnv.0 _np_random"``, the kind of the attribute and a copy of its state.
@@ -45,15 +46,11 @@ class LastingState:
         found: Snapshot = {}
         for name, holder in self._holders.items():
             # Such a wrapper's other numbers are the returns and flags that go with its statistics.
-            keeps_numbers = isinstance(holder, VectorWrapper) or keeps_statistics(holder)
+            keeps_numbers = isinstance(holder, VectorWrapper) or _holds_statistics(holder)
             for attribute, value in vars(holder).items():
                 if type(value) not in _PLAIN and (state := _read(value, keeps_numbers)) is not None:
                     found[f"{name} {attribute}"] = state
         return found
-
-    def read_statistics(self) -> Snapshot:
-        """Return a copy of the running statistics alone."""
-        return {name: state for name, state in self.read().items() if state[0] == "statistics"}
 
     def write(self, snapshot: Mapping[str, tuple[str, Any]]) -> None:
         """Put back a snapshot. Objects are changed in place, since others may hold them too."""
@@ -68,8 +65,29 @@ def read_lasting_state(env: object) -> Snapshot:
     return LastingState(list_inner_objects(env)).read()
 
 
-def keeps_statistics(layer: object) -> bool:
-    """Return whether ``layer`` holds a ``RunningMeanStd``, as Gymnasium's normalising wrappers do."""
+def keeps_statistics(env: object) -> bool:
+    """Return whether a wrapper of ``env`` holds a ``RunningMeanStd``, as Gymnasium's normalising wrappers do."""
+    return any(map(_holds_statistics, list_inner_objects(env)))
+
+
+def read_statistics(env: object) -> Snapshot:
+    """Return the running statistics of an env's wrappers alone."""
+    state = LastingState(filter(_holds_statistics, list_inner_objects(env))).read()
+    return {name: entry for name, entry in state.items() if entry[0] == "statistics"}
+
+
+def write_statistics(saved: Snapshot, env: object) -> None:
+    """Put back what :func:`read_statistics` gave, for the wrappers that ``env`` has too."""
+    own = read_statistics(env)
+    shared = {name: saved[name] for name in own if name in saved}
+    for name in shared:
+        found, expected = (np.shape(side[name][1]["mean"]) for side in (saved, own))
+        if found != expected:
+            raise DeviceKitError(f"the statistics of {name} have the shape {found}, expected {expected}.")
+    LastingState(filter(_holds_statistics, list_inner_objects(env))).write(shared)
+
+
+def _holds_statistics(layer: object) -> bool:
     return any(map(_is_statistics, vars(layer).values()))
 
 

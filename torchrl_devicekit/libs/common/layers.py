@@ -12,6 +12,7 @@ from gymnasium.vector import VectorWrapper
 # What a wrapper may hold. Each library names the attribute that holds it differently, some privately.
 _INNER_TYPES = {
     "gymnasium": ("Env",),
+    "gymnasium.vector": ("VectorEnv",),
     "pettingzoo": ("AECEnv", "ParallelEnv"),
     "dm_env": ("Environment",),
     "dm_control.rl.control": ("Task",),

@@ -44,6 +44,7 @@ class ParallelBatch(SubEnvs):
             with share_arrays({key: a for key, a in (rows | actions).items() if not a.dtype.hasobject}) as memory:
                 self._call_all("attach", self.schema, memory)
                 shared = memory.map()
+            self._keeps_statistics = super().keeps_statistics()
         except BaseException:
             self.close()
             raise
@@ -63,6 +64,9 @@ class ParallelBatch(SubEnvs):
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         return self._send_tasks("run_tasks", tasks)
+
+    def keeps_statistics(self) -> bool:
+        return self._keeps_statistics  # Asked at the start, since a state may be saved after the children have ended.
 
     def run_on_logs(self, tasks: Sequence[LogTask]) -> list[Any]:
         return self._send_tasks("run_on_logs", tasks)

@@ -47,6 +47,10 @@ class AsyncDriver(Driver):
             raise DeviceKitError(f"A sub-env has no attribute {name!r}, nor has a wrapper of it. Check its spelling.")
         return tuple(self.core.call(name, *args, **kwargs))
 
+    def keeps_statistics(self) -> bool:
+        names = () if self.core.closed else ("obs_rms", "return_rms")
+        return any(any(self.core.call("has_wrapper_attr", name)) for name in names)
+
     def set_attr(self, name: str, values: Any) -> None:
         try:
             self.core.set_attr(name, values)
