@@ -83,6 +83,23 @@ def test_a_wrapper_without_state_and_the_env_within_load_each_other_s_state():
     assert torch.equal(loaded.mean(), statistics.mean())
 
 
+def test_a_subclass_still_saves_and_loads_in_its_own_way():
+    class Leveled(TransformedEnv):
+        level = 0
+
+        def state_dict(self):
+            return {"level": self.level}
+
+        def load_state_dict(self, state):
+            self.level = state["level"]
+
+    saved, fresh = (Leveled(dk.make_env("Pendulum-v1", normalize_obs=True)) for _ in range(2))
+    saved.level = 3
+    saved.rollout(3)
+    fresh.load_state_dict(saved.state_dict())
+    assert fresh.level == 3 and torch.equal(fresh.base_env.transform[0].mean(), saved.base_env.transform[0].mean())
+
+
 def test_its_class_its_transform_and_its_keys_stay():
     env, _ = make("one_transform")
     assert (type(env), type(env.transform)) == (TransformedEnv, stock.ObservationNorm)
@@ -187,3 +204,19 @@ def test_a_stock_double_to_float_still_converts_float64_from_the_wrapper():
     data = TransformedEnv(dk.make_env("Pendulum-v1", device="cpu"), Compose(widen, narrow)).rollout(2)
     assert data["observation"].dtype == torch.float64
     assert torch.equal(data["single"], data["observation"].float())
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_an_evaluator_gives_the_same_returns_with_either_collector(mps, num_envs):
+    def evaluate(kind):
+        torch.manual_seed(0)
+        policy, other = (TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"]).to("mps") for _ in "ab")
+        env = dk.make_env("Pendulum-v1", num_envs=num_envs, seed=0)
+        evaluator = Evaluator(env, policy, num_trajectories=2, max_steps=4, frames_per_batch=8, collector_cls=kind)
+        results = [evaluator.evaluate(), evaluator.evaluate(weights=other)]
+        evaluator.trigger_eval()
+        results.append(evaluator.wait(timeout=30))
+        evaluator.shutdown()
+        return [float(result[name]) for result in results for name in ("eval/reward", "eval/episode_length")]
+
+    assert evaluate(dk.make_collector) == pytest.approx(evaluate(None), rel=1e-4)

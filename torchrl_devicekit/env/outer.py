@@ -89,14 +89,18 @@ def state_dict(env: TransformedEnv, *args: Any, **kwargs: Any) -> dict[str, Any]
     return state
 
 
-def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> None:
     """Load what :func:`state_dict` gave, or a state of the wrapper's own transform alone."""
     own = OrderedDict((key, value) for key, value in state_dict.items() if not key.startswith(PREFIX))
     inner = {key.removeprefix(PREFIX): value for key, value in state_dict.items() if key not in own}
     if not inner and _VERSION in own and not isinstance(env.transform, Normalizer):
         own, inner = OrderedDict(), own
     with env_state.undo_on_error(env_state.prepare_undo(env)):
-        env_state.load_entries(env, own, strict)
+        if kwargs or type(env).load_state_dict is not TransformedEnv.load_state_dict:
+            # A subclass has its own way to load, and only torch's knows options such as assign.
+            type(env).load_state_dict(env, own, **kwargs, **({} if strict else {"strict": False}))
+        else:
+            env_state.load_entries(env, own, strict)
         if inner:
             env.base_env.load_state_dict(inner, strict=strict)
             env_state.refresh_specs(env)
