@@ -38,6 +38,20 @@ def choose_host_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     return FLOAT64 if dtype.kind == "f" and dtype.itemsize > 8 else np.dtype(SIGNED_NAMES.get(dtype.name, dtype.name))
 
 
+def choose_portable_dtype(host_dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in which a learner gets the values that a base env reports in ``host_dtype``."""
+    return {"f": FLOAT32, "c": np.dtype(np.complex64)}.get(host_dtype.kind, host_dtype)
+
+
+def signed_bounds(low: Array, high: Array) -> tuple[Array, Array]:
+    """Return bounds in the dtype of :func:`choose_host_dtype`. Unsigned ones end where that dtype does."""
+    dtype = choose_host_dtype(low.dtype)
+    if low.dtype.kind == "u":
+        largest = low.dtype.type(min(np.iinfo(low.dtype).max, np.iinfo(dtype).max))
+        low, high = np.minimum(low, largest), np.minimum(high, largest)
+    return np.asarray(low, dtype), np.asarray(high, dtype)
+
+
 def convert(array: Array, dtype: np.dtype[Any], key: Key, fix: str | None = None) -> Array:
     """Return a new, contiguous ``array`` in ``dtype``. Floats may round; any other change of a value is an error.
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from torchrl_devicekit.core.keys import Key, as_key
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 
 Space = spaces.Space[Any]
 
@@ -22,7 +22,19 @@ RAGGED = (spaces.Sequence, spaces.Graph, spaces.OneOf)
 #: What :func:`walk_space` yields for a value when it was given none.
 NO_VALUE = object()
 
+#: The two parts of a :class:`PaddedSequence`.
+VALUES, MASK = "values", "mask"
+
 _SPEC_ATTRIBUTES = frozenset({"shape", "device", "dtype", "space"})
+
+
+class PaddedSequence(spaces.Dict):
+    """What ``PadSequences`` makes of a Sequence. Its class tells it from a user's Dict with the same keys."""
+
+
+def get_root_path(space: Space, name: str) -> tuple[str, ...]:
+    """Return where a single agent's space stands in the data: a Dict's keys at the root, any other under ``name``."""
+    return () if isinstance(space, spaces.Dict) else (name,)
 
 
 def get_parts(space: Space) -> dict[Any, Space]:
@@ -55,6 +67,32 @@ def join_parts(space: Space, values: Iterator[Any]) -> Any:
     return joined if isinstance(space, spaces.Dict) else tuple(joined.values())
 
 
+def replace_parts(space: Space, parts: Iterator[Any]) -> Space:
+    """Return ``space`` with ``parts`` in place of the spaces in it that are no containers, in the order of the walk."""
+    if not isinstance(space, CONTAINERS):
+        return next(parts)  # type: ignore[no-any-return]
+    replaced = {index: replace_parts(part, parts) for index, part in get_parts(space).items()}
+    # As pairs, since a Dict sorts the keys of a dict.
+    kind = PaddedSequence if isinstance(space, PaddedSequence) else spaces.Dict
+    return kind(list(replaced.items())) if isinstance(space, spaces.Dict) else spaces.Tuple(replaced.values())
+
+
+def split_parts(
+    space: Space, value: object, path: tuple[str, ...], name: str = "the value"
+) -> dict[tuple[str, ...], Any]:
+    """Return the part of ``value`` for each space in ``space`` that is no container, by its path under ``path``.
+
+    A container that lacks a part is an error, which calls a Dict at the root ``name``.
+    """
+    parts = {}
+    for key, inner, part in walk_space(space, value, path):
+        if isinstance(inner, CONTAINERS):
+            _require_parts(inner, part, as_key(key) if key else name)
+        else:
+            parts[key] = part
+    return parts
+
+
 def is_text(space: Space) -> bool:
     """Return whether ``space`` holds strings, as Text and MiniGrid's MissionSpace do."""
     # Envs assign a class such as np.float32 to a space's dtype. None counts as float64.
@@ -63,9 +101,11 @@ def is_text(space: Space) -> bool:
 
 def make_space_error(space: object, key: Key) -> DeviceKitError:
     """Return the error for a space whose values do not fit in tensors of a fixed shape."""
+    is_sequence = isinstance(space, spaces.Sequence)
+    fix = "in torchrl_devicekit.wrappers.PadSequences" if is_sequence else "to pad or encode it as one"
     return DeviceKitError(
         f"{key!r} has the space {type(space).__name__}, which has no fixed layout in tensors. Expected Box, Discrete, "
-        "MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of these: wrap the env to pad or encode it as one.",
+        f"MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of these: wrap the env {fix}.",
         code="bad-space",
         key=key,
     )
@@ -79,4 +119,18 @@ def require_settable(path: tuple[str, ...]) -> None:
             "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation.",
             code="bad-key",
             key=as_key(path),
+        )
+
+
+def _require_parts(space: spaces.Dict | spaces.Tuple, value: Any, key: Key) -> None:
+    if isinstance(space, spaces.Dict):
+        fits = isinstance(value, Mapping) and value.keys() == space.spaces.keys()
+    else:
+        fits = hasattr(value, "__len__") and not isinstance(value, Mapping) and len(value) == len(space)
+    if not fits:
+        found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.60}"
+        raise DeviceKitError(
+            f"{key!r} holds {found}, expected the parts {list(get_parts(space))}. {SPACE_FIX}",
+            code="bad-value",
+            key=key,
         )

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, NonTensor, OneHot, TensorSpec
 
-from torchrl_devicekit.core.arrays import choose_host_dtype
+from torchrl_devicekit.core.arrays import choose_host_dtype, signed_bounds
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, resolve_device
 from torchrl_devicekit.core.dtypes import PORTABLE
 from torchrl_devicekit.core.keys import Key, as_key
@@ -64,11 +64,7 @@ def spec_from_space(
 def make_leaf_spec(space: Space, categorical: bool, key: Key) -> TensorSpec:
     """Return the host spec of a space that is no container."""
     if isinstance(space, spaces.Box) and (dtype := choose_host_dtype(space.low.dtype)) is not None:
-        low, high = space.low, space.high
-        if low.dtype.kind == "u":
-            largest = low.dtype.type(min(np.iinfo(low.dtype).max, np.iinfo(dtype).max))
-            low, high = np.minimum(low, largest), np.minimum(high, largest)
-        return box_spec(low.astype(dtype), high.astype(dtype), space.shape, getattr(torch, dtype.name))
+        return box_spec(*signed_bounds(space.low, space.high), space.shape, getattr(torch, dtype.name))
     if isinstance(space, spaces.Discrete):
         return (Categorical if categorical else OneHot)(int(space.n), device=HOST, dtype=torch.int64)
     if isinstance(space, spaces.MultiDiscrete):

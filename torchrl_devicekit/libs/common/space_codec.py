@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -12,13 +12,13 @@ from torchrl_devicekit.core.keys import Key, as_key
 from torchrl_devicekit.core.spaces import (
     CONTAINERS,
     Space,
-    get_parts,
+    get_root_path,
     is_text,
     join_parts,
     make_space_error,
+    split_parts,
     walk_space,
 )
-from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 from torchrl_devicekit.libs.common.codecs import BoxCodec, Codec, DiscreteCodec, TextCodec
 
 
@@ -34,7 +34,7 @@ class SpaceCodec:
 
     def __init__(self, space: Space, name: str, categorical: bool, group: str | None = None) -> None:
         self.space, self.name = space, name
-        self._root = (group, name) if group is not None else () if isinstance(space, spaces.Dict) else (name,)
+        self._root = (group, name) if group is not None else get_root_path(space, name)
         self.codecs = [
             self._make_codec(as_key(path), part, categorical)
             for path, part, _ in walk_space(space, path=self._root)
@@ -46,13 +46,7 @@ class SpaceCodec:
         """Return the part of an observation that each codec takes, by key."""
         if self._only_key is not None:
             return {self._only_key: value}
-        parts = {}
-        for path, space, part in walk_space(self.space, value, self._root):
-            if isinstance(space, CONTAINERS):
-                _require_parts(space, part, as_key(path) if path else self.name)
-            else:
-                parts[as_key(path)] = part
-        return parts
+        return {as_key(path): part for path, part in split_parts(self.space, value, self._root, self.name).items()}
 
     def join(self, parts: Sequence[Any]) -> Any:
         """Build an action from a value for each codec."""
@@ -69,17 +63,3 @@ class SpaceCodec:
         if isinstance(space, spaces.Space) and is_text(space):
             return TextCodec(key, space)
         raise make_space_error(space, key)
-
-
-def _require_parts(space: spaces.Dict | spaces.Tuple, value: Any, key: Key) -> None:
-    if isinstance(space, spaces.Dict):
-        fits = isinstance(value, Mapping) and value.keys() == space.spaces.keys()
-    else:
-        fits = hasattr(value, "__len__") and not isinstance(value, Mapping) and len(value) == len(space)
-    if not fits:
-        found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.60}"
-        raise DeviceKitError(
-            f"{key!r} holds {found}, expected the parts {list(get_parts(space))}. {SPACE_FIX}",
-            code="bad-value",
-            key=key,
-        )
