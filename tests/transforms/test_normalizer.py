@@ -229,3 +229,26 @@ def test_statistics_load_into_a_normalizer_that_has_no_env():
     roll(dk.make_env(Masked(), device="cpu", transforms=[source]))
     alone.load_state_dict(copy.deepcopy(source.state_dict()))
     assert torch.equal(alone.mean("action_mask"), source.mean())
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_init_stats_gathers_a_random_rollout_even_when_frozen(mps, num_envs):
+    def build():
+        return dk.make_env("Pendulum-v1", normalize_obs=True, num_envs=num_envs, seed=0)
+
+    env, expected = build().eval(), build().cpu()
+    torch.manual_seed(0)
+    env.transform[0].init_stats(num_iter=50, reduce_dim=0, cat_dim=0)
+    torch.manual_seed(0)
+    expected.rollout(50 // (num_envs or 1))
+    assert env.transform[0].moments["observation"].count == 50 + (num_envs or 1)
+    torch.testing.assert_close(env.transform[0].mean(), expected.transform[0].mean())
+    assert not env.transform[0].training and env.rollout(2)["observation"].isfinite().all()
+
+
+def test_init_stats_explains_what_it_cannot_do():
+    with pytest.raises(dk.DeviceKitError, match="has no env"):
+        dk.NormalizeObservation().init_stats(10)
+    env = dk.make_env("Pendulum-v1", normalize_obs=True)
+    with pytest.raises(dk.DeviceKitError, match="each element has statistics of its own"):
+        env.transform[0].init_stats(10, reduce_dim=[-1, -2, -4], cat_dim=-4, keep_dims=[-1, -2])

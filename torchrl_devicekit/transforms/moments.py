@@ -83,9 +83,11 @@ class Moments:
             )
         self._set(count, origin, self.mean + shift, m2)
 
-    def standardize(self, values: Array, key: Key, clip: float | None = None) -> Array:
-        """``values`` in deviations from the mean, at most ``clip`` of them, as float32."""
+    def standardize(self, values: Array, key: Key, clip: float | None = None, filled: Array | None = None) -> Array:
+        """Return ``values`` in deviations from the mean, at most ``clip`` of them, as float32. Padding gives 0."""
         scaled = clip_values((values - self.origin - self.mean) / self.scale, clip)
+        if filled is not None:
+            scaled = np.where(filled, scaled, 0)
         fix = "It is far outside what the statistics have seen: gather them with env.train() first."
         return convert(scaled, FLOAT32, key, fix)
 

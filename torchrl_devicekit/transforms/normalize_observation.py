@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -17,13 +18,18 @@ from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Trans
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
-from torchrl_devicekit.core.flat import Entries, as_array, as_path, set_entry
+from torchrl_devicekit.core.flat import Entries, Value, as_array, as_key, as_path, as_tensor, set_entry
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import find_neighbors, leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values
 from torchrl_devicekit.transforms.normalizer import Normalizer, Target, expand_mask, format_key, intersect_masks
-from torchrl_devicekit.transforms.observation_keys import list_first_release_keys, list_observation_keys
+from torchrl_devicekit.transforms.observation_keys import (
+    find_padding_masks,
+    list_first_release_keys,
+    list_observation_keys,
+)
+from torchrl_devicekit.transforms.rescaling import is_tracked, rescale_tensor, zero_padding
 
 #: The tensors that a normaliser wrote into stored data, each with its ``moments`` and the tensor's version. With them,
 #: ``data["next"]`` is normalised once even if the caller passes both it and ``data``, in either order.
@@ -32,6 +38,7 @@ _WRITTEN_AS_NEXT, _WRITTEN_AT_ROOT = WeakIdKeyDictionary(), WeakIdKeyDictionary(
 _CHOOSERS: WeakSet[NormalizeObservation] = WeakSet()
 #: In standard deviations: how far rounding the exported statistics to float32 may move a result.
 _EXPORT_TOLERANCE = 1e-5
+_MASK_DEPTH = ".mask_depth"
 
 
 class NormalizeObservation(Normalizer):
@@ -39,8 +46,8 @@ class NormalizeObservation(Normalizer):
 
     The statistics are float64, on the host, and one set serves a whole batch of envs. ``eval()`` freezes them and
     ``train()`` resumes. Clones share them, they are saved with the env, and they are merged over workers. A NaN passes
-    through and is not counted, nor is an absent agent's padding. On stored data, ``("next", key)`` is standardised
-    by the statistics of ``key``.
+    through and is not counted, nor is an absent agent's padding. The padding of ``PadSequences`` stays zero. On stored
+    data, ``("next", key)`` is standardised by the statistics of ``key``. Gradients pass through.
 
     Args:
         in_keys: The entries to standardise. The default is the env's numeric observations. That leaves out info,
@@ -61,18 +68,33 @@ class NormalizeObservation(Normalizer):
         self, in_keys: Sequence[Key] | None = None, out_keys: Sequence[Key] | None = None, clip: float | None = None
     ) -> None:
         super().__init__(in_keys, out_keys, clip)
+        #: The keys that ``PadSequences`` has padded, each with the key of its mask. Clones share it.
+        self.padding: dict[Key, Key] = {}
 
     def process_step(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
         for in_key, out_key, presence in targets:
-            value = outputs[in_key]
+            value, mask_key = outputs[in_key], self.padding.get(in_key)
             mask = envs if presence is None else intersect_masks(envs, as_array(outputs[presence]))
-            set_entry(outputs, out_key, self._standardize(in_key, as_array(value), batch_dims, mask), like=value)
+            filled = None if mask_key is None else as_array(outputs[mask_key]) != 0
+            result: Value = self._count_and_standardize(in_key, as_array(value), batch_dims, mask, filled)
+            if type(value) is not np.ndarray and is_tracked(value):
+                result = self._standardize_tensor(in_key, value, as_tensor(filled))
+            set_entry(outputs, out_key, result, like=value)
 
-    def _standardize(self, key: Key, values: Array, batch_dims: int, mask: Array | None) -> Array:
+    def _count_and_standardize(
+        self, key: Key, values: Array, batch_dims: int, mask: Array | None, filled: Array | None
+    ) -> Array:
         """Count ``values``, unless the statistics are frozen, and return them standardised.
 
-        ``mask`` marks what to count. It covers the first dimensions of ``values``, at least those of the batch.
+        Args:
+            key: Their key.
+            values: The samples.
+            batch_dims: The number of batch dimensions.
+            mask: Marks what to count. It covers the first dimensions of ``values``, at least those of the batch.
+            filled: For a padded sequence, marks the slots that are not padding. Each of those is one sample.
         """
+        if filled is not None:
+            batch_dims, mask, filled = filled.ndim, intersect_masks(mask, filled), expand_mask(filled, values.ndim)
         moments = self._get_moments(key, values.shape[batch_dims:])
         if not self.training:
             self._warn_if_empty(key)
@@ -85,7 +107,25 @@ class NormalizeObservation(Normalizer):
         elif mask.any():
             counted = np.broadcast_to(expand_mask(mask, values.ndim), values.shape)
             moments.add(values.reshape(-1, *moments.mean.shape), key, counted.reshape(-1, *moments.mean.shape))
-        return moments.standardize(values, key, self.clip)
+        return moments.standardize(values, key, self.clip, filled)
+
+    def _standardize_tensor(self, key: Key, value: torch.Tensor, filled: torch.Tensor | None) -> torch.Tensor:
+        moments = self.moments[key]
+        terms = np.array([moments.origin, moments.mean, moments.scale])
+        return rescale_tensor(value, terms, self.clip, filled, moments, key)
+
+    def _standardize_stored(self, tensordict: TensorDictBase, key: Key, out_key: Key, place: tuple[str, ...]) -> None:
+        """Standardise the entry ``key`` under ``place`` without counting it. If frozen, do so on its own device."""
+        source, mask_key = as_key((*place, *as_path(key))), self.padding.get(key)
+        value, filled = tensordict[source], None if mask_key is None else tensordict[(*place, *as_path(mask_key))]
+        moments = self._get_moments(key, tuple(value.shape[tensordict.ndim if filled is None else filled.ndim :]))
+        result: Value
+        if is_tracked(value) or not (self.training or value.is_cpu):
+            result = self._standardize_tensor(key, value, filled)
+        else:
+            slots = None if filled is None else expand_mask(as_array(filled) != 0, value.ndim)
+            result = moments.standardize(as_array(value), source, self.clip, slots)
+        set_entry(tensordict, (*place, *as_path(out_key)), result, like=value)
 
     def to_observation_norm(self) -> Compose:
         """Return stock transforms that do what this one would do if it were frozen now, for ``torch.export``.
@@ -101,8 +141,11 @@ class NormalizeObservation(Normalizer):
                 parts.append(ClipTransform([out_key], low=-self.clip, high=self.clip))
             # DTypeCastTransform would have to be told the dtype that it will meet.
             parts.append(UnaryTransform([out_key], [out_key], fn=torch.Tensor.float))
+            if in_key in self.padding:
+                parts.append(_ZeroPadding([out_key, self.padding[in_key]], [out_key]))
         frozen = Compose(*parts)
-        frozen.in_keys, frozen.out_keys = list(targets), list(targets.values())  # TensorDictSequential reads these.
+        masks = dict.fromkeys(self.padding[key] for key in targets if key in self.padding)
+        frozen.in_keys, frozen.out_keys = [*targets, *masks], list(targets.values())  # TensorDictSequential's.
         return frozen
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -116,7 +159,13 @@ class NormalizeObservation(Normalizer):
         return output_spec
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        self.process_step(next_tensordict, self._find_targets_in(next_tensordict), next_tensordict.ndim, None)
+        targets = self._find_targets_in(next_tensordict)
+        if self.training:
+            self.process_step(next_tensordict, targets, next_tensordict.ndim, None)
+        else:
+            for key, out_key, _ in targets:
+                self._standardize_stored(next_tensordict, key, out_key, ())
+                self._warn_if_empty(key)
         return next_tensordict
 
     def _find_targets_in(self, tensordict: TensorDictBase) -> Iterator[Target]:
@@ -138,9 +187,7 @@ class NormalizeObservation(Normalizer):
             value = tensordict.get(source, None)
             is_skipped = not named.isdisjoint((source, destination)) or value is None
             if not is_skipped and not self._was_written(tensordict, source, _WRITTEN_AT_ROOT):
-                moments = self._get_moments(key, tuple(value.shape[tensordict.ndim :]))
-                result = moments.standardize(as_array(value), source, self.clip)
-                set_entry(tensordict, destination, result, like=value)
+                self._standardize_stored(tensordict, key, out_key, ("next",))
                 self._note_written(tensordict, destination, _WRITTEN_AS_NEXT)
         return tensordict
 
@@ -185,24 +232,58 @@ class NormalizeObservation(Normalizer):
             targets = {key: key for key in (earlier if loaded else list_observation_keys(parent))}
         if not targets:
             warnings.warn(f"NormalizeObservation finds no numeric observation among {list(specs)}.", stacklevel=1)
+        self.padding.update(find_padding_masks(parent))
         for key in targets:
-            self.moments.setdefault(key, Moments(tuple(specs[key].shape[parent.ndim :])))
+            self.moments.setdefault(key, self._make_moments(parent, key))
         return targets
+
+    def _make_moments(self, parent: EnvBase, key: Key) -> Moments:
+        specs = parent.full_observation_spec
+        sample_dims = specs[self.padding[key]].ndim if key in self.padding else parent.ndim
+        return Moments(tuple(specs[key].shape[sample_dims:]))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # For a normaliser that loads them with no env to ask. The mask stands at that depth of the key.
+        for key in filter(self.padding.__contains__, self.targets):
+            depth = len(as_path(self.padding[key])) - 1
+            destination[f"{prefix}{format_key(key)}{_MASK_DEPTH}"] = torch.tensor(depth, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for entry in [entry for entry in state_dict if entry.startswith(prefix) and entry.endswith(_MASK_DEPTH)]:
+            path, depth = entry[len(prefix) : -len(_MASK_DEPTH)].split("."), int(state_dict.pop(entry))
+            if self.parent is None:
+                self.padding[as_key(tuple(path))] = as_key((*path[:depth], "mask"))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"padding": {}, **state})  # Earlier releases had no such attribute.
 
     def _choose_keys_to_load(self, names: Collection[str]) -> list[Key]:
         """A policy needs its inputs as it was trained on them, so a state of the first release brings back its keys."""
         keys = super()._choose_keys_to_load(names)
         if self.parent is not None and not self.in_keys and set(names) != set(map(format_key, keys)):
-            specs, batch_dims = self.parent.full_observation_spec, self.parent.ndim
             for choice in (list_observation_keys(self.parent), list_first_release_keys(self.parent)):
                 if set(names) == set(map(format_key, choice)):
                     self.moments.clear()
-                    self.moments.update({key: Moments(tuple(specs[key].shape[batch_dims:])) for key in choice})
+                    self.moments.update({key: self._make_moments(self.parent, key) for key in choice})
                     for clone in list(_CHOOSERS):
                         if clone.moments is self.moments and (env := find_neighbors(clone)[0]) is not None:
                             env.empty_cache()
                     return choice
         return keys
+
+
+class _ZeroPadding(Transform):
+    """Sets the padding of its first key back to zero, by the mask under its second."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.set(self.out_keys[0], zero_padding(*map(tensordict.get, self.in_keys)))
+
+    _call = forward
+
+    def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self.forward(tensordict_reset)
 
 
 def _find_tensors(tensordict: TensorDictBase, key: Key) -> list[torch.Tensor]:

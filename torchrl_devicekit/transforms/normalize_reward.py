@@ -13,13 +13,14 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Arrays, convert
-from torchrl_devicekit.core.flat import Entries, Flat, as_array, as_path, set_entry
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_path, set_entry
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values
 from torchrl_devicekit.transforms.normalizer import Normalizer, Target, expand_mask, intersect_masks, is_number
 from torchrl_devicekit.transforms.observation_keys import find_presence_key
+from torchrl_devicekit.transforms.rescaling import is_tracked, rescale_tensor
 
 
 class _Episodes:
@@ -104,7 +105,9 @@ class NormalizeReward(Normalizer):
                 self._count(in_key, moments, rewards.astype(FLOAT64), batch_dims, counted)
             else:
                 self._warn_if_empty(in_key)
-            set_entry(outputs, out_key, self._scale(in_key, moments, rewards), like=value)
+            set_entry(
+                outputs, out_key, self._scale(in_key, moments, value if is_tracked(value) else rewards), like=value
+            )
 
     def process_reset(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
         returns = self._episodes.returns
@@ -136,8 +139,12 @@ class NormalizeReward(Normalizer):
             returns = np.where(counted, returns, before)
         self._episodes.returns[key] = returns
 
-    def _scale(self, key: Key, moments: Moments, rewards: Array) -> Array:
-        scaled = clip_values(rewards / np.sqrt(moments.m2 / moments.count + self.epsilon), self.clip)
+    def _scale(self, key: Key, moments: Moments, rewards: Value) -> Value:
+        deviation = np.sqrt(moments.m2 / moments.count + self.epsilon)
+        if not isinstance(rewards, np.ndarray):
+            terms = np.array([np.zeros_like(deviation), np.zeros_like(deviation), deviation])
+            return rescale_tensor(rewards, terms, self.clip, None, moments, key)
+        scaled = clip_values(rewards / deviation, self.clip)
         return convert(scaled, FLOAT32, key, "Give NormalizeReward a clip, or rescale the reward in the env.")
 
     def _find_reset_targets(self, tensordict: TensorDictBase) -> Iterable[Target]:
@@ -157,7 +164,9 @@ class NormalizeReward(Normalizer):
                 if (value := self._read(tensordict, (*place, *as_path(key)))) is not None:
                     moments = self._get_moments(key, tuple(value.shape[tensordict.ndim :]))
                     self._warn_if_empty(key)
-                    result = self._scale(key, moments, as_array(value))
+                    result = self._scale(
+                        key, moments, as_array(value) if value.is_cpu and not is_tracked(value) else value
+                    )
                     set_entry(tensordict, (*place, *as_path(out_key)), result, like=value)
         return tensordict
 

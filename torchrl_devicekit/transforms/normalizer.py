@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from numbers import Real
@@ -14,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array
 from torchrl_devicekit.core.dtypes import marked_rows, to_array
 from torchrl_devicekit.core.flat import Entries, as_key, as_path, as_tensor
@@ -31,7 +33,7 @@ N = TypeVar("N", bound="Normalizer")
 Target = tuple[Key, Key, Key | None]
 
 _UNTRACEABLE = (
-    "A normaliser computes in NumPy, so a trace of it would give one constant for every input. "
+    "A normaliser keeps its statistics in NumPy, where a trace can neither follow nor update them. "
     "Export NormalizeObservation.to_observation_norm() in its place."
 )
 
@@ -83,6 +85,42 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
             key: One of the keys that the transform reads. It may be left out if there is only one.
         """
         return torch.from_numpy(np.asarray(np.sqrt(self._require_moments(key).variance)))
+
+    def init_stats(
+        self,
+        num_iter: int,
+        reduce_dim: int | Sequence[int] = 0,
+        cat_dim: int | None = None,
+        key: Key | None = None,
+        keep_dims: Sequence[int] | None = None,
+    ) -> None:
+        """Add a random rollout to the statistics, even if they are frozen. It takes ``ObservationNorm``'s arguments.
+
+        Unlike ``ObservationNorm``, the transform goes on gathering afterwards, until you call ``eval()``.
+
+        Args:
+            num_iter: The least number of frames to take, over all the envs of a batch.
+            reduce_dim: Batch and time dimensions of a rollout. The statistics are always over all of those.
+            cat_dim: Has no effect.
+            key: One of the keys that the transform reads. The statistics of the others are gathered too.
+            keep_dims: Must be ``None``, since each element has statistics of its own.
+        """
+        require_count("num_iter", num_iter)
+        if (env := self.parent) is None:
+            raise DeviceKitError(
+                f"{self!r} has no env to gather statistics in. Pass it to make_env, or call it on data."
+            )
+        if keep_dims or not set(np.ravel(reduce_dim)) <= set(range(env.ndim + 1)):
+            raise DeviceKitError(
+                f"init_stats got reduce_dim={reduce_dim} and keep_dims={keep_dims}, expected only batch and time "
+                f"dimensions, from 0 to {env.ndim}: each element has statistics of its own. Leave both out, or use "
+                "TorchRL's ObservationNorm."
+            )
+        if key is not None:
+            require_keys(self, "key", [unravel_key(key)], self.targets)
+        self.empty_cache()  # So that this env is no longer its parent, and may be changed.
+        env.append_transform(self.clone().train())
+        env.rollout(math.ceil(num_iter / env.batch_size.numel()), break_when_any_done=False)
 
     def train(self: N, mode: bool = True) -> N:
         """Gather statistics, or freeze them. The ``eval()`` that TorchRL calls on attaching a transform is ignored."""

@@ -1,8 +1,9 @@
-"""What the entries of an observation spec are: measurements, masks, info, or the padding of absent agents."""
+"""What the entries of an observation spec are: measurements, masks, info, or padding."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,21 +11,25 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
-from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.compat import gymnasium_compat
+from torchrl_devicekit.core.flat import as_key, as_path
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import is_action_mask
+from torchrl_devicekit.core.spaces import CONTAINERS, MASK, VALUES, PaddedSequence, get_root_path, walk_space
 from torchrl_devicekit.specs.box import is_box
 from torchrl_devicekit.transforms.chain import leaf_specs
 
-_INFO_OF_WORKERS: WeakKeyDictionary[ParallelEnv, set[Key]] = WeakKeyDictionary()
+T = TypeVar("T")
+
+_ANSWERS_OF_WORKERS: WeakKeyDictionary[ParallelEnv, dict[object, object]] = WeakKeyDictionary()
 
 
 def list_observation_keys(env: EnvBase) -> list[Key]:
     """The keys that hold what ``env`` observes, as numbers."""
     keys = [key for key in _list_numeric_keys(env) if not is_action_mask(key)]
     if keys != ["observation"]:
-        info = _find_info_keys(env)
+        info = _ask_base_env(env, _find_info_keys)
         keys = [key for key in keys if key not in info and not _is_agent_info(env.full_observation_spec, key)]
     return _drop_images(env, keys)
 
@@ -43,6 +48,19 @@ def find_presence_key(tree: Composite | TensorDictBase, key: Key) -> Key | None:
         if mask is not None and mask.dtype == torch.bool and mask.shape == group.shape != tree.shape:
             return (*path[:depth], "mask")
     return None
+
+
+def find_padding_masks(env: EnvBase) -> dict[Key, Key]:
+    """Return each entry that ``PadSequences`` has padded, with the key of the innermost mask over it."""
+    specs = leaf_specs(env.full_observation_spec)
+    masks: dict[Key, Key] = {}
+    if any(VALUES in as_path(key) for key in specs):  # Asking may mean building an env.
+        for path in _ask_base_env(env, _find_padded_sequences):
+            mask_key = as_key((*path, MASK))
+            under = [key for key in specs if as_path(key)[: len(path) + 1] == (*path, VALUES)]
+            if (mask := specs.get(mask_key)) is not None:  # A transform may have removed or reshaped them.
+                masks.update({key: mask_key for key in under if specs[key].shape[: mask.ndim] == mask.shape})
+    return masks
 
 
 def _list_numeric_keys(env: EnvBase) -> list[Key]:
@@ -68,21 +86,35 @@ def _is_agent_info(specs: Composite, key: Key) -> bool:
     return "info" in path[1:] and specs[path[: path.index("info", 1)]].shape != specs.shape
 
 
-def _find_info_keys(env: EnvBase) -> set[Key]:
-    """The keys that ``env`` fills from its base env's ``info``."""
+def _ask_base_env(env: EnvBase, question: Callable[[EnvBase], T]) -> T:
+    """Return ``question`` of the base env, or of the first sub-env's if that is a stock batch."""
     env = list_layers(env)[-1]
-    if isinstance(env, ParallelEnv):
-        # A worker that is asked for an attribute that it lacks dies. So build one env here, as ParallelEnv does too.
-        if env not in _INFO_OF_WORKERS:
-            make = env.create_env_fn[0]
-            sub_env = make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0])
-            _INFO_OF_WORKERS[env] = _find_info_keys(sub_env)
-        return _INFO_OF_WORKERS[env]
     if isinstance(env, SerialEnv):
-        if env.is_closed:
-            env.start()
-        keys, readers = (getattr(env, name, [()])[0] for name in ("info_keys", "info_dict_reader"))
-    else:
-        keys, readers = (getattr(env, name, ()) for name in ("info_keys", "info_dict_reader"))
+        return _ask_base_env(gymnasium_compat.members(env)[0], question)
+    if not isinstance(env, ParallelEnv):
+        return question(env)
+    # A worker that is asked for an attribute that it lacks dies. So build one env here, as ParallelEnv does too.
+    answers = _ANSWERS_OF_WORKERS.setdefault(env, {})
+    if question not in answers:
+        make = env.create_env_fn[0]
+        answers[question] = _ask_base_env(
+            make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0]), question
+        )
+    return cast(T, answers[question])
+
+
+def _find_info_keys(env: EnvBase) -> set[Key]:
+    """The keys that a base env fills from ``info``."""
+    keys, readers = (getattr(env, name, ()) for name in ("info_keys", "info_dict_reader"))
     specs = [getattr(reader, "info_spec", None) for reader in readers]  # A reader may be a plain function.
     return {*keys, *leaf_specs(*(Composite(spec) if isinstance(spec, dict) else spec for spec in specs))}
+
+
+def _find_padded_sequences(env: EnvBase) -> list[tuple[str, ...]]:
+    """The paths of the sequences that ``PadSequences`` has padded in a base env's observations, outer ones first."""
+    space = getattr(env, "single_observation_space", None)
+    space = getattr(env, "observation_space", None) if space is None else space
+    if not isinstance(space, CONTAINERS):
+        return []
+    parts = walk_space(space, path=get_root_path(space, "observation"))
+    return [path for path, part, _ in parts if isinstance(part, PaddedSequence)]
