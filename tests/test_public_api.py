@@ -9,7 +9,7 @@ import pytest
 from torchrl.envs import EnvBase, RewardSum, Transform, TransformedEnv
 
 import torchrl_devicekit as dk
-from torchrl_devicekit import checkpoint, testing
+from torchrl_devicekit import checkpoint, testing, wrappers
 from tutorials import ppo_mps
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +42,8 @@ SIGNATURES = {
     "testing.simulate": "(kind, *, profile=False)",
     "testing.active": "()",
     "testing.is_present": "(kind)",
+    "wrappers.Float32": "(env)",
+    "wrappers.PadSequences": "(env, max_length)",
     "checkpoint.save": "(path, state, *, kind, version)",
     "checkpoint.load": "(path, *, kind, version)",
 }
@@ -65,7 +67,10 @@ def test_names():
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signature(name):
     module, _, attribute = name.rpartition(".")
-    assert bare(getattr({"": dk, "testing": testing, "checkpoint": checkpoint}[module], attribute)) == SIGNATURES[name]
+    assert (
+        bare(getattr({"": dk, "testing": testing, "checkpoint": checkpoint, "wrappers": wrappers}[module], attribute))
+        == SIGNATURES[name]
+    )
 
 
 def reference():
@@ -76,7 +81,7 @@ def reference():
 
 
 def test_the_reference_has_every_name_with_its_signature():
-    owners = {module.__name__: module for module in (dk, checkpoint, testing)}
+    owners = {module.__name__: module for module in (dk, checkpoint, testing, wrappers)}
     for section, names in reference().items():
         owner = owners.get(section) or getattr(dk, section)
         assert names.keys() == set(getattr(owner, "__all__", names))

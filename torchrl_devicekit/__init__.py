@@ -9,6 +9,7 @@ from torchrl_devicekit.errors import DeviceKitError
 if TYPE_CHECKING:
     from torchrl_devicekit import checkpoint as checkpoint
     from torchrl_devicekit import testing as testing
+    from torchrl_devicekit import wrappers as wrappers
     from torchrl_devicekit.check import Report, check_env
     from torchrl_devicekit.collect import make_collector
     from torchrl_devicekit.core.devices import detect_device, supported_dtypes
@@ -58,7 +59,7 @@ _HOMES = {
     "specs": ("safe_spec", "spec_from_space"),
     "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),
 }
-_SUBMODULES = ("checkpoint", "testing")
+_SUBMODULES = ("checkpoint", "testing", "wrappers")
 
 register_old_modules()
 
