@@ -34,7 +34,7 @@ from torchrl_devicekit.core.devices import resolve_device
 
 PARTS = (
     *("policies", "short", "whole-run", "transforms", "porting", "speed", "families", "parallel", "workers"),
-    *("startup", "cpu-copy", "crossings", "growth", "memory", "busy"),
+    *("stock-collector", "resumable", "startup", "cpu-copy", "crossings", "growth", "memory", "busy"),
 )
 #: These take long, and run only when they are named.
 LONG_PARTS = ("returns", "soak")
@@ -78,6 +78,10 @@ def main(argv: list[str] | None = None) -> None:
     if "returns" in options.parts:
         table.show(*whole_run_returns.measure_ppo())
         table.show(*whole_run_returns.measure_sac())
+    if "stock-collector" in options.parts:
+        policies.under_stock_collector(options.repeats)
+    if "resumable" in options.parts:
+        policies.resumable(options.repeats)
     if "transforms" in options.parts:
         policies.transforms(*sizes, device)
     if "porting" in options.parts:

@@ -15,9 +15,9 @@ from torchrl.collectors import Collector
 from torchrl.modules import Actor
 
 import torchrl_devicekit as dk
-from benchmarks import table
+from benchmarks import pairs, table
 from benchmarks.timing import Collect, Turns, judged
-from benchmarks.trained import CHEETAH, TRAINED, Trained, network
+from benchmarks.trained import CHEETAH, ONE_LAYER, TRAINED, Trained, network, one_layer
 
 
 class HalveReward(stock.Transform):
@@ -102,14 +102,45 @@ def compare(frames: int, repeats: int, device: torch.device) -> None:
 def short_batches(frames: int, repeats: int, device: torch.device) -> None:
     """As DQN and SAC collect."""
     rows, frames = [], max(frames // 5 // 4, 1) * 4
-    for name in ("Q-values, ε-greedy", "TanhNormal"):
+    policies = {name: TRAINED[name] for name in ("Q-values, ε-greedy", "TanhNormal")} | {"one layer": ONE_LAYER}
+    for name, trained in policies.items():
         for size in (1, 4):
-            collectors = {other: CONTENDERS[other](TRAINED[name], size, device) for other in ("stock", "ours")}
+            collectors = {other: CONTENDERS[other](trained, size, device) for other in ("stock", "ours")}
             turns = Turns({other: _repeated(one, frames // size) for other, one in collectors.items()}, repeats, device)
             cells = [f"{turns.micros(other, frames):.0f}" for other in collectors]
-            rows.append([name, size, *cells, *judged(turns.ratio("ours", "stock"), 0.5)])
-    header = ["policy", "frames_per_batch", "stock", "ours", "ours / stock", "target", "verdict"]
+            rows.append([name, trained.env, size, *cells, *judged(turns.ratio("ours", "stock"), 0.35)])
+    header = ["policy", "env", "frames_per_batch", "stock", "ours", "ours / stock", "target", "verdict"]
     table.show("µs a frame in short batches", header, rows)
+
+
+def under_stock_collector(repeats: int) -> None:
+    """The stock ``Collector`` on our env with ``normalize_obs=True``, and on a stock env with ``ObservationNorm``."""
+    frames, rows = 250, []
+    for name in ("Pendulum-v1", "InvertedDoublePendulum-v5"):
+        norm = stock.ObservationNorm(in_keys=["observation"], standard_normal=True)
+        theirs = stock.TransformedEnv(stock.GymEnv(name, device="cpu"), stock.Compose(norm, stock.DoubleToFloat()))
+        theirs.set_seed(0)
+        norm.init_stats(frames)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            mine, other = (
+                iter(Collector(env, one_layer(env), frames_per_batch=frames)).__next__
+                for env in (dk.make_env(name, device="cpu", normalize_obs=True, seed=0), theirs)
+            )
+        rows.append([name, *pairs.compare(mine, other, frames, repeats, 0.58)])
+    table.show("The stock Collector on our env, over the same on a stock env", ["env", *pairs.COLUMNS], rows)
+
+
+def resumable(repeats: int) -> None:
+    """What keeping the running episodes adds to a batch."""
+    frames, trained = 1000, TRAINED["TanhNormal"]
+
+    def collector(resumable: bool) -> Collect:
+        env = dk.make_env(CHEETAH, device="cpu", seed=0)
+        return iter(dk.make_collector(env, trained.modules(env), frames_per_batch=frames, resumable=resumable)).__next__
+
+    cells = pairs.compare(collector(True), collector(False), frames, 3 * repeats, 1.05)
+    table.show(f"resumable=True over the default: {CHEETAH}, TanhNormal", pairs.COLUMNS, [cells])
 
 
 def transforms(frames: int, repeats: int, device: torch.device) -> None:

@@ -40,6 +40,17 @@ def network(inputs: int, outputs: int, *last: nn.Module) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs), *last)
 
 
+def one_layer(env: EnvBase) -> TensorDictModule:
+    """A deterministic policy with one hidden layer of 64."""
+    torch.manual_seed(0)
+    inputs, outputs = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+    return _reading(nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, outputs), nn.Tanh()), "action")
+
+
+def _one_layer_by_hand(policy: Any) -> ByHand:
+    return lambda observation, first: {"action": policy.module(observation)}
+
+
 def _reading(net: nn.Module, *out_keys: str) -> TensorDictModule:
     return TensorDictModule(net, ["observation"], list(out_keys))
 
@@ -153,6 +164,7 @@ def _off_policy(kind: Any, **options: Any) -> Callable[[Any, int], Any]:
     return lambda env, frames: kind("MlpPolicy", env, buffer_size=frames, train_freq=frames, **{**sizes, **options})
 
 
+ONE_LAYER = Trained(CHEETAH, one_layer, _one_layer_by_hand, None)
 TRAINED = {
     "TanhNormal": Trained(CHEETAH, _tanh_normal, _tanh_normal_by_hand, _ppo),
     "one-hot categorical": Trained(POLE, _categorical, _categorical_by_hand, _ppo),

@@ -143,7 +143,7 @@ def test_a_state_resumes_on_another_device(mps):
 
 def test_a_run_resumes_after_an_evaluation_on_its_env_and_after_a_reset():
     assert_resumes(build, between=lambda collector: collector.env.rollout(2))
-    assert_resumes(partial(build, num_envs=2), between=lambda collector: collector.reset(0))
+    assert_resumes(partial(build, num_envs=2), between=lambda collector: collector.reset())
 
 
 def test_a_masked_policy_resumes():

@@ -335,9 +335,11 @@ class DeviceCollector(Collector):
         if all(reasons):
             self._start_new_episodes()
         elif data is not None:
-            self._rollout_state, self._step_version = RolloutState({WHOLE: data}), get_step_version(self._base_env)
-            if any(reasons):
-                self.reset(torch.tensor(list(map(bool, reasons)), device=HOST).view(self.env.batch_size))
+            if (failed := np.array(list(map(bool, reasons))).reshape(self.env.batch_size)).any():
+                data = resume.reset_some(self.env, data, failed)
+                self._ids = self._ids.copy()
+                self._ids[failed] = self._draw_ids(int(failed.sum()))
+            self._go_on_from(data)
         return reasons
 
     def _start_new_episodes(self) -> None:
@@ -349,8 +351,10 @@ class DeviceCollector(Collector):
         """If statistics were loaded since the constructor's reset, make that reset again."""
         if self._first_reset is not None and not self._has_lost_episodes() and self._first_reset.is_outdated(self.env):
             self._take_carrier()
-            data = self._first_reset.repeat(self.env)
-            self._rollout_state, self._step_version = RolloutState({WHOLE: data}), get_step_version(self._base_env)
+            self._go_on_from(self._first_reset.repeat(self.env))
+
+    def _go_on_from(self, data: TensorDictBase) -> None:
+        self._rollout_state, self._step_version = RolloutState({WHOLE: data}), get_step_version(self._base_env)
 
     def _choose(self, act_on: choice.ActOn) -> choice.Choice:
         return choice.choose(act_on, self.env, self._given_policy, self.frames_per_batch)

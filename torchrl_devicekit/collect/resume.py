@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import expand_right
 from torch import nn
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core import plain_data
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.layers import get_step_version, list_layers
 from torchrl_devicekit.core.saved_state import copy_state, require_version
@@ -102,6 +104,15 @@ def load_envs(env: TransformedEnv, saved: Mapping[str, Any]) -> tuple[TensorDict
     reasons = replay.replay_episodes(env, saved["base_envs"])
     episode_state.load_episode_state(env, saved["transforms"])
     return plain_data.decode(saved["data"], HOST), reasons
+
+
+def reset_some(env: TransformedEnv, data: TensorDictBase, marked: Array) -> TensorDictBase:
+    """Return ``data`` with new episodes in the ``marked`` envs."""
+    data, mask = move_tensordict(data, env.device).clone(), torch.from_numpy(marked).to(env.device)
+    for reset_key, done_keys in zip(env.reset_keys, env.done_keys_groups, strict=True):
+        data.set(reset_key, expand_right(mask, env.full_done_spec[done_keys[0]].shape).clone())
+    with torch.no_grad():
+        return env.reset(data).exclude(*env.reset_keys)
 
 
 def warn_of_new_episodes(reasons: Sequence[str | None]) -> None:
