@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torchrl_devicekit.core.offline import to_device
     from torchrl_devicekit.env import DeviceEnv
     from torchrl_devicekit.factory import make_env
-    from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+    from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
     from torchrl_devicekit.specs import safe_spec, spec_from_space
     from torchrl_devicekit.transforms import (
         DeviceCast,
@@ -54,7 +54,7 @@ _HOMES = {
     "core.devices": ("detect_device", "supported_dtypes"),
     "env": ("DeviceEnv",),
     "factory": ("make_env",),
-    "libs.gymnasium": ("GymnasiumEnv",),
+    "libs.gymnasium.env": ("GymnasiumEnv",),
     "core.offline": ("to_device",),
     "specs": ("safe_spec", "spec_from_space"),
     "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),

@@ -7,47 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.core.arrays import (
-    FLOAT32,
-    FLOAT32_MAX,
-    FLOAT64,
-    REDECLARE,
-    RESCALE,
-    SIGNED_NAMES,
-    Array,
-    Arrays,
-    convert,
-    float32_bounds,
-    locate,
-    refuse_nan,
-    to_action,
-)
+from torchrl_devicekit.core.arrays import FLOAT32, SIGNED_NAMES, Array, convert
 from torchrl_devicekit.core.keys import Key
-
-__all__ = [
-    "DOWNCAST",
-    "FLOAT32",
-    "FLOAT32_MAX",
-    "FLOAT64",
-    "PORTABLE",
-    "REDECLARE",
-    "RESCALE",
-    "SIGNED",
-    "Array",
-    "Arrays",
-    "Key",
-    "convert",
-    "convert_tensor",
-    "downloadable",
-    "float32_bounds",
-    "locate",
-    "marked_rows",
-    "numpy_dtype",
-    "refuse_nan",
-    "to_action",
-    "to_array",
-    "torch_dtype",
-]
 
 #: Few torch ops take these dtypes on any device, so they travel as signed integers.
 SIGNED = {getattr(torch, unsigned): getattr(torch, signed) for unsigned, signed in SIGNED_NAMES.items()}

@@ -70,7 +70,7 @@ def join_parts(space: Space, values: Iterator[Any]) -> Any:
 def replace_parts(space: Space, parts: Iterator[Any]) -> Space:
     """Return ``space`` with ``parts`` in place of the spaces in it that are no containers, in the order of the walk."""
     if not isinstance(space, CONTAINERS):
-        return next(parts)  # type: ignore[no-any-return]
+        return next(parts)
     replaced = {index: replace_parts(part, parts) for index, part in get_parts(space).items()}
     # As pairs, since a Dict sorts the keys of a dict.
     kind = PaddedSequence if isinstance(space, PaddedSequence) else spaces.Dict

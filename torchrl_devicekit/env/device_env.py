@@ -28,7 +28,7 @@ from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import iter_transforms, place
 
 _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous", "tensordict", "trust_policy"}
-_UNPICKLED = ("_collector", "_sampler", "_stepper", sub_envs.STAND_IN)
+_UNPICKLED = ("_collector", "_sampler", "_stepper", sub_envs.WORKER_POOL)
 
 
 class DeviceEnv(InnerEnv):
@@ -240,7 +240,7 @@ class DeviceEnv(InnerEnv):
             *args: Its arguments.
             **kwargs: Its keyword arguments.
         """
-        return sub_envs.reachable(self).call(name, *args, **kwargs)
+        return sub_envs.find_sub_envs(self).call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Return each sub-env's value of an attribute, in a tuple also for one env.
@@ -248,7 +248,7 @@ class DeviceEnv(InnerEnv):
         Args:
             name: The attribute, of the env or of a wrapper around it.
         """
-        return sub_envs.reachable(self).get_attr(name)
+        return sub_envs.find_sub_envs(self).get_attr(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute in every sub-env.
@@ -257,7 +257,7 @@ class DeviceEnv(InnerEnv):
             name: The attribute, of the env or of a wrapper around it.
             values: A list or tuple has a value for each sub-env. Anything else goes to all.
         """
-        sub_envs.reachable(self).set_attr(name, values)
+        sub_envs.find_sub_envs(self).set_attr(name, values)
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
         """Return a copy of the transforms' and wrappers' state. It loads on any device, with ``weights_only=True``.

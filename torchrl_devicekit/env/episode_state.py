@@ -29,7 +29,7 @@ from torchrl_devicekit.core.plain_data import Encoded, NotPlainError, decode, en
 from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env.per_env_state import is_user_module
-from torchrl_devicekit.env.sub_envs import is_open_batch, on_members
+from torchrl_devicekit.env.sub_envs import is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import PlannedTransform, iter_transforms, leaf_specs
 
@@ -112,7 +112,7 @@ def _save_memory(env: EnvBase) -> dict[str, Any]:
             with suppress(NotPlainError):
                 entries[name] = encode(memory.table[name], memory.device)
     if is_open_batch(base := list_layers(env)[-1]):
-        saved["sub-envs"] = on_members(base, [_save_memory] * base.num_workers)
+        saved["sub-envs"] = run_on_each(base, [_save_memory] * base.num_workers)
     return saved
 
 

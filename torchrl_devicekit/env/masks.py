@@ -15,7 +15,7 @@ from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import match_action_masks
 from torchrl_devicekit.libs.common.host_env import HostEnv
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.transforms.chain import iter_transforms, leaf_specs
 
 _DISCRETE = (Categorical, OneHot)
@@ -55,12 +55,12 @@ class Masks:
         self.keys = [key for parts in self._in_data.values() for key in parts]
 
     def find(self, action: Key, data: Any, device: torch.device | None) -> Mask | None:
-        """The mask that now holds for ``action``, if any. ``data`` is a tensordict or a flat dict."""
+        """Return the mask that now holds for ``action``, if any. ``data`` is a tensordict or a flat dict."""
         spec = self._specs[action]
-        flags = _end_to_end([data.get(key, None) for key in self._in_data.get(action, ())])
+        flags = _concatenate([data.get(key, None) for key in self._in_data.get(action, ())])
         # An env that takes any batch size may have been given more dimensions than its specs have.
         extra = () if flags is None or self._base.batch_size else getattr(data, "batch_size", ())
-        flags = self._latest(action) if flags is None and action in self._reported else flags
+        flags = self._get_latest(action) if flags is None and action in self._reported else flags
         if flags is None:
             return None
         if (kind := (action, torch.Size(flags.shape[len(extra) :]))) not in self._sizes:
@@ -70,7 +70,7 @@ class Masks:
         flags = as_tensor(flags).reshape(-1, sum(sizes)).bool()
         return Mask(flags.to(device), sizes, isinstance(spec, OneHot), (*extra, *spec.shape), spec.dtype)
 
-    def _latest(self, action: Key) -> Any:
+    def _get_latest(self, action: Key) -> Any:
         if action in self._inner:
             return self._inner[action].mask
         return self._base.runner.latest.get(self._base.action_masks[action])
@@ -87,15 +87,15 @@ class Mask:
     dtype: torch.dtype
 
     def draw(self) -> torch.Tensor:
-        """A random action among those that it allows. Where it allows none, any will do."""
+        """Return a random action among those that it allows. Where it allows none, any will do."""
         parts = self.flags.split(self.sizes, -1)
         picks = [torch.multinomial((part | ~part.any(-1, keepdim=True)).float(), 1) for part in parts]
         if self.one_hot:
             picks = [pick == torch.arange(n, device=pick.device) for pick, n in zip(picks, self.sizes, strict=True)]
         return torch.cat(picks, -1).reshape(self.shape).to(self.dtype)
 
-    def mend(self, action: torch.Tensor) -> torch.Tensor:
-        """``action``, with a new draw in each row that it forbids."""
+    def repair(self, action: torch.Tensor) -> torch.Tensor:
+        """Return ``action``, with a new draw in each row that it forbids."""
         rows = action.reshape(len(self.flags), -1)
         if self.one_hot:
             legal = self.flags | ~rows.bool()
@@ -105,14 +105,14 @@ class Mask:
         return torch.where(legal.all(-1, keepdim=True), rows, self.draw().reshape(rows.shape)).reshape(action.shape)
 
 
-def _end_to_end(parts: list[Any]) -> Any:
+def _concatenate(parts: list[Any]) -> Any:
     if not parts or any(part is None for part in parts):
         return None
     return parts[0] if len(parts) == 1 else torch.cat([as_tensor(part).bool() for part in parts], -1)
 
 
 def _sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
-    """The number of choices in each part of a row of such a mask; ``None`` if it is no mask for ``spec``."""
+    """Return the number of choices in each part of a mask's row, or ``None`` if it is no mask for ``spec``."""
     if not isinstance(spec, _DISCRETE) or not mask_shape or min((*spec.shape, *mask_shape)) < 1:
         return None
     if isinstance(spec, OneHot):

@@ -47,7 +47,7 @@ class OwnSampler:
             action = _sampled(given, base)
         else:
             rows = [None] * base.num_workers if given is None else [row.clone() for row in given.unbind(0)]
-            action = TensorDict.maybe_dense_stack(sub_envs.on_members(base, [partial(_sampled, row) for row in rows]))
+            action = TensorDict.maybe_dense_stack(sub_envs.run_on_each(base, [partial(_sampled, row) for row in rows]))
         for key, spec in self._specs.items():
             value = action.get(key, None)
             if isinstance(value, torch.Tensor) and value.dtype != spec.dtype:
@@ -77,7 +77,7 @@ def _members_sample(env: EnvBase) -> bool:
     if not sub_envs.is_open_batch(env):
         return False
     if "members_sample" not in vars(env):  # Asked once, since the members may be in other processes.
-        vars(env)["members_sample"] = any(sub_envs.on_members(env, [has_own_sampler] * env.num_workers))
+        vars(env)["members_sample"] = any(sub_envs.run_on_each(env, [has_own_sampler] * env.num_workers))
     return vars(env)["members_sample"]
 
 

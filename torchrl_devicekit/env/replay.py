@@ -36,7 +36,7 @@ def record_episodes(env: EnvBase) -> None:
     """From the next reset on, keep what a replay of each sub-env's running episode needs."""
     base = list_layers(env)[-1]
     if sub_envs.is_open_batch(base):
-        sub_envs.on_members(base, [record_episodes] * base.num_workers)
+        sub_envs.run_on_each(base, [record_episodes] * base.num_workers)
         return
     with contextlib.suppress(CannotReplay):
         _run_on_logs(base, [bool] * base.batch_size.numel())  # Any task starts the logs.
@@ -90,7 +90,7 @@ def vary_seed(env: EnvBase, salt: int) -> None:
 def _save(env: EnvBase) -> object:
     base = list_layers(env)[-1]
     if sub_envs.is_open_batch(base):
-        return sub_envs.on_members(base, [_save] * base.num_workers)
+        return sub_envs.run_on_each(base, [_save] * base.num_workers)
     try:
         logs = _run_on_logs(base, [EpisodeLog.save] * base.batch_size.numel())
         return {"logs": logs, "runner": base.runner.save() if isinstance(base, HostEnv) else None}
@@ -102,7 +102,7 @@ def _replay(saved: Any, env: EnvBase) -> list[str | None]:
     base = list_layers(env)[-1]
     advance_step_version(base)
     if sub_envs.is_open_batch(base):
-        by_member = sub_envs.on_members(base, [partial(_replay, part) for part in saved])
+        by_member = sub_envs.run_on_each(base, [partial(_replay, part) for part in saved])
         return [reason for reasons in by_member for reason in reasons]
     try:
         if "reason" in saved:
@@ -130,7 +130,7 @@ def _describe(env: EnvBase) -> str:
     """Say what an env must have in common with this one, for its episodes to fit."""
     base = list_layers(env)[-1]
     if sub_envs.is_open_batch(base):
-        members = sub_envs.on_members(base, [_describe] * base.num_workers)
+        members = sub_envs.run_on_each(base, [_describe] * base.num_workers)
         return f"a TorchRL batch of {len(members)}: {'; '.join(dict.fromkeys(members))}"
     names = dict.fromkeys(sub_envs.run_where_possible(base, name_innermost)) or [type(base).__name__]
     specs = leaf_specs(base.full_observation_spec, base.full_action_spec)

@@ -85,7 +85,7 @@ class _Sampler:
         assert self.own is not None
         action = self.own(env, tensordict)
         for key, mask in self.find_masks(tensordict).items():
-            action.set(key, mask.mend(action.get(key)))
+            action.set(key, mask.repair(action.get(key)))
         return action
 
 

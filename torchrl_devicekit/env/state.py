@@ -19,7 +19,7 @@ from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import copy_state, require_version
 from torchrl_devicekit.env import wrapper_statistics
 from torchrl_devicekit.env.per_env_state import fit_state, has_per_env_buffers, iter_modules
-from torchrl_devicekit.env.sub_envs import is_open_batch, on_members
+from torchrl_devicekit.env.sub_envs import is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ def prepare_undo(env: TransformedEnv) -> Callable[[], None]:
 
 def run_on_sub_envs(batch: EnvBase, tasks: Sequence[Callable[[EnvBase], None]]) -> None:
     """Run a task on each sub-env of a stock batch. An error is raised here, since it would end a worker's process."""
-    for message in on_members(batch, [partial(_catch_error, task) for task in tasks]):
+    for message in run_on_each(batch, [partial(_catch_error, task) for task in tasks]):
         if message is not None:
             raise DeviceKitError(message)
 
@@ -110,7 +110,7 @@ def _save_layer(env: TransformedEnv) -> State:
 
 def _save_inner(env: EnvBase) -> State:
     if is_open_batch(env):
-        states = on_members(env, [_save_inner] * env.num_workers)
+        states = run_on_each(env, [_save_inner] * env.num_workers)
         return {f"worker{index}": state for index, state in enumerate(states)}
     return _save_layer(env) if type(env) is TransformedEnv else env.state_dict()
 

@@ -17,7 +17,7 @@ from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
 from torchrl_devicekit.libs.common.host_env import HostEnv
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.global_generators import seed_global_generators
 
@@ -25,14 +25,14 @@ from torchrl_devicekit.processes.global_generators import seed_global_generators
 _SERVICE = "run_pickled_task"
 _SERVED = "members_take_tasks"
 #: With workers, the learner's env keeps the worker pool here, so that ``call`` and ``get_attr`` reach their envs.
-STAND_IN = "_simulators_elsewhere"
+WORKER_POOL = "_worker_pool"
 
 
-def reachable(env: EnvBase) -> Any:
+def find_sub_envs(env: EnvBase) -> Any:
     """Return the object that has ``call``, ``get_attr`` and ``set_attr`` for the library's envs under ``env``."""
     base = list_layers(env)[-1]
-    if STAND_IN in vars(env):
-        return vars(env)[STAND_IN]
+    if WORKER_POOL in vars(env):
+        return vars(env)[WORKER_POOL]
     if isinstance(base, HostEnv):
         return base.runner.batch.sub_envs
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _StockSubEnvs(base)
@@ -47,20 +47,20 @@ def set_seed(env: EnvBase, seed: Seed, static_seed: bool = False) -> int | None:
     elif count == 1:
         following = env.set_seed(parsed[0], static_seed=static_seed)
     elif is_open_batch(base) and base.num_workers == count:
-        following = on_members(base, [operator.methodcaller("set_seed", each) for each in parsed])[-1]
+        following = run_on_each(base, [operator.methodcaller("set_seed", each) for each in parsed])[-1]
     else:
         raise DeviceKitError(
             f"seed is a list, but a {type(base).__name__} takes one seed for its batch. Pass a number, or pass "
             "make_env a function for one env, with num_envs."
         )
     if _SERVED in vars(base) and not base.is_closed and (seeds := list_seeds(parsed, count)):
-        on_members(base, [functools.partial(_seed_globals, mix_seeds(seeds[i], i)) for i in range(base.num_workers)])
+        run_on_each(base, [functools.partial(_seed_globals, mix_seeds(seeds[i], i)) for i in range(base.num_workers)])
     return following
 
 
 def run_where_possible(env: EnvBase, task: Task) -> list[Any]:
     """Return the result of ``task`` for each of the library's envs, or nothing if they are out of reach."""
-    reached = reachable(env)
+    reached = find_sub_envs(env)
     if not isinstance(reached, SubEnvs):
         return []
     try:
@@ -70,14 +70,14 @@ def run_where_possible(env: EnvBase, task: Task) -> list[Any]:
 
 
 def is_open_batch(env: EnvBase) -> bool:
-    """Whether ``env`` is a batch that :func:`on_members` takes."""
+    """Return whether ``env`` is a batch that :func:`run_on_each` takes."""
     return isinstance(env, SerialEnv) or _SERVED in vars(env)
 
 
-def on_members(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
+def run_on_each(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
     """Run a task on each sub-env of a stock batch, in the process that has it, and return the results."""
     if isinstance(batch, SerialEnv):
-        return [task(member) for task, member in zip(tasks, gymnasium_compat.members(batch), strict=True)]
+        return [task(sub_env) for task, sub_env in zip(tasks, gymnasium_compat.members(batch), strict=True)]
     if batch.is_closed:
         batch.start()
     # ParallelEnv sends all its workers the same arguments, so each finds its task by its process id.
@@ -86,9 +86,9 @@ def on_members(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
     return [pickle.loads(answer) for answer in serve(shares)]
 
 
-def take_tasks(member: EnvBase) -> None:
+def take_tasks(sub_env: EnvBase) -> None:
     """Let a worker's env be reached from the ``ParallelEnv`` that :func:`send_tasks` has marked."""
-    vars(member)[_SERVICE] = functools.partial(_serve, member)
+    vars(sub_env)[_SERVICE] = functools.partial(_serve, sub_env)
 
 
 def send_tasks(batch: ParallelEnv) -> ParallelEnv:
@@ -136,18 +136,18 @@ class _StockWorkers:
         )
 
 
-def _seed_globals(seed: int, member: EnvBase) -> None:
+def _seed_globals(seed: int, sub_env: EnvBase) -> None:
     seed_global_generators(seed)
 
 
-def _serve(member: EnvBase, shares: dict[int, bytes] | None) -> Any:
-    return os.getpid() if shares is None else pickling.dumps(pickle.loads(shares[os.getpid()])(member))
+def _serve(sub_env: EnvBase, shares: dict[int, bytes] | None) -> Any:
+    return os.getpid() if shares is None else pickling.dumps(pickle.loads(shares[os.getpid()])(sub_env))
 
 
 def _count_envs(env: EnvBase) -> int:
     base = list_layers(env)[-1]
     if is_open_batch(base):
-        return sum(on_members(base, [_count_envs] * base.num_workers))
+        return sum(run_on_each(base, [_count_envs] * base.num_workers))
     return len(_list_library_envs(base))
 
 
@@ -157,7 +157,7 @@ def _run_tasks(tasks: Sequence[Task], env: EnvBase) -> list[Any]:
         return [task(inner) for task, inner in zip(tasks, _list_library_envs(base), strict=True)]
     each = len(tasks) // base.num_workers
     shares = [functools.partial(_run_tasks, tasks[start : start + each]) for start in range(0, len(tasks), each)]
-    return [result for results in on_members(base, shares) for result in results]
+    return [result for results in run_on_each(base, shares) for result in results]
 
 
 def _list_library_envs(base: EnvBase) -> list[Any]:

@@ -38,7 +38,7 @@ def load(env: EnvBase, state: Mapping[str, torch.Tensor]) -> None:
         return
     saved = plain_json.loads(to_array(state[KEY]).tobytes().decode())
     if (by_env := saved["sub_envs"]) and _reaches_statistics(env, "loaded"):
-        reached = sub_envs.reachable(env)
+        reached = sub_envs.find_sub_envs(env)
         reached.run_tasks([partial(write_statistics, by_env[i % len(by_env)]) for i in range(reached.count_envs())])
     if (vector := _find_vector_env(env)) is not None:
         write_statistics(saved["vector"], vector)
@@ -46,10 +46,10 @@ def load(env: EnvBase, state: Mapping[str, torch.Tensor]) -> None:
 
 def _reaches_statistics(env: EnvBase, verb: str) -> bool:
     """Return whether a wrapper of a sub-env keeps statistics. If one does but is out of reach, warn instead."""
-    own = sub_envs.reachable(env)
+    own = sub_envs.find_sub_envs(env)
     if not isinstance(own, SubEnvs) or not own.keeps_statistics():
         return False
-    if sub_envs.STAND_IN not in vars(env):
+    if sub_envs.WORKER_POOL not in vars(env):
         try:
             return any(own.run_tasks([keeps_statistics] * own.count_envs()))
         except DeviceKitError:

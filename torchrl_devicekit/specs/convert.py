@@ -22,8 +22,7 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, float32_bounds, locate
 from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device
 from torchrl_devicekit.core.dtypes import DOWNCAST, numpy_dtype
-from torchrl_devicekit.core.flat import as_key, as_path
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, as_key, as_path
 from torchrl_devicekit.core.transfer import require_dtype
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs.box import bounds, box_spec, is_box
@@ -61,18 +60,18 @@ def safe_spec(spec: TensorSpec, device: DeviceLike) -> TensorSpec:
     """
     if not isinstance(spec, TensorSpec):
         raise DeviceKitError(f"safe_spec got a {type(spec).__name__}, expected a TorchRL spec. See spec_from_space.")
-    return narrow_spec(spec, DOWNCAST, resolve_device(device))
+    return downcast_spec(spec, DOWNCAST, resolve_device(device))
 
 
-def narrow_spec(spec: TensorSpec, dtypes: Mapping[torch.dtype, torch.dtype], device: torch.device) -> TensorSpec:
+def downcast_spec(spec: TensorSpec, dtypes: Mapping[torch.dtype, torch.dtype], device: torch.device) -> TensorSpec:
     """:func:`safe_spec` with a choice of the dtypes to replace."""
 
-    def narrow(key: Key, leaf: TensorSpec) -> TensorSpec:
+    def downcast(key: Key, leaf: TensorSpec) -> TensorSpec:
         # In a whole env's specs the outputs can be told apart, and their bounds must round as their data does.
         inward = _OUTPUTS.isdisjoint(as_path(key))
         return _move_leaf(key, retype(leaf, dtypes.get(leaf.dtype, leaf.dtype), key, inward=inward), device)
 
-    return map_spec(spec, narrow, device)
+    return map_spec(spec, downcast, device)
 
 
 def move_spec(spec: TensorSpec, device: torch.device) -> TensorSpec:

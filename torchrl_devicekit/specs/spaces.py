@@ -23,7 +23,7 @@ from torchrl_devicekit.core.spaces import (
     walk_space,
 )
 from torchrl_devicekit.specs.box import box_spec
-from torchrl_devicekit.specs.convert import narrow_spec
+from torchrl_devicekit.specs.convert import downcast_spec
 
 
 def spec_from_space(
@@ -58,7 +58,7 @@ def spec_from_space(
             if path:
                 specs[()][path] = specs[path]
         spec = specs[()]
-        return spec if device is None else narrow_spec(spec, PORTABLE, resolve_device(device))
+        return spec if device is None else downcast_spec(spec, PORTABLE, resolve_device(device))
 
 
 def make_leaf_spec(space: Space, categorical: bool, key: Key) -> TensorSpec:

@@ -22,7 +22,7 @@ from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.spaces import Space
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 
 # A reused buffer is noticed if the env writes to it again within this many observations.
 _WINDOW = 32

@@ -18,7 +18,7 @@ from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 

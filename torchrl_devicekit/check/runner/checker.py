@@ -22,7 +22,7 @@ from torchrl_devicekit.check.runner.loops import EnvRunner, run_plain_loop
 from torchrl_devicekit.check.runner.policy import Policy, PolicyCaller, place_policy
 from torchrl_devicekit.check.runner.subject import GYM, Subject
 from torchrl_devicekit.core.devices import is_host
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 
 
 class Checker:

@@ -74,7 +74,7 @@ class WorkerCollector(DeviceCollector):
             sources, envs_each = _pickle_sources(functions, appended, seeds), count_reachable(env)
             close_until_used(env, functions.get_maker(0))
             self._pool = PoolAccess(backend(sources, options), workers, envs_each)
-            setattr(env, sub_envs.STAND_IN, self._pool)
+            setattr(env, sub_envs.WORKER_POOL, self._pool)
             update = self._updates.dump(None)
             reports: list[EnvReport] = self._pool.call_workers("prepare", [(index, update) for index in range(workers)])
             if not functions.are_alike:

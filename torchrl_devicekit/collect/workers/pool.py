@@ -39,7 +39,7 @@ def local_pool(sources: list[EnvSource], options: dict[str, Any]) -> Pool:
 def count_reachable(env: EnvBase) -> int | None:
     """The number of sub-envs of ``env``, or ``None`` if no task can be run on them."""
     with contextlib.suppress(DeviceKitError):
-        if isinstance(found := sub_envs.reachable(env), SubEnvs):
+        if isinstance(found := sub_envs.find_sub_envs(env), SubEnvs):
             return found.count_envs()
     return None
 

@@ -14,7 +14,7 @@ from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.compat.torchrl_compat import HOLDER, Policy
 from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.gymnasium import GymnasiumEnv
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 

@@ -104,7 +104,7 @@ class Worker(DeviceCollector):
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Run a task on each sub-env, for the learner's ``call``, ``get_attr`` and ``set_attr``."""
-        return sub_envs.reachable(self._given).run_tasks(tasks)
+        return sub_envs.find_sub_envs(self._given).run_tasks(tasks)
 
     @torch.no_grad()
     def collect(self, request: BatchRequest) -> BatchResult:
