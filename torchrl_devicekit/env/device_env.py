@@ -322,7 +322,7 @@ class DeviceEnv(InnerEnv):
 
     def _begin_step(self, tensordict: TensorDictBase | None = None) -> Stepper | None:
         """Count a step or a reset, and return the stepper if it takes this input."""
-        advance_step_version(self.base_env)
+        advance_step_version(self._modules["base_env"])  # As an attribute it would pass three ``__getattr__`` methods.
         stepper = self.stepper
         return stepper if stepper and (tensordict is None or stepping.accepts(stepper, tensordict)) else None
 

@@ -27,6 +27,7 @@ from torchrl_devicekit.transforms.exact_state import ROUNDED_DTYPES, ExactState
 _DOUBLE = {torch.float64: torch.float32}
 #: The torch dtype of each array dtype that may have to be downcast. NumPy has no bfloat16.
 _TORCH_DTYPES = {numpy_dtype(dtype): dtype for dtype in PORTABLE if dtype is not torch.bfloat16}
+_ARRAY_TARGETS: dict[object, np.dtype[Any]] = {dtype: numpy_dtype(target) for dtype, target in PORTABLE.items()}
 
 
 @dataclass
@@ -248,16 +249,14 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
             path: The key of that node, for error messages.
         """
         for key, value in list(outputs.items()):
-            if type(value) is np.ndarray:
-                dtype = _TORCH_DTYPES.get(value.dtype)
-            elif isinstance(value, torch.Tensor):
-                dtype = value.dtype
-            else:
+            if type(value) is np.ndarray:  # Only a flat dict holds arrays.
+                if (dtype := _TORCH_DTYPES.get(value.dtype)) in self.dtypes:
+                    outputs[key] = convert(value, _ARRAY_TARGETS[dtype], key)
+            elif not isinstance(value, torch.Tensor):
                 for node in _unstack(value):
                     self.downcast_outputs(node, (*path, *as_path(key)))
-                continue
-            if dtype in self.dtypes:
-                result = _convert(value, self.dtypes[dtype], (*path, *as_path(key)) if path else key)
+            elif value.dtype in self.dtypes:
+                result = convert_tensor(value, self.dtypes[value.dtype], (*path, *as_path(key)) if path else key)
                 set_entry(outputs, key, result, like=value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

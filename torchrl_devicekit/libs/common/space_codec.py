@@ -12,6 +12,7 @@ from torchrl_devicekit.core.keys import Key, as_key
 from torchrl_devicekit.core.spaces import (
     CONTAINERS,
     Space,
+    get_parts,
     get_root_path,
     is_text,
     join_parts,
@@ -41,11 +42,16 @@ class SpaceCodec:
             if not isinstance(part, CONTAINERS)
         ]
         self._only_key = None if isinstance(space, CONTAINERS) else self.codecs[0].key
+        #: For a Dict without containers in it, which needs no walk, the key of each of its parts.
+        is_flat = isinstance(space, spaces.Dict) and not any(isinstance(part, CONTAINERS) for part in space.values())
+        self._keys = dict(zip(get_parts(space), (codec.key for codec in self.codecs), strict=True)) if is_flat else None
 
     def split(self, value: Any) -> dict[Key, Any]:
         """Return the part of an observation that each codec takes, by key."""
         if self._only_key is not None:
             return {self._only_key: value}
+        if self._keys is not None and isinstance(value, dict) and value.keys() == self._keys.keys():
+            return {key: value[name] for name, key in self._keys.items()}
         return {as_key(path): part for path, part in split_parts(self.space, value, self._root, self.name).items()}
 
     def join(self, parts: Sequence[Any]) -> Any:

@@ -25,6 +25,7 @@ from torchrl_devicekit.engine.fast.policies.networks import build_function
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import Step, build_fallback, build_steps, policy_fast_path
 
+_VALUE_TYPES = frozenset({np.ndarray, torch.Tensor})
 _OPERATORS = (modules.ActorCriticOperator, modules.ActorCriticWrapper, modules.ActorValueOperator)
 
 
@@ -64,12 +65,16 @@ def build_plain_module(module: TensorDictModule, placement: Placement) -> list[S
         module.out_keys,
     )
     size, dims, count = tuple(placement.batch_size), len(placement.batch_size), len(out_keys)
+    is_simple = count == 1 and placement.on_host
 
     def run(data: Flat) -> None:
-        inputs = [value for key in in_keys if type(value := data.get(key)) in (np.ndarray, torch.Tensor)]
-        if len(inputs) < len(in_keys):
+        inputs = [*map(data.get, in_keys)]
+        if not _VALUE_TYPES.issuperset(map(type, inputs)):
             return build_fallback(module, placement)(data)
         result = placement.run(function, *inputs)
+        if is_simple and type(value := as_value(result)) is np.ndarray and value.shape[:dims] == size:
+            data[out_keys[0]] = value
+            return None
         outputs = result if type(result) is tuple else (result,)
         for value in outputs:
             if type(value) is np.ndarray:

@@ -207,7 +207,9 @@ def _concatenate(*inputs: Any) -> Any:
 
 
 def _wrap_torch(function: Function) -> Function:
-    def tensors(value: Any) -> Any:
-        return tuple(map(as_tensor, value)) if type(value) is tuple else as_tensor(value)
+    def to_tensors(value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return torch.from_numpy(value)
+        return tuple(map(as_tensor, value)) if type(value) is tuple else value
 
-    return lambda *inputs: function(*map(tensors, inputs))
+    return lambda *inputs: function(*map(to_tensors, inputs))
