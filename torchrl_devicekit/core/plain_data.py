@@ -43,7 +43,7 @@ def encode(value: object, device: torch.device) -> Encoded:
         return ["array", torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8), isinstance(value, np.generic)]
     if isinstance(value, dict):
         return ["dict", [[encode(key, device), encode(item, device)] for key, item in value.items()]]
-    if type(value) is TensorDict:
+    if isinstance(value, TensorDict):
         return ["tensordict", encode(dict(value.items()), device), list(value.batch_size), value.device == device]
     if type(value) is NonTensorData:
         return ["non-tensor", encode(value.data, device), list(value.batch_size)]

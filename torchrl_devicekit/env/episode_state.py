@@ -50,10 +50,10 @@ class _Memory:
 
     def restore(self, name: str, encoded: Encoded) -> None:
         """Set one entry. A buffer is written in place if it can be, as torch does, since clones share it."""
-        old = self.table.get(name)
+        old: Any = self.table.get(name)
         new = decode(encoded, self.device, old)
-        is_writable = self.is_buffers and old is not None and new is not None and not nn.parameter.is_lazy(old)
-        if is_writable and (old.shape, old.dtype) == (new.shape, new.dtype):
+        has_both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not nn.parameter.is_lazy(old)
+        if self.is_buffers and has_both and (old.shape, old.dtype) == (new.shape, new.dtype):
             old.detach().copy_(new)
         else:
             self.table[name] = new

@@ -1,4 +1,4 @@
-"""TensorDict transforms for the boundary between a simulator and a learner."""
+"""TensorDict transforms for the boundary between a base env and a learner."""
 
 from torchrl_devicekit.transforms.device_cast import DeviceCast
 from torchrl_devicekit.transforms.double_to_float import DoubleToFloat

@@ -80,7 +80,7 @@ def _make_key_property(name: str, default: str) -> property:
         return getattr(self, default) if given is None else given
 
     def put(self: DoubleToFloat, keys: Key | Sequence[Key] | None) -> None:
-        listed = [keys] if isinstance(keys, (str, tuple)) else keys
+        listed: Sequence[Key] = [keys] if isinstance(keys, (str, tuple)) else keys or []
         self.__dict__[f"_{name}"] = None if keys is None else [unravel_key(key) for key in listed]
 
     return property(get, put)

@@ -80,7 +80,7 @@ class _Tree:
             if isinstance(part, spaces.Sequence)
         }
         padded = (self.sequences[key].padded if key in self.sequences else part for key, part in parts.items())
-        self.padded = replace_parts(space, padded) if self.sequences else space
+        self.padded: Space = replace_parts(space, padded) if self.sequences else space
 
     def pad(self, value: object) -> object:
         return self._map_sequences(value, _Sequence.pad)
@@ -108,7 +108,7 @@ class _Sequence:
         self.blanks = [_make_blank(column) for column in columns]
         self.codecs = [Codec(as_key(key), b.shape[1:], b.dtype) for key, b in zip(parts, self.blanks, strict=True)]
         values = replace_parts(self.item.padded, iter(columns))
-        self.padded = PaddedSequence({VALUES: values, MASK: spaces.MultiBinary(self.length)})
+        self.padded: Space = PaddedSequence({VALUES: values, MASK: spaces.MultiBinary(self.length)})
 
     def pad(self, value: object) -> dict[str, object]:
         items = self._list_items(value)
@@ -140,7 +140,7 @@ class _Sequence:
         items = tuple(self.item.unpad(join_parts(self.item.padded, iter(row))) for row in rows)
         if not self.space.stack:
             return items
-        stacked = create_empty_array(self.item.space, len(items))
+        stacked: Any = create_empty_array(self.item.space, len(items))
         return concatenate(self.item.space, items, stacked) if items else stacked
 
     def _list_items(self, value: Any) -> list[object]:
