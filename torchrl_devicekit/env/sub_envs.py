@@ -26,6 +26,8 @@ _SERVICE = "run_pickled_task"
 _SERVED = "members_take_tasks"
 #: With workers, the learner's env keeps the worker pool here, so that ``call`` and ``get_attr`` reach their envs.
 WORKER_POOL = "_worker_pool"
+#: Marks a stock batch under that env. Its sub-envs are left alone, since reaching them would start them again.
+SPARE = "_is_spare"
 
 
 def find_sub_envs(env: EnvBase) -> Any:
@@ -71,7 +73,7 @@ def run_where_possible(env: EnvBase, task: Task) -> list[Any]:
 
 def is_open_batch(env: EnvBase) -> bool:
     """Return whether ``env`` is a batch that :func:`run_on_each` takes."""
-    return isinstance(env, SerialEnv) or _SERVED in vars(env)
+    return (isinstance(env, SerialEnv) or _SERVED in vars(env)) and SPARE not in vars(env)
 
 
 def run_on_each(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:

@@ -1,6 +1,9 @@
 import pickle
+import random
 
+import numpy as np
 import pytest
+import torch
 
 import torchrl_devicekit as dk
 from torchrl_devicekit.collect import factory
@@ -12,14 +15,30 @@ def send(value):
     return pickle.loads(pickling.dumps(value))
 
 
+def swap_generators(states):
+    """Give the global generators these states, and return those that they had."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    if states is not None:
+        random.setstate(states[0]), np.random.set_state(states[1]), torch.set_rng_state(states[2])
+    return before
+
+
 class InProcess:
-    """Workers that get all through the pickler, without the time that a process takes to start."""
+    """Workers that get all through the pickler and have global generators of their own, but start no process."""
 
     def __init__(self, sources, options):
-        self.workers = [Worker(send(source), **options) for source in sources]
+        self.generators = {}
+        self.workers = [self.run(i, Worker, send(source), **options) for i, source in enumerate(sources)]
+
+    def run(self, index, function, *arguments, **options):
+        learner = swap_generators(self.generators.get(index))
+        try:
+            return function(*arguments, **options)
+        finally:
+            self.generators[index] = swap_generators(learner)
 
     def call(self, method, arguments):
-        return {i: send(getattr(self.workers[i], method)(*send(given))) for i, given in arguments.items()}
+        return {i: send(self.run(i, getattr(self.workers[i], method), *send(given))) for i, given in arguments.items()}
 
     def close(self):
         pass

@@ -35,6 +35,7 @@ def count(folder):
 KINDS = {
     "one env": (lambda make: dk.make_env(make, device="cpu"), 1),
     "a batch": (lambda make: dk.make_env(make, device="cpu", num_envs=2), 2),
+    "a parallel batch": (lambda make: dk.make_env(make, device="cpu", num_envs=2, parallel=1), 2),
     "a stock env": (lambda make: dk.make_env(envs.GymWrapper(make()), device="cpu"), 1),
     "a stock env that skips frames": (lambda make: dk.make_env(envs.GymWrapper(make()), device="cpu", frame_skip=2), 1),
     "a stock batch": (lambda make: dk.make_env(envs.SerialEnv(2, lambda: envs.GymWrapper(make())), device="cpu"), 2),
@@ -44,7 +45,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_workers_envs_are_open_until_the_learner_s_is_stepped(pooled, tmp_path, kind):
     (build, size), make = KINDS[kind], counted(tmp_path)
-    collector = pooled(lambda: build(make), None)
+    collector = pooled(lambda: build(make), None, resumable=True)
     collector.next()
     collector.load_state_dict(collector.state_dict())
     collector.next()

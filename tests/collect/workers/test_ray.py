@@ -1,5 +1,6 @@
 """Against real Ray. Run with ``scripts/isolated .venv/bin/pytest tests/collect/workers/test_ray.py``."""
 
+import contextlib
 import os
 import socket
 
@@ -43,6 +44,19 @@ def test_collection(accelerator):
 
 def test_a_killed_worker_is_an_error():
     worker_checks.check_a_killed_worker(torch.device("cpu"), backend="ray")
+
+
+def test_actors_with_keywords_of_their_own_go_back_to_a_saved_state():
+    def make(g, seed):
+        return dk.make_env("Pendulum-v1", device="cpu", normalize_obs=True, g=g, seed=seed)
+
+    options = {"create_env_kwargs": [{"g": 1.0, "seed": 7}, {"g": 2.0, "seed": 3}], "workers": 2, "backend": "ray"}
+    with contextlib.closing(dk.make_collector(make, None, frames_per_batch=10, resumable=True, **options)) as collector:
+        assert collector.env.get_attr("g") == (1.0, 2.0)
+        collector.next()
+        state, unbroken = collector.state_dict(), collector.next()
+        collector.load_state_dict(state)
+        assert (collector.next() == unbroken).all()
 
 
 def test_it_joins_a_cluster_and_leaves_it_running():

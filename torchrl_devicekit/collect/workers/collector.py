@@ -6,9 +6,9 @@ import copy
 import sys
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Transform
@@ -16,13 +16,14 @@ from torchrl.envs import Transform
 from torchrl_devicekit.collect.host.choice import Choice, find_device
 from torchrl_devicekit.collect.local import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates
-from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, spread_seed
+from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, spread_seed, vary_seed
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.learner_env import close_until_used
 from torchrl_devicekit.collect.workers.pool import Backend, PoolAccess, count_reachable
 from torchrl_devicekit.collect.workers.weights import warn_if_no_weights
 from torchrl_devicekit.collect.workers.worker import (
     BatchRequest,
+    Changes,
     EnvReport,
     EnvSource,
     describe_env,
@@ -32,11 +33,11 @@ from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.engine import Batch
-from torchrl_devicekit.env import sub_envs, wrapped
+from torchrl_devicekit.env import episode_state, sub_envs, wrapped
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 from torchrl_devicekit.transforms.chain import iter_transforms
 
-_WORKER_OPTIONS = ("max_frames_per_traj", "reset_at_each_iter")
+_WORKER_OPTIONS = ("max_frames_per_traj", "reset_at_each_iter", "resumable")
 
 
 class WorkerCollector(DeviceCollector):
@@ -63,6 +64,7 @@ class WorkerCollector(DeviceCollector):
         self._divide_batch(kwargs["frames_per_batch"])
         # Workers with functions of their own keep what those have set up, and follow only the learner's changes.
         self._restart, self._send_state, self._shares_state = True, functions.are_alike, functions.are_alike
+        self._seed, self._ids = seed, np.zeros(self._batch_shape[:-1], np.int64)
         seeds = spread_seed(seed, workers, self.n_env)
         options = {name: value for name, value in kwargs.items() if name in _WORKER_OPTIONS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
@@ -96,7 +98,8 @@ class WorkerCollector(DeviceCollector):
         """Start new episodes at the next batch, env ``i`` of all the workers' envs with ``seed + i``."""
         if static_seed:
             raise DeviceKitError("static_seed=True would make all workers collect the same data. Leave it out.")
-        self._seeds, self._restart = [*spread_seed(seed, self.num_workers, self.n_env)], True
+        seed = int(seed)
+        self._seed, self._seeds, self._restart = seed, [*spread_seed(seed, self.num_workers, self.n_env)], True
         return seed + self.num_workers * self.n_env
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
@@ -104,11 +107,6 @@ class WorkerCollector(DeviceCollector):
         if index is not None or kwargs:
             raise DeviceKitError("A collector with workers resets all its envs at once. Call reset() alone.")
         self._restart = True
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
-        """Load what ``state_dict`` gave, with or without workers. They get it with the next batch."""
-        super().load_state_dict(state_dict, **kwargs)
-        self._send_state, self._restart = self._shares_state, True
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """End the workers. Doing so again does nothing."""
@@ -135,6 +133,43 @@ class WorkerCollector(DeviceCollector):
     def _take_carrier(self) -> None:
         """Nothing to take: the workers have the running episodes."""
 
+    def _update_first_reset(self) -> None:
+        """Nothing to update: the workers make their first resets with the first batch."""
+
+    def _load_stock_entries(self, state: Mapping[str, Any], has_policy: bool, options: dict[str, Any]) -> None:
+        super()._load_stock_entries(state, has_policy, options)
+        self._send_state, self._restart = self._shares_state, True
+
+    def _start_new_episodes(self) -> None:
+        self._seeds = [*spread_seed(vary_seed(self._seed, self._frames), self.num_workers, self.n_env)]
+
+    def _save_envs(self) -> dict[str, Any]:
+        """The workers first take the learner's changes, so that none is under way when a resumed run loads this."""
+        workers = self._call_workers("save", [(self._take_changes(),)] * self.num_workers)
+        self._restart |= any(worker["must_restart"] for worker in workers)
+        return {
+            "workers": workers,
+            "transforms": episode_state.save_episode_state(self.env),
+            "restart": self._restart,
+            "seeds": [seed and list(seed) for seed in self._seeds],
+        }
+
+    def _check_envs(self, saved: Mapping[str, Any]) -> None:
+        for index, mismatch in enumerate(self._call_workers("find_mismatch", [(own,) for own in saved["workers"]])):
+            if mismatch is not None:
+                raise DeviceKitError(f"Worker {index} cannot resume. {mismatch}")
+        episode_state.check_episode_state(self.env, saved["transforms"])
+
+    def _load_envs(self, saved: Mapping[str, Any]) -> list[str | None]:
+        episode_state.load_episode_state(self.env, saved["transforms"])
+        changes = self._take_changes()
+        by_worker = self._call_workers("load", [(changes, own, self._frames) for own in saved["workers"]])
+        self._restart, self._seeds = saved["restart"], [seed and WorkerSeed(*seed) for seed in saved["seeds"]]
+        is_new = np.array(by_worker, object).astype(bool).reshape(self._ids.shape)
+        if is_new.any():
+            self._ids[is_new] = self._draw_ids(int(is_new.sum()))
+        return [reason for reasons in by_worker for reason in reasons]
+
     def _store(self, batch: TensorDictBase) -> None:
         """Write each worker's part by itself, as ``MultiSyncCollector`` does, unless the storage fits the whole."""
         storage_ndim = getattr(getattr(self.replay_buffer, "storage", None), "ndim", 1)
@@ -144,33 +179,36 @@ class WorkerCollector(DeviceCollector):
             super()._store(part)
 
     def _gather(self, policy: Policy | None) -> Batch:
-        assert self._pool is not None
-        env = self._given
         if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
             self._acting.call(policy, self._carrier.exclude("collector"))  # Or each would make weights of its own.
-        with self.device_lock:
-            request = partial(
-                BatchRequest,
-                self._updates.dump(self._given_policy),
-                self.exploration_type,
-                statistics.read(self.env),
-                at_random=policy is None,
-                state=env.state_dict() if self._send_state else None,
-                reset=self._restart,
-                learner_stepped=self._count_learner_steps() != self._learner_steps,
-                new_specs=env.cast.epoch is not self._epoch,
-            )
-        answers = self._pool.call_workers("collect", [(request(seed=seed),) for seed in self._seeds])
+        common = self._take_changes(), self.exploration_type, policy is None, self._restart
+        answers = self._call_workers("collect", [(BatchRequest(*common, seed),) for seed in self._seeds])
         with self.device_lock:
             statistics.merge(self.env, [answer.statistics for answer in answers])
         if any(answer.restarted for answer in answers):
             self._cut_trajectories()
         elif self.reset_at_each_iter:
             self._ids = self._new_ids()
-        self._seeds = [None] * self.num_workers
-        self._learner_steps, self._epoch = self._count_learner_steps(), env.cast.epoch
-        self._send_state = self._restart = False
+        self._seeds, self._restart = [None] * self.num_workers, False
         return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
+
+    def _call_workers(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+        assert self._pool is not None
+        return self._pool.call_workers(method, arguments)
+
+    def _take_changes(self) -> Changes:
+        """Return what the workers have yet to follow. The caller must send it to them."""
+        env, steps = self._given, self._count_learner_steps()
+        with self.device_lock:
+            changes = Changes(
+                self._updates.dump(self._given_policy),
+                statistics.read(self.env),
+                state=env.state_dict() if self._send_state else None,
+                learner_stepped=steps != self._learner_steps,
+                new_specs=env.cast.epoch is not self._epoch,
+            )
+        self._send_state, self._learner_steps, self._epoch = False, steps, env.cast.epoch
+        return changes
 
     def _count_learner_steps(self) -> tuple[int, int]:
         """A value that changes when the user steps the learner's env, which may open another base env."""

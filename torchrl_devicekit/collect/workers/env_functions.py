@@ -64,6 +64,11 @@ def spread_seed(seed: EnvSeed, workers: int, envs: int) -> list[WorkerSeed]:
     return [WorkerSeed(seed + index * envs, seed + index * envs) for index in range(workers)]
 
 
+def vary_seed(seed: EnvSeed, frames: int) -> int:
+    """Return the seed for a run that resumes after ``frames`` frames, and must not repeat its first episodes."""
+    return int(np.random.SeedSequence([*np.ravel(seed).tolist(), frames]).generate_state(1)[0]) // 2
+
+
 def _list_for_each(what: str, given: Any, workers: int) -> list[Any]:
     if not isinstance(given, (list, tuple)):
         return [given] * max(workers, 1)

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import pickle
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+
+from torchrl_devicekit.collect.resume import compute_checksum
+from torchrl_devicekit.core import plain_data
+from torchrl_devicekit.core.devices import HOST
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 
 
 def dump_generator(generator: Generator) -> bytes:
-    """Its state, in bytes that are equal for as long as the state is."""
+    """Its state, for a worker."""
     return pickle.dumps(bytes(generator.get_state().numpy()) if isinstance(generator, torch.Generator) else generator)
 
 
@@ -22,22 +27,46 @@ class WorkerGenerators:
 
     def __init__(self, worker_index: int) -> None:
         self._worker_index = worker_index
-        self._learner_states: dict[int, bytes] = {}
+        #: A checksum of the state that each has in the learner.
+        self._learner_states: dict[int, int] = {}
         self.by_number: dict[int, Generator] = {}
 
     def follow(self, states: Mapping[int, bytes]) -> None:
         """Start anew from each that the learner has seeded or drawn from, without repeating the learner's numbers."""
         for number, state in states.items():
-            if state != self._learner_states.get(number):
-                self.by_number[number] = _derive(state, self._worker_index + (number in self._learner_states))
-                self._learner_states[number] = state
+            checksum = compute_checksum(_encode(generator := _load(state)))
+            if checksum != self._learner_states.get(number):
+                self.by_number[number] = _derive(generator, self._worker_index + (number in self._learner_states))
+                self._learner_states[number] = checksum
+
+    def save(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """Return the state of these, in their order. A resumed run may give them other numbers."""
+        return [{"own": _encode(self.by_number[each]), "learner": self._learner_states[each]} for each in numbers]
+
+    def load(self, numbers: Sequence[int], saved: Sequence[Mapping[str, Any]]) -> None:
+        """Restore what :meth:`save` returned, in place."""
+        for number, entry in zip(numbers, saved, strict=False):
+            plain_data.decode(entry["own"], HOST, self.by_number[number])
+            self._learner_states[number] = entry["learner"]
 
 
-def _derive(state: bytes, stream: int) -> Generator:
-    """Stream 0 is the dumped generator itself. Any other is seeded from a draw of it and the stream's number."""
+def _encode(generator: Generator) -> plain_data.Encoded:
+    if isinstance(generator, random.Random):  # It may be of a subclass.
+        (plain := random.Random()).setstate(random.Random.getstate(generator))
+        generator = plain
+    return plain_data.encode(generator, HOST)
+
+
+def _load(state: bytes) -> Generator:
     generator = pickle.loads(state)
-    if is_torch := isinstance(generator, bytes):
-        generator = torch.Generator().set_state(torch.frombuffer(bytearray(generator), dtype=torch.uint8))
+    if isinstance(generator, bytes):
+        return torch.Generator().set_state(torch.frombuffer(bytearray(generator), dtype=torch.uint8))
+    return generator
+
+
+def _derive(generator: Any, stream: int) -> Generator:
+    """Stream 0 is the generator itself. Any other is seeded from a draw of it and the stream's number."""
+    is_torch = isinstance(generator, torch.Generator)
     if not stream:
         return generator
     drawn = torch.randint(2**62, (), generator=generator) if is_torch else generator.random() * 2**53

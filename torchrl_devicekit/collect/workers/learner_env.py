@@ -12,6 +12,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.compat.torchrl_compat import BASE_ENV_HOOKS
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.global_generators import preserve_global_generators
 
@@ -23,7 +24,7 @@ def close_until_used(env: TransformedEnv, make: Callable[[], EnvBase]) -> None:
     holder = list_layers(env)[-2]
     closed, reopener = holder.base_env, _Reopener(holder, make)
     if isinstance(closed, BatchedEnvBase):  # It would start its envs again to reach their state.
-        reopener.state = closed.state_dict()
+        reopener.state, vars(closed)[sub_envs.SPARE] = closed.state_dict(), True
         vars(closed).update(state_dict=reopener.get_state, load_state_dict=reopener.set_state)
     if not closed.is_closed:
         closed.close()
@@ -58,5 +59,6 @@ class _Reopener:
             vars(closed).update({name: getattr(opened, name) for name in _METHODS})
             self._holder.base_env = opened
         if self.state is not None:
+            vars(opened)[sub_envs.SPARE] = True  # So that saved states keep their form.
             opened.load_state_dict(self.state)
         return getattr(opened, method)(*args, **kwargs)

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType
 
 from torchrl_devicekit.collect.local import DeviceCollector
-from torchrl_devicekit.collect.workers import statistics, updates
+from torchrl_devicekit.collect.workers import statistics, updates, worker_state
 from torchrl_devicekit.collect.workers.env_functions import EnvSeed, WorkerSeed
 from torchrl_devicekit.collect.workers.generators import WorkerGenerators
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
@@ -45,22 +45,29 @@ class EnvReport:
 
 
 @dataclass
-class BatchRequest:
-    """What a worker needs for one batch."""
+class Changes:
+    """What brings a worker up to date with the learner."""
 
     #: An ``updates.Update``.
     update: HostPickle
-    exploration_type: ExplorationType
     statistics: Statistics
-    at_random: bool
     #: The state of the learner's env, to start from.
     state: Mapping[str, Any] | None
-    seed: WorkerSeed | None
-    reset: bool
     #: Whether the learner's own env has stepped, so that its transforms may hold another episode's state.
     learner_stepped: bool
     #: Whether the learner's env has made its specs anew.
     new_specs: bool
+
+
+@dataclass
+class BatchRequest:
+    """What a worker needs for one batch."""
+
+    changes: Changes
+    exploration_type: ExplorationType
+    at_random: bool
+    reset: bool
+    seed: WorkerSeed | None
 
 
 @dataclass
@@ -94,7 +101,7 @@ class Worker(DeviceCollector):
         for transform in transforms:
             env = env.append_transform(transform)
         super().__init__(env, **{**options, "track_traj_ids": False})
-        self._replica = None
+        self._replica = self._first_reset = None
 
     def prepare(self, index: int, update: HostPickle) -> EnvReport:
         """Take this worker's number, and the first update, against which the learner's changes are found."""
@@ -109,21 +116,59 @@ class Worker(DeviceCollector):
     @torch.no_grad()
     def collect(self, request: BatchRequest) -> BatchResult:
         """Follow the learner, and collect one batch."""
-        if request.new_specs:
-            self._given.empty_cache()
-            self.env.empty_cache()
-        if request.state is not None:
-            self._given.load_state_dict(request.state)
-        env_has_changed = self._apply(request.update)
-        statistics.write(self.env, request.statistics)
+        restart = self._follow(request.changes) or request.reset
         if request.seed is not None:
             self._given.set_seed(request.seed.env)
             seed_global_generators(request.seed.global_generators)  # The env function may have seeded all alike.
-        if restart := request.reset or (request.learner_stepped and env_has_changed):
+        if restart:
             self._carrier = self.env.reset()
         self.exploration_type = request.exploration_type
         batch = self._gather(None if request.at_random else self._replica).on(HOST)
         return BatchResult(batch, statistics.read(self.env), restart)
+
+    @torch.no_grad()
+    def save(self, changes: Changes) -> dict[str, Any]:
+        """Follow the learner, and return all that this worker then has of its own."""
+        must_restart = self._follow(changes)
+        shared = updates.find_shared_objects(self.env)
+        learner_policy = changes.update.load(shared, self._generators.by_number).policy
+        return {
+            "must_restart": must_restart,
+            "envs": self._save_envs(),
+            "policy": worker_state.find_own_entries(self._replica, learner_policy),
+            "generators": self._generators.save(list(changes.update.get_generator_states())),
+            "global_generators": worker_state.save_global_generators(),
+        }
+
+    def find_mismatch(self, saved: Mapping[str, Any]) -> str | None:
+        """Say why :meth:`load` cannot take ``saved``, if it cannot. An exception would end all workers."""
+        try:
+            self._check_envs(saved["envs"])
+        except DeviceKitError as error:
+            return str(error)
+        return None
+
+    @torch.no_grad()
+    def load(self, changes: Changes, saved: Mapping[str, Any], frames: int) -> list[str | None]:
+        """Go on from what :meth:`save` returned. Return, for each env, why it starts a new episode, or ``None``."""
+        self._replica, self._frames = None, frames
+        self._follow(changes)
+        worker_state.load_own_entries(self._replica, saved["policy"])
+        self._generators.load(list(changes.update.get_generator_states()), saved["generators"])
+        reasons = self._load_envs(saved["envs"])
+        worker_state.load_global_generators(saved["global_generators"])
+        return reasons
+
+    def _follow(self, changes: Changes) -> bool:
+        """Take the learner's changes. Return whether they have spoilt the running episodes."""
+        if changes.new_specs:
+            self._given.empty_cache()
+            self.env.empty_cache()
+        if changes.state is not None:
+            self._given.load_state_dict(changes.state)
+        env_has_changed = self._apply(changes.update)
+        statistics.write(self.env, changes.statistics)
+        return changes.learner_stepped and env_has_changed
 
     def _apply(self, update: HostPickle) -> bool:
         """Merge what the learner has changed since its last update. Return whether any of that is the env's."""
@@ -138,7 +183,8 @@ class Worker(DeviceCollector):
             merger.merge(*versions)
         merger.merge(list(self.env.parameters()), old.env_parameters, new.env_parameters)
         env_has_changed = bool(merger.changes)
-        self._replica, self._last_update = merger.merge(self._replica, old.policy, new.policy), update
+        old_policy = None if self._replica is None else old.policy
+        self._replica, self._last_update = merger.merge(self._replica, old_policy, new.policy), update
         merger.finish()
         return env_has_changed
 
