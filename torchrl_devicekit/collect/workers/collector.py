@@ -81,6 +81,7 @@ class WorkerCollector(DeviceCollector):
             reports: list[EnvReport] = self._pool.call_workers("prepare", [(index, update) for index in range(workers)])
             if not functions.are_alike:
                 _require_same_layout(describe_env(self.env), reports)
+            self._pool.ask_for_statistics()
         except BaseException:
             self.shutdown()
             raise

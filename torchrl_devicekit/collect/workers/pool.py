@@ -52,7 +52,7 @@ class PoolAccess(SubEnvs):
 
     def __init__(self, pool: Pool, size: int, envs_each: int | None) -> None:
         self._pool, self._size, self._envs_each, self._lock = pool, size, envs_each, threading.Lock()
-        self._keeps_statistics = envs_each is not None and super().keeps_statistics()
+        self._keeps_statistics = False
 
     def call_workers(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call ``method`` in every worker, each with its own arguments, and return the answers in order."""
@@ -63,6 +63,10 @@ class PoolAccess(SubEnvs):
     def close(self) -> None:
         """End the workers."""
         self._pool.close()
+
+    def ask_for_statistics(self) -> None:
+        """Find out what :meth:`keeps_statistics` returns, once all workers are known to have as many envs."""
+        self._keeps_statistics = self._envs_each is not None and super().keeps_statistics()
 
     def keeps_statistics(self) -> bool:
         """What the workers said as they started, since they may be busy or gone by now."""
