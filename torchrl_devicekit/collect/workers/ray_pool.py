@@ -32,6 +32,7 @@ class _RaySource:
     """What ``RayCollector`` hands to an actor in the place of an env function."""
 
     env: EnvSource
+    options: dict[str, Any]
     registry: dict[str, bytes]
 
 
@@ -39,7 +40,7 @@ class _RayWorker(Worker):
     def __init__(self, source: _RaySource, policy: object = None, **options: Any) -> None:
         keep_to_one_cpu()
         gym_registry.load_registry(source.registry)
-        super().__init__(source.env, **options)
+        super().__init__(source.env, **(options | source.options))
 
     def __repr__(self) -> str:
         return "Worker"  # Ray starts each line that an actor prints with this.
@@ -84,14 +85,14 @@ class RayPool:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # It comes with each request.
                 self._collector = RayCollector(
-                    [_RaySource(source, registry) for source in sources],
+                    [_RaySource(source, options, registry) for source in sources],
                     collector_class=_RayWorker,
                     num_collectors=size,
                     sync=True,
                     remote_configs=remote_configs or {"num_cpus": 1},
                     ray_init_config={"ignore_reinit_error": True},
                     weight_sync_schemes={},
-                    **{**options, "frames_per_batch": options["frames_per_batch"] * size},
+                    frames_per_batch=options["frames_per_batch"] * size,
                 )
         except BaseException:
             self.close()
