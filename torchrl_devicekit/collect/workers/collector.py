@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from torchrl_devicekit.collect.workers.worker import (
     require_device_env,
 )
 from torchrl_devicekit.compat.torchrl_compat import Policy
+from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.engine import Batch
@@ -49,7 +50,8 @@ class WorkerCollector(DeviceCollector):
     """
 
     def __init__(self, functions: EnvFunctions, policy: Any, workers: int, backend: Backend, **kwargs: Any) -> None:
-        self.closed, self._pool, self.num_workers = True, None, workers
+        self.closed, self.num_workers = True, workers
+        self._pool: PoolAccess | None = None
         env = require_device_env(functions.get_maker(0)())
         if policy is None and "policy_factory" in kwargs:
             policy = kwargs.pop("policy_factory")()
@@ -62,33 +64,22 @@ class WorkerCollector(DeviceCollector):
         super().__init__(env, policy, **kwargs)
         statistics.write(env, before)  # The stock constructor's reset is in no batch.
         self._divide_batch(kwargs["frames_per_batch"])
-        # Workers with functions of their own keep what those have set up, and follow only the learner's changes.
-        self._restart, self._send_state, self._shares_state = True, functions.are_alike, functions.are_alike
         self._seed, self._ids = seed, np.zeros(self._batch_shape[:-1], np.int64)
-        seeds = spread_seed(seed, workers, self.n_env)
+        #: Whether the workers take the state of the learner's env. Those with functions of their own keep what these
+        #: have set up, and follow only the learner's changes.
+        self._shares_state = functions.are_alike
+        #: What is due with the next batch: that state, new episodes, and a seed for each worker.
+        self._send_state, self._restart = self._shares_state, True
+        self._seeds: Sequence[WorkerSeed | None] = ()
         options = {name: value for name, value in kwargs.items() if name in _WORKER_OPTIONS}
         options["frames_per_batch"] = self.requested_frames_per_batch // workers
         # Such as the primers that the stock constructor adds for a recurrent policy.
         appended = [t.clone() for t in list(iter_transforms(env.transform, by_hooks=True))[transform_count:]]
         try:
-            self._updates, self._epoch = updates.UpdatePickler(self.env), env.cast.epoch
-            self._learner_steps = self._count_learner_steps()
-            sources, envs_each = _pickle_sources(functions, appended, seeds), count_reachable(env)
-            close_until_used(env, functions.get_maker(0))
-            self._pool = PoolAccess(backend(sources, options), workers, envs_each)
-            setattr(env, sub_envs.WORKER_POOL, self._pool)
-            update = self._updates.dump(None)
-            reports: list[EnvReport] = self._pool.call_workers("prepare", [(index, update) for index in range(workers)])
-            if not functions.are_alike:
-                _require_same_layout(describe_env(self.env), reports)
-            self._pool.ask_for_statistics()
+            self._start_workers(functions, appended, backend, options)
         except BaseException:
             self.shutdown()
             raise
-        #: What each worker is seeded with before the next batch.
-        self._seeds: list[WorkerSeed | None] = [*seeds]
-        if functions.give_own_seeds(found := [report.seed for report in reports]):
-            self._seeds = [None if own is None else seeds[index]._replace(env=own) for index, own in enumerate(found)]
 
     @property
     def act_on(self) -> str:
@@ -99,8 +90,9 @@ class WorkerCollector(DeviceCollector):
         """Start new episodes at the next batch, env ``i`` of all the workers' envs with ``seed + i``."""
         if static_seed:
             raise DeviceKitError("static_seed=True would make all workers collect the same data. Leave it out.")
-        seed = int(seed)
-        self._seed, self._seeds, self._restart = seed, [*spread_seed(seed, self.num_workers, self.n_env)], True
+        require_count("seed", seed, least=0)
+        self._seed, self._restart = int(seed), True
+        self._seeds = spread_seed(self._seed, self.num_workers, self.n_env)
         return seed + self.num_workers * self.n_env
 
     def reset(self, index: Any = None, **kwargs: Any) -> None:
@@ -116,6 +108,26 @@ class WorkerCollector(DeviceCollector):
         finally:
             if self._pool is not None:
                 self._pool.close()
+
+    def _start_workers(
+        self, functions: EnvFunctions, appended: list[Transform], backend: Backend, options: dict[str, Any]
+    ) -> None:
+        env, count = self._given, self.num_workers
+        self._updates, self._epoch = updates.UpdatePickler(self.env), env.cast.epoch
+        self._learner_steps = self._count_learner_steps()
+        self._seeds = seeds = spread_seed(self._seed, count, self.n_env)
+        # These two need the learner's base env open, and the workers may need it closed.
+        sources, envs_each = _pickle_sources(functions, appended, seeds), count_reachable(env)
+        close_until_used(env, functions.get_maker(0))
+        self._pool = PoolAccess(backend(sources, options), count, envs_each)
+        setattr(env, sub_envs.WORKER_POOL, self._pool)
+        update = self._updates.dump(None)
+        reports: list[EnvReport] = self._call_workers("prepare", [(index, update) for index in range(count)])
+        if not functions.are_alike:
+            _require_same_layout(describe_env(self.env), reports)
+        self._pool.ask_for_statistics()
+        if functions.give_own_seeds(found := [report.seed for report in reports]):
+            self._seeds = [None if own is None else seeds[index]._replace(env=own) for index, own in enumerate(found)]
 
     def _spares_shutdown(self) -> bool:
         """A worker's failure, or Ctrl-C, ends all workers. After an error in the learner's process they can go on."""
@@ -142,7 +154,7 @@ class WorkerCollector(DeviceCollector):
         self._send_state, self._restart = self._shares_state, True
 
     def _start_new_episodes(self) -> None:
-        self._seeds = [*spread_seed(vary_seed(self._seed, self._frames), self.num_workers, self.n_env)]
+        self._seeds = spread_seed(vary_seed(self._seed, self._frames), self.num_workers, self.n_env)
 
     def _save_envs(self) -> dict[str, Any]:
         """The workers first take the learner's changes, so that none is under way when a resumed run loads this."""
