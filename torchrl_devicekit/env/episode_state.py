@@ -29,7 +29,7 @@ from torchrl_devicekit.core.plain_data import Encoded, NotPlainError, decode, en
 from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env.per_env_state import is_user_module
-from torchrl_devicekit.env.sub_envs import is_open_batch, run_on_each
+from torchrl_devicekit.env.sub_envs import WORKER_POOL, is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import PlannedTransform, iter_transforms, leaf_specs
 
@@ -111,22 +111,29 @@ def _save_memory(env: EnvBase) -> dict[str, Any]:
         for name in filter(memory.table.__contains__, memory.names):
             with suppress(NotPlainError):
                 entries[name] = encode(memory.table[name], memory.device)
-    if is_open_batch(base := list_layers(env)[-1]):
+    if (base := _find_stock_batch(env)) is not None:
         saved["sub-envs"] = run_on_each(base, [_save_memory] * base.num_workers)
     return saved
 
 
 def _load_memory(saved: Mapping[str, Any], env: EnvBase) -> None:
-    memories, base = dict(_find_memories(env)), list_layers(env)[-1]
-    expected = {*memories, "sub-envs"} if is_open_batch(base) else set(memories)
+    memories, base = dict(_find_memories(env)), _find_stock_batch(env)
+    expected = set(memories) if base is None else {*memories, "sub-envs"}
     if saved.keys() != expected:
         lacking, excess = sorted(expected - saved.keys()), sorted(saved.keys() - expected)
         raise DeviceKitError(f"it lacks {lacking}, and has {excess} in excess.")
     for label, memory in memories.items():
         for name, value in saved[label].items():
             memory.restore(name, value)
-    if is_open_batch(base):
+    if base is not None:
         env_state.run_on_sub_envs(base, [partial(_load_memory, part) for part in saved["sub-envs"]])
+
+
+def _find_stock_batch(env: EnvBase) -> EnvBase | None:
+    """Return the base env if its sub-envs may have transforms. With workers, the learner's run no episodes."""
+    layers = list_layers(env)
+    is_learner_env = any(WORKER_POOL in vars(layer) for layer in layers)
+    return layers[-1] if is_open_batch(layers[-1]) and not is_learner_env else None
 
 
 def _find_memories(env: EnvBase) -> Iterator[tuple[str, _Memory]]:

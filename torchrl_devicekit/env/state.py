@@ -103,14 +103,15 @@ def _save_layer(env: TransformedEnv) -> State:
     state.update({name: counter.state_dict() for name, counter in _find_trajectory_counters(env).items()})
     if has_per_env_buffers(env):
         state["batch_size"] = torch.tensor(env.batch_size, device=HOST)
-    if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := _save_inner(env.base_env)):
+    if isinstance(env.base_env, (TransformedEnv, BatchedEnvBase)) and _has_values(inner := save_base_env(env.base_env)):
         state["base_env"] = inner
     return copy_state(state, HOST, plain=True)
 
 
-def _save_inner(env: EnvBase) -> State:
+def save_base_env(env: EnvBase) -> State:
+    """Return the state of the transforms inside a base env, such as those of a stock batch's sub-envs."""
     if is_open_batch(env):
-        states = run_on_each(env, [_save_inner] * env.num_workers)
+        states = run_on_each(env, [save_base_env] * env.num_workers)
         return {f"worker{index}": state for index, state in enumerate(states)}
     return _save_layer(env) if type(env) is TransformedEnv else env.state_dict()
 
@@ -134,7 +135,7 @@ def load_entries(env: TransformedEnv, state: Mapping[str, Any], strict: bool) ->
     for name, count in counts.items():
         counters[name].load_state_dict(count)
     if inner:
-        _load_inner(inner, strict, env.base_env)
+        load_base_env(inner, strict, env.base_env)
     refresh_specs(env)
 
 
@@ -147,12 +148,13 @@ def refresh_specs(env: TransformedEnv) -> None:
         env.empty_cache()
 
 
-def _load_inner(state: State, strict: bool, env: EnvBase) -> None:
+def load_base_env(state: State, strict: bool, env: EnvBase) -> None:
+    """Load what :func:`save_base_env` returned."""
     if isinstance(env, BatchedEnvBase):
         saved = list(state.values()) if "worker0" in state else [state]
         states = {f"worker{index}": saved[index % len(saved)] for index in range(env.num_workers)}
         if is_open_batch(env):
-            run_on_sub_envs(env, [partial(_load_inner, part, strict) for part in states.values()])
+            run_on_sub_envs(env, [partial(load_base_env, part, strict) for part in states.values()])
         else:
             env.load_state_dict(states)
     elif type(env) is TransformedEnv:

@@ -26,7 +26,7 @@ _SERVICE = "run_pickled_task"
 _SERVED = "members_take_tasks"
 #: With workers, the learner's env keeps the worker pool here, so that ``call`` and ``get_attr`` reach their envs.
 WORKER_POOL = "_worker_pool"
-#: Marks a stock batch under that env. Its sub-envs are left alone, since reaching them would start them again.
+#: Marks a closed stock batch under that env. Its sub-envs are left alone, since reaching them would start them again.
 SPARE = "_is_spare"
 
 

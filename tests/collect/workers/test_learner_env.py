@@ -31,6 +31,10 @@ def count(folder):
     return len(list(folder.iterdir()))
 
 
+def stack_frames(env):
+    return envs.TransformedEnv(envs.GymWrapper(env), envs.CatFrames(2, -1, ["observation"]))
+
+
 #: From a function that makes a Gymnasium env to ours, and how many of those that has.
 KINDS = {
     "one env": (lambda make: dk.make_env(make, device="cpu"), 1),
@@ -38,7 +42,7 @@ KINDS = {
     "a parallel batch": (lambda make: dk.make_env(make, device="cpu", num_envs=2, parallel=1), 2),
     "a stock env": (lambda make: dk.make_env(envs.GymWrapper(make()), device="cpu"), 1),
     "a stock env that skips frames": (lambda make: dk.make_env(envs.GymWrapper(make()), device="cpu", frame_skip=2), 1),
-    "a stock batch": (lambda make: dk.make_env(envs.SerialEnv(2, lambda: envs.GymWrapper(make())), device="cpu"), 2),
+    "a stock batch": (lambda make: dk.make_env(envs.SerialEnv(2, lambda: stack_frames(make())), device="cpu"), 2),
 }
 
 
@@ -47,12 +51,13 @@ def test_only_the_workers_envs_are_open_until_the_learner_s_is_stepped(pooled, t
     (build, size), make = KINDS[kind], counted(tmp_path)
     collector = pooled(lambda: build(make), None, resumable=True)
     collector.next()
-    collector.load_state_dict(collector.state_dict())
+    collector.load_state_dict(state := collector.state_dict())
     collector.next()
     assert len(collector.env.get_attr("g")) == count(tmp_path) == size
     for _ in range(2):
         assert collector.env.rollout(3).shape[-1] == 3
         assert count(tmp_path) == 2 * size
+    collector.load_state_dict(state)
     collector.next()
     collector.shutdown()
     assert count(tmp_path) == size  # These workers are never closed.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.compat.torchrl_compat import BASE_ENV_HOOKS
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.global_generators import preserve_global_generators
@@ -24,7 +25,7 @@ def close_until_used(env: TransformedEnv, make: Callable[[], EnvBase]) -> None:
     holder = list_layers(env)[-2]
     closed, reopener = holder.base_env, _Reopener(holder, make)
     if isinstance(closed, BatchedEnvBase):  # It would start its envs again to reach their state.
-        reopener.state, vars(closed)[sub_envs.SPARE] = closed.state_dict(), True
+        reopener.state, vars(closed)[sub_envs.SPARE] = env_state.save_base_env(closed), True
         vars(closed).update(state_dict=reopener.get_state, load_state_dict=reopener.set_state)
     if not closed.is_closed:
         closed.close()
@@ -36,29 +37,28 @@ class _Reopener:
 
     def __init__(self, holder: TransformedEnv, make: Callable[[], EnvBase]) -> None:
         self._holder, self._make = holder, make
-        self.state: Mapping[str, Any] | None = None
+        self.state: env_state.State | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The env can still be pickled, though its function may be a lambda.
         return {**vars(self), "_make": pickling.Call(pickle.loads, pickling.dumps(self._make))}
 
-    def get_state(self) -> Mapping[str, Any] | None:
+    def get_state(self) -> env_state.State | None:
         return self.state
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: env_state.State) -> None:
         self.state = state
 
     def reopen_and_call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         closed = self._holder.base_env
         with preserve_global_generators():  # The function may seed them.
             opened = list_layers(self._make())[-1]
-        for name in (*_METHODS, "state_dict", "load_state_dict"):
+        for name in (*_METHODS, "state_dict", "load_state_dict", sub_envs.SPARE):
             vars(closed).pop(name, None)
         if opened is not closed:
             # The running call, and any transform that has cached its parent, still hold the closed env.
             vars(closed).update({name: getattr(opened, name) for name in _METHODS})
             self._holder.base_env = opened
         if self.state is not None:
-            vars(opened)[sub_envs.SPARE] = True  # So that saved states keep their form.
-            opened.load_state_dict(self.state)
+            env_state.load_base_env(self.state, False, opened)
         return getattr(opened, method)(*args, **kwargs)
