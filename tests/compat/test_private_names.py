@@ -43,6 +43,13 @@ def test_to_s_arguments_are_parsed_as_a_tensor_parses_them(arguments):
     assert (device or torch.device("cpu"), dtype or torch.float32) == (moved.device, moved.dtype)
 
 
+def test_operations_are_counted_without_a_hook_on_all_modules():
+    with torch_compat.count_flops() as counter:
+        assert not torch_compat.has_global_hooks()
+        torch.nn.Linear(3, 5)(torch.ones(7, 3))
+    assert counter.get_total_flops() == 2 * 3 * 5 * 7
+
+
 def test_an_unchecked_tensordict_is_like_a_checked_one():
     value, device = torch.zeros(2), torch.device("cpu")
     made = tensordict_compat.new_tensordict({"a": value}, torch.Size([2]), device, ["time"])

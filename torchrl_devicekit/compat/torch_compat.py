@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import flop_counter
 
 #: The attributes in which a module keeps its buffers, and all its registered members.
 BUFFER_TABLE = "_buffers"
@@ -38,6 +41,18 @@ def is_scripted_or_compiled(module: nn.Module) -> bool:
     """Return whether a module came from ``torch.jit`` or ``torch.compile``, or its ``compile()`` was called."""
     is_scripted = any(kind.__module__.startswith("torch.jit") for kind in type(module).__mro__)
     return is_scripted or "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+@contextlib.contextmanager
+def count_flops() -> Iterator[flop_counter.FlopCounterMode]:
+    """Count this thread's operations, but not by module.
+
+    Entering the counter itself would hook all modules of all threads, and its hooks fail on ``TensorDictParams`` and
+    under ``torch.autograd.grad``.
+    """
+    counter = flop_counter.FlopCounterMode(display=False)
+    with flop_counter._FlopCounterMode(counter):
+        yield counter
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
