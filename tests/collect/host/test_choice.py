@@ -87,7 +87,7 @@ def test_a_policy_that_names_its_device_stays_there(accelerator):
     collector = dk.make_collector(short_env(), policy, frames_per_batch=10)
     assert collector.act_on == "device"
     assert_on(next(iter(collector)), accelerator)
-    with pytest.warns(UserWarning, match=r"CPU copy of TensorDictModule does not work.*act_on='device'"):
+    with pytest.warns(UserWarning, match=r"CPU copy of NamesItsDevice does not work.*act_on='device'"):
         assert dk.make_collector(short_env(), policy, frames_per_batch=10, act_on="cpu").act_on == "device"
 
 

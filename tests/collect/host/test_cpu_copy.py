@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules
 from torchrl.collectors import Collector
@@ -118,7 +118,7 @@ def test_a_device_side_transform_keeps_its_state_and_crosses_once(mps):
     agrees_with_stock(scenario)
 
 
-@pytest.mark.parametrize("change", ["attribute", "module", "parameter", "data", "hook", "container", "mode"])
+@pytest.mark.parametrize("change", ["attribute", "module", "class", "parameter", "data", "hook", "container", "mode"])
 def test_a_change_between_batches_reaches_the_copy(mps, change):
     def scenario(kind):
         network = Own(lambda self, x: self.gain * self.training + sum(self.terms), gain=1.0, terms=[])
@@ -128,6 +128,7 @@ def test_a_change_between_batches_reaches_the_copy(mps, change):
         {
             "attribute": lambda: setattr(network, "gain", new),
             "module": lambda: setattr(network, "layer", nn.Sequential(network.layer, nn.Tanh())),
+            "class": lambda: nn.utils.parametrize.register_parametrization(network.layer, "weight", nn.Tanh()),
             "parameter": lambda: setattr(network.layer, "bias", nn.Parameter(new)),
             "data": lambda: network.layer.weight.data.neg_(),
             "hook": lambda: network.layer.register_forward_hook(lambda module, inputs, output: -output),
@@ -168,6 +169,55 @@ def test_these_networks_act_on_the_cpu_with_the_learner_s_weights(mps, network):
         action.mean().backward()
         optimizer.step()
     assert_acts_on(collector, "cpu")
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_multi_agent_actor_acts_on_the_cpu(mps, share):
+    def scenario(kind):
+        torch.manual_seed(0)
+        agents = modules.MultiAgentMLP(1, 1, 3, centralized=False, share_params=share, num_cells=[4], device="mps")
+        policy = TensorDictSequential(
+            TensorDictModule(nn.Unflatten(-1, (3, 1)), ["observation"], ["views"]),
+            TensorDictModule(agents, ["views"], ["votes"]),
+            TensorDictModule(lambda votes: votes.mean(-2), ["votes"], ["loc"]),
+        )
+        policy = modules.ProbabilisticActor(policy, {"param": "loc"}, distribution_class=modules.Delta)
+        seen = column(iter(collector := kind(pendulum(), policy, frames_per_batch=10)), "action", 2)
+        assert_acts_on(collector, "cpu")
+        return seen
+
+    agrees_with_stock(scenario)
+
+
+def test_a_policy_that_follows_a_gradient_of_its_input_acts_on_the_cpu(mps):
+    def climb(self, x):
+        with torch.enable_grad():
+            given = x.clone().requires_grad_()
+            return torch.autograd.grad(self.layer(given).square().sum(), given)[0][:1]
+
+    def scenario(kind):
+        seen = column(iter(collector := kind(pendulum(), actor(Own(climb)), frames_per_batch=10)), "action", 2)
+        assert_acts_on(collector, "cpu")
+        return seen
+
+    agrees_with_stock(scenario)
+
+
+def test_a_long_log_is_not_read_for_each_batch(mps):
+    class Log(list):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    network = Own(lambda self, x: self.log.append((x[0].item(), "step")) or 0, log=Log())
+    collector = dk.make_collector(pendulum(), actor(network), frames_per_batch=10)
+    network.log.extend([(0.0, "earlier")] * 2000)
+    collector.next()
+    reads, batch = network.log.reads, collector.next()
+    assert network.log.reads == reads and collector.act_on == "cpu"
+    assert [value for value, _ in network.log[-10:]] == batch["observation"][:, 0].tolist()
 
 
 def test_weights_that_are_parts_of_one_vector_act_on_the_cpu(mps):
@@ -247,3 +297,15 @@ def test_exploration_obeys_the_mask_on_the_env_s_spec(mps, kind, side, options):
     assert all(batch["action_mask"][batch["action"].bool()].all() for batch in collector)
     assert_acts_on(collector, "cpu")
     assert env.action_spec.mask.device == mps.device
+
+
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_so_does_a_policy_that_lives_on_the_cpu(mps, side):
+    mask = envs.ActionMask()
+    env = parts.short_env(name="info_action_mask", info_keys=["action_mask"], transforms=[mask] * (side == "host"))
+    env = env.append_transform(mask) if side == "device" else env
+    greedy = modules.QValueActor(nn.Linear(3, 4), spec=env.action_spec)
+    policy = TensorDictSequential(greedy, modules.EGreedyModule(env.action_spec, 1.0, 1.0)).to("cpu")
+    collector = dk.make_collector(env, policy, frames_per_batch=30, total_frames=60)
+    assert all(batch["action_mask"][batch["action"].bool()].all() for batch in collector)
+    assert_acts_on(collector, "cpu", "masks")

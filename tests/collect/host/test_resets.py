@@ -3,9 +3,10 @@
 import gymnasium
 import pytest
 import torch
-from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
+from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl import envs
+from torchrl import envs, modules
+from torchrl.collectors import Collector
 
 import torchrl_devicekit as dk
 from tests.collect.stateful import (
@@ -77,10 +78,47 @@ def test_a_rollout_follows_them_too():
         torch.testing.assert_close(last["action"], policy.module(last["observation"]))
 
 
-@pytest.mark.parametrize("place", ["host side", "wrapper"])
-def test_a_buffer_that_the_policy_fills_and_a_reset_clears(mps, place):
+def test_a_fast_path_follows_bounds_that_are_written_through_data():
     def scenario(kind):
-        network = Own(lambda self, x: self.memory.add_(0.1))
+        squash = modules.TanhModule(["action"], low=-torch.ones(1), high=torch.ones(1))
+        env = env_with(lambda: squash.action_high.data.mul_(0.5), "host side", "cpu")
+        return kind(env, TensorDictSequential(linear(), squash), frames_per_batch=12).next()["action"]
+
+    agrees_with_stock(scenario)
+
+
+class WithGoal(Own):
+    def set_next_goal(self):
+        self.goal = self.goal + 0.1
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_a_device_side_transform_changes_the_policy_that_it_holds(mps, device):
+    def scenario(kind):
+        network = WithGoal(lambda self, x: self.goal)
+        network.register_buffer("goal", torch.zeros(1, device=device))
+        env = env_with(network.set_next_goal, "device side", "mps")
+        collector = kind(
+            env, actor(network, device), frames_per_batch=10, policy_device=device if kind is Collector else None
+        )
+        seen = column(iter(collector), "action", 2)
+        assert_acts_on(collector, "cpu")
+        return seen, network.goal.cpu()
+
+    agrees_with_stock(scenario)
+
+
+FILLS = {
+    "in place": lambda self, x: self.memory.add_(0.1),
+    "rebound": lambda self, x: setattr(self, "memory", self.memory + 0.1) or self.memory,
+}
+
+
+@pytest.mark.parametrize("fill", FILLS)
+@pytest.mark.parametrize("place", ["host side", "wrapper"])
+def test_a_buffer_that_the_policy_fills_and_a_reset_clears(mps, place, fill):
+    def scenario(kind):
+        network = Own(FILLS[fill])
         network.register_buffer("memory", torch.zeros(1, device="mps"))
         collector = kind(env_with(lambda: network.memory.zero_(), place, "mps"), actor(network), frames_per_batch=10)
         seen = column(iter(collector), "action", 2)

@@ -127,7 +127,7 @@ CASES = {
             rng=np.random.default_rng(0),
             total=torch.zeros(1, device="mps"),
         ),
-        "does not work",
+        "copy of Own does not work",
     ),
 }
 
@@ -290,6 +290,16 @@ def test_a_step_that_cannot_be_undone_is_an_error(mps):
     with pytest.raises(dk.DeviceKitError, match=r"Hidden has stepped the base env.*act_on='device'"):
         collector.next()
     assert collector.act_on == "device"
+
+
+def test_a_first_call_is_undone_in_a_long_log_too(mps):
+    def scenario(kind):
+        network = Own(lambda self, x: self.log.append(1.0) or torch.zeros(1, device=DEVICE), log=[0.0] * 2000)
+        assert_acts_on(collector := kind(pendulum(), actor(network), frames_per_batch=10), "device")
+        collector.next()
+        return len(network.log)
+
+    agrees_with_stock(scenario)
 
 
 def test_the_host_side_and_the_policy_see_each_other_live(mps):

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import operator
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,13 +16,12 @@ from functools import partial
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.collect.host.choice import MAX_MULTIPLICATIONS, Choice, find_device, make_copy
 from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
 from torchrl_devicekit.collect.host.undo import Savepoint
-from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.flat import Flat
@@ -250,7 +250,7 @@ class Acting:
         with self._lock:
             savepoint, version = Savepoint(cpu_copy, flats), wrapped.get_step_version(self._env)
             try:
-                with _refuse_steps(twin), FlopCounterMode(display=False) as counter:
+                with _refuse_steps(twin), torch_compat.count_flops() as counter:
                     hook(*flats)
             except Exception as error:
                 savepoint.restore()
@@ -273,7 +273,7 @@ class Acting:
     def _fail(self, cpu_copy: CpuCopy, twin: object, error: Exception, is_transform: bool, version: int | None) -> None:
         """Give the copy up after a call that raised. A call that has stepped the base env cannot be repeated."""
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
-        reason = f"the CPU copy of {_name(twin)} does not work: {failure}"
+        reason = f"the CPU copy of {_name_failed_part(error, twin)} does not work: {failure}"
         self._give_up(cpu_copy, reason, keeps_policy=is_transform and self._insisted)
         if version is not None and wrapped.get_step_version(self._env) != version:
             raise DeviceKitError(
@@ -301,6 +301,13 @@ def _refuse_steps(twin: object) -> Iterator[None]:
 def _has_user_reset(transform: Transform) -> bool:
     hooks = torchrl_compat.transform_hooks(transform)
     return any(hook is not None and not is_from_library(hook) for hook in (hooks.reset, hooks.before_reset))
+
+
+def _name_failed_part(error: Exception, part: object) -> str:
+    """Name the user's own modules that ``error`` came through, as in "Noise in Agent", or else ``part``."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own: list[object] = [owner for owner in owners if isinstance(owner, nn.Module) and not is_from_library(type(owner))]
+    return " in ".join(dict.fromkeys(map(_name, reversed(own or [part]))))
 
 
 def _name(part: object) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torchrl.data import TensorSpec
 from torchrl.envs import ActionMask, EnvBase
 from torchrl.modules import RandomPolicy
 
@@ -51,6 +52,8 @@ def choose(asked: ActOn, env: EnvBase, policy: Policy | None, steps: int) -> Cho
                 f"act_on='device', but the policy is on cpu; expected it on {env.device}. "
                 "Call policy.to(env.device), or pass act_on='cpu'."
             )
+        if copies_env and _reads_masks_on_device(policy, env):
+            return Choice("cpu", "the policy is on the CPU, and its spec takes the env's masks on the device")
         choice = Choice("cpu", "the policy is on the CPU", copies_env=copies_env)
         is_large = asked == "auto" and _is_large(make_copy(choice, env, policy).count_numbers(), env)
         return replace(choice, copies_env=copies_env and not is_large)
@@ -79,6 +82,8 @@ def make_copy(choice: Choice, env: EnvBase, policy: Policy | None) -> CpuCopy:
     else:
         roots, shared = [], [*layers, *host_side, *device_side]
         shared += [part for spec in specs for part in spec.values(True) if part is not None]
+    if isinstance(policy, nn.Module) and not choice.copies_policy:
+        shared += policy.modules()  # The original acts, so a transform that holds it must change the original.
     device = (find_device(policy) if choice.copies_policy else None) or env.device
     return CpuCopy([*roots, policy] if choice.copies_policy else roots, shared, device)
 
@@ -98,6 +103,13 @@ def _find_obstacle(env: EnvBase) -> str | None:
     if not is_host(core.base_env.device):
         return f"the base env runs on {core.base_env.device}"
     return None if isinstance(wrapped.get_stepper(env), Stepper) else "TorchRL steps this env"
+
+
+def _reads_masks_on_device(policy: Policy | None, env: EnvBase) -> bool:
+    """A policy that acts itself sees only the original action spec, so ``ActionMask`` must not write to a twin."""
+    if not any(isinstance(part, ActionMask) for side in wrapped.list_sides(env) for part in side):
+        return False
+    return any(isinstance(holder.original, TensorSpec) for holder in CpuCopy([policy], [], env.device).holders)
 
 
 def _is_large(size: int, env: EnvBase) -> bool:

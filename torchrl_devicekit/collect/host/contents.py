@@ -20,7 +20,7 @@ from torchrl_devicekit.transforms.chain import CACHE_ATTRIBUTES
 #: A dict's entries, a list's items by index, or an object's attributes by name.
 Contents = dict[Any, Any]
 
-_COLLECTIONS = (list, tuple, deque, set, frozenset)
+_COLLECTIONS = (list, tuple, deque, set)
 
 
 def is_container(value: object) -> bool:
@@ -67,10 +67,9 @@ def write_contents(holder: Any, contents: Contents) -> None:
             del entries[key]
 
 
-def rebuild_tuple(original: tuple[Any, ...] | frozenset[Any], contents: Contents) -> Any:
-    """Return a tuple or frozenset of the type of ``original`` with other contents."""
-    base: Any = tuple if isinstance(original, tuple) else frozenset
-    return base.__new__(type(original), contents.values())
+def rebuild_tuple(original: tuple[object, ...], contents: Contents) -> tuple[object, ...]:
+    """Return a tuple of the type of ``original``, such as a named tuple, with other contents."""
+    return tuple.__new__(type(original), contents.values())
 
 
 def find_changes(now: Contents, before: Contents) -> list[Any]:

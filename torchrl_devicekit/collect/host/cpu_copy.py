@@ -48,7 +48,7 @@ _HOLDS_TENSORS = (torch.Tensor, TensorDictBase, TensorSpec, nn.Module)
 
 
 @dataclass(frozen=True)
-class Place:
+class Origin:
     """Where a value was found."""
 
     #: The module's class and the attribute, such as ``"Actor.state"``.
@@ -66,14 +66,14 @@ class Holder:
 
     original: Any
     twin: Any
-    place: Place
+    origin: Origin
     #: What each of the two held when they last agreed.
     original_contents: Contents
     twin_contents: Contents
 
     def describe(self, key: object) -> str:
         """Return the module and the attribute under which the user finds ``key``."""
-        return _locate(self.original, key, self.place).path
+        return _locate(self.original, key, self.origin).path
 
 
 class CpuCopy:
@@ -87,9 +87,13 @@ class CpuCopy:
         self.unknown: str | None = None
         self.lazy: str | None = None
         self.holders: list[Holder] = []
+        #: The long containers of plain data, which are shared and not watched.
+        self.logs: list[object] = []
         self.tensors: dict[int, TensorPair] = {}
         #: By the id of an original, that object and its twin.
         self._twins: dict[int, tuple[Any, Any]] = {}
+        #: Whether an attribute has gone back to its original since the last walk.
+        self._needs_build = False
         self._build()
 
     def get_twin(self, original: T) -> T:
@@ -111,7 +115,8 @@ class CpuCopy:
     def take(self) -> None:
         """Give the twins the originals' attributes and values."""
         with torch.inference_mode(False):
-            if self._attributes.has_changed() or self._live_containers.has_changed():
+            watches = self._attributes, self._live_containers, self._twin_attributes
+            if self._needs_build or any(watch.has_changed() for watch in watches):
                 self._give_attributes_back(live_too=False)
                 self._build()
             if self.objection is None:
@@ -132,8 +137,8 @@ class CpuCopy:
         for holder, now, keys in self._find_changed_twins():
             if holder.twin is holder.original:
                 if any(self._holds_new_tensor(now.get(key)) for key in keys):
-                    self._object(f"{holder.place.path} keeps a new tensor outside a buffer")
-            elif not holder.place.in_library and holder.place.table != torch_compat.BUFFER_TABLE:
+                    self._object(f"{holder.origin.path} keeps a new tensor outside a buffer")
+            elif not holder.origin.in_library and holder.origin.table != torch_compat.BUFFER_TABLE:
                 self._object(f"{holder.describe(keys[0])} is rebound or changed by a call")
         for pair in self.tensors.values():
             if pair.twin.grad is not None:
@@ -149,9 +154,9 @@ class CpuCopy:
         self._earlier_twins, self._earlier_tensors = self._twins, self.tensors
         self._twins, self.tensors, self.holders = {id(part): (part, part) for part in self._shared}, {}, []
         self._spec_tensors: list[torch.Tensor] = []
-        self.unknown = self.lazy = None
+        self.unknown, self.lazy, self.logs, self._needs_build = None, None, [], False
         for root in self._roots:
-            self._convert(root, Place(type(root).__name__))
+            self._convert(root, Origin(type(root).__name__))
         self._earlier_twins, self._earlier_tensors = {}, {}
         self._originals = {id(twin): original for original, twin in self._twins.values()}
         self._object(rule.check_memory(self.tensors.values(), self._spec_tensors))
@@ -159,7 +164,7 @@ class CpuCopy:
         self._live_containers = Watch(holder.original for holder in self.holders if holder.twin is holder.original)
         self._watch_twins()
 
-    def _convert(self, value: Any, place: Place) -> Any:
+    def _convert(self, value: Any, origin: Origin) -> Any:
         """Return what the twin holds in place of ``value``."""
         if type(value) in _ATOMS:
             return value
@@ -168,45 +173,47 @@ class CpuCopy:
         if type(value) is torch.device:
             return value if value.type in ("cpu", "meta") else HOST
         if type(value) is types.MethodType:
-            owner = self._convert(value.__self__, place)
+            owner = self._convert(value.__self__, origin)
             return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
         if type(value) is weakref.ref:  # A recurrent layer knows its weights by these, and a transform its env.
             is_inside = isinstance(value(), torch.Tensor) or id(value()) in self._twins
-            return weakref.ref(self._convert(value(), place)) if is_inside else value
+            return weakref.ref(self._convert(value(), origin)) if is_inside else value
         self._twins[id(value)] = value, value
         if objection := rule.check_copyable(value):
-            self._object(f"{place.path} {objection}")
+            self._object(f"{origin.path} {objection}")
         elif isinstance(value, torch.Tensor):
-            self._add_tensor(value, place)
+            self._add_tensor(value, origin)
         elif self._is_root(value) if isinstance(value, EnvBase) else isinstance(value, _ALWAYS_TWINNED):
-            self._add_object(value, place)
+            self._add_object(value, origin)
+        elif rule.is_long_log(value):
+            self.logs.append(value)
         elif is_container(value):
-            self._add_container(value, place)
-        elif not rule.is_known_kind(value, place.in_library):
-            self.unknown = self.unknown or f"{place.path} holds a {type(value).__name__}, a kind that is not known"
+            self._add_container(value, origin)
+        elif not rule.is_known_kind(value, origin.in_library):
+            self.unknown = self.unknown or f"{origin.path} holds a {type(value).__name__}, a kind that is not known"
         return self._twins[id(value)][1]
 
     def _is_root(self, value: object) -> bool:
         return any(value is root for root in self._roots)
 
-    def _add_tensor(self, tensor: torch.Tensor, place: Place) -> None:
+    def _add_tensor(self, tensor: torch.Tensor, origin: Origin) -> None:
         if nn.parameter.is_lazy(tensor):
-            self.lazy = self.lazy or place.path
+            self.lazy = self.lazy or origin.path
         elif not (tensor.is_cpu or tensor.is_meta or torch_compat.is_vmapped(tensor)):
-            pair = self.tensors[id(tensor)] = self._earlier_tensors.get(id(tensor)) or TensorPair(tensor, place.path)
+            pair = self.tensors[id(tensor)] = self._earlier_tensors.get(id(tensor)) or TensorPair(tensor, origin.path)
             self._twins[id(tensor)] = tensor, pair.twin
-            self._spec_tensors += [tensor] * place.in_spec
+            self._spec_tensors += [tensor] * origin.in_spec
 
-    def _add_object(self, original: Any, place: Place) -> None:
+    def _add_object(self, original: Any, origin: Origin) -> None:
         is_data = isinstance(original, (TensorSpec, TensorDictBase))
         if isinstance(original, Normalizer) or (is_data and original.device == HOST):
             return  # All their state is on the host.
         if isinstance(original, nn.Module):
-            place = Place(type(original).__name__, rule.is_library_module(original))
+            origin = Origin(type(original).__name__, rule.is_library_module(original))
         elif isinstance(original, TensorSpec):
-            place = replace(place, in_library=True, in_spec=True)
+            origin = replace(origin, in_library=True, in_spec=True)
         twin = self._earlier_twins.get(id(original), (original, original))[1]
-        if twin is original:
+        if twin is original or type(twin) is not type(original):  # A parametrization changes a module's class.
             twin = object.__new__(type(original))  # A parametrized module refuses copy.copy.
             vars(twin).update(vars(original))
             for name in vars(twin).keys() & list_caches(twin):
@@ -214,23 +221,24 @@ class CpuCopy:
                 vars(twin)[name] = type(cache)() if type(cache) in (dict, deque) else None
         self._twins[id(original)] = original, twin
         contents = read_contents(original)
-        converted = {key: self._convert(value, _locate(original, key, place)) for key, value in contents.items()}
+        converted = {key: self._convert(value, _locate(original, key, origin)) for key, value in contents.items()}
         write_contents(twin, converted)
-        self.holders.append(Holder(original, twin, place, contents, converted))
+        self.holders.append(Holder(original, twin, origin, contents, converted))
 
-    def _add_container(self, original: Any, place: Place) -> None:
+    def _add_container(self, original: Any, origin: Origin) -> None:
         contents = read_contents(original)
-        converted = {key: self._convert(value, _locate(original, key, place)) for key, value in contents.items()}
+        converted = {key: self._convert(value, _locate(original, key, origin)) for key, value in contents.items()}
+        needs_twin = bool(find_changes(converted, contents) or origin.table)
+        if isinstance(original, tuple):
+            self._twins[id(original)] = original, rebuild_tuple(original, converted) if needs_twin else original
+            return
         twin = original
-        if isinstance(original, (tuple, frozenset)):
-            twin = rebuild_tuple(original, converted) if find_changes(converted, contents) else original
-        elif find_changes(converted, contents) or place.table:
+        if needs_twin:
             twin = self._earlier_twins.get(id(original), (original, original))[1]
             twin = copy.copy(original) if twin is original else twin
             write_contents(twin, converted)
         self._twins[id(original)] = original, twin
-        if not isinstance(original, (tuple, frozenset)):
-            self.holders.append(Holder(original, twin, place, contents, converted))
+        self.holders.append(Holder(original, twin, origin, contents, converted))
 
     # From the twins to the originals.
 
@@ -240,7 +248,7 @@ class CpuCopy:
             holder
             for holder in self.holders
             if not isinstance(holder.original, EnvBase)
-            and (holder.twin is not holder.original or not holder.place.in_library)
+            and (holder.twin is not holder.original or not holder.origin.in_library)
         ]
         self._twin_attributes = Watch(holder.twin for holder in self._changeable)
 
@@ -256,7 +264,7 @@ class CpuCopy:
         changes = [found for found in self._find_changed_twins() if live_too or found[0].twin is not found[0].original]
         for holder, now, keys in changes:
             contents = read_contents(holder.original)
-            newer = [] if holder.twin is holder.original else find_changes(contents, holder.original_contents)
+            newer = [] if holder.twin is holder.original else self._list_changed_keys(holder, contents)
             for key in [key for key in keys if key not in newer]:
                 before = holder.original_contents.get(key)
                 if key not in now:
@@ -271,7 +279,14 @@ class CpuCopy:
             write_contents(holder.original, contents)
             holder.twin_contents = read_contents(holder.twin)
         if changes:
+            self._needs_build = True
             self._watch_twins()
+
+    def _list_changed_keys(self, holder: Holder, contents: Contents) -> list[Any]:
+        """Return the keys of an original that were rebound, or whose tensor was written to. There the original wins."""
+        pairs = {key: self.tensors.get(id(value)) for key, value in contents.items()}
+        written = [key for key, pair in pairs.items() if pair and pair.read_mark() != pair.mark]
+        return find_changes(contents, holder.original_contents) + written
 
     def _convert_back(self, value: Any, path: str) -> Any:
         """Return what the original holds in place of ``value``. A new tensor goes to the device, if it fits there."""
@@ -290,7 +305,7 @@ class CpuCopy:
         contents = {key: self._convert_back(item, path) for key, item in read_contents(value).items()}
         if not find_changes(contents, read_contents(value)):
             return value
-        if isinstance(value, (tuple, frozenset)):
+        if isinstance(value, tuple):
             return rebuild_tuple(value, contents)
         write_contents(result := copy.copy(value), contents)
         return result
@@ -301,10 +316,10 @@ class CpuCopy:
         return any(self._originals.get(id(leaf)) is not leaf for leaf in tensors)
 
 
-def _locate(holder: object, key: object, place: Place) -> Place:
-    """Return the place of what ``holder`` holds under ``key``. A module's own tables add nothing to the path."""
+def _locate(holder: object, key: object, origin: Origin) -> Origin:
+    """Return the origin of what ``holder`` holds under ``key``. A module's own tables add nothing to the path."""
     if isinstance(holder, nn.Module) and key in torch_compat.MEMBER_TABLES:
-        return replace(place, table=str(key))
-    if isinstance(holder, nn.Module) or place.table:
-        return Place(f"{place.path}.{key}", place.in_library, place.in_spec)
-    return place
+        return replace(origin, table=str(key))
+    if isinstance(holder, nn.Module) or origin.table:
+        return Origin(f"{origin.path}.{key}", origin.in_library, origin.in_spec)
+    return origin

@@ -10,7 +10,7 @@ import pathlib
 import random
 import sys
 import types
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 import gymnasium
@@ -20,16 +20,19 @@ from tensordict.nn import CudaGraphModule
 from torch import nn
 from torch.nn.utils import parametrize
 
+from torchrl_devicekit.collect.host.contents import iter_leaves
 from torchrl_devicekit.collect.host.tensors import TensorPair
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.engine.watch import is_from_library
 
 _KNOWN_KINDS = (
-    *(numbers.Number, str, bytes, range, slice, enum.Enum, pathlib.PurePath, torch.dtype, torch.device),
+    *(numbers.Number, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath, torch.dtype, torch.device),
     *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type),
     *(np.ndarray, np.generic, np.dtype, gymnasium.Space),
     *(np.random.Generator, np.random.RandomState, random.Random, torch.Generator),
 )
+_PLAIN_DATA = (type(None), numbers.Number, str, np.ndarray, np.generic)
+_LONG = 1000
 
 
 def is_library_module(module: nn.Module) -> bool:
@@ -43,6 +46,17 @@ def is_known_kind(value: object, in_library_module: bool) -> bool:
     """Return whether the twin can safely use the very same object as the original."""
     is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
     return isinstance(value, _KNOWN_KINDS) or (in_library_module and (is_standard or is_from_library(type(value))))
+
+
+def is_long_log(value: object) -> bool:
+    """Return whether ``value`` is a long list, deque or dict whose last item is plain data.
+
+    Reading all of a log that grows at each step would make each batch slower than the last.
+    """
+    if not isinstance(value, (list, deque, dict)) or len(value) <= _LONG:
+        return False
+    last = next(reversed(value.values())) if isinstance(value, dict) else value[-1]
+    return all(isinstance(leaf, _PLAIN_DATA) for leaf in iter_leaves(last))
 
 
 def check_copyable(value: object) -> str | None:

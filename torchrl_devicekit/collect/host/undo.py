@@ -28,7 +28,7 @@ class Savepoint:
         self._pairs = [(pair, pair.read_mark(), pair.twin.detach().clone()) for pair in cpu_copy.tensors.values()]
         self._inputs = [(flat, {key: _clone(value) for key, value in flat.items()}) for flat in inputs]
         holders = [side for holder in cpu_copy.holders for side in (holder.original, holder.twin)]
-        self._contents = [(holder, read_contents(holder)) for holder in holders]
+        self._contents = [(holder, read_contents(holder)) for holder in (*holders, *cpu_copy.logs)]
         held = [value for holder in cpu_copy.holders for value in holder.original_contents.values()]
         leaves = {id(leaf): leaf for value in held for leaf in iter_leaves(value)}
         self._restores = list(filter(None, map(_save, (*leaves.values(), torch.default_generator, random, np.random))))

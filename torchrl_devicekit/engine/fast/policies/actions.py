@@ -77,13 +77,13 @@ def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> Made:
     low, high = (arithmetic.constant(getattr(module, "_".join((*as_path(key), end)))) for end in ("low", "high"))
     if others or low is None or high is None:
         return None
-    span, limit = high - low, 1 - _FLOAT32.resolution
+    limit = 1 - _FLOAT32.resolution
 
     def formula(value: Any) -> Flat | None:
         if not arithmetic.is_float32(value):
             return None
         unit = arithmetic.xp.tanh(value)
-        return {key: low + span * ((arithmetic.clip(unit, -limit, limit) if module.clamp else unit) + 1) / 2}
+        return {key: low + (high - low) * ((arithmetic.clip(unit, -limit, limit) if module.clamp else unit) + 1) / 2}
 
     return [unravel_key(in_key)], formula
 
