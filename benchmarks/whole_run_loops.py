@@ -30,8 +30,8 @@ def td3(traced: bool) -> Iterator[int]:
     inputs, actions = env.observation_spec["normalized"].shape[-1], env.action_spec.shape[-1]
     mlp = partial(MLP, num_cells=[400, 300], activation_class=nn.ReLU, activation_kwargs={"inplace": True})
     actor = TensorDictModule(nn.Sequential(mlp(inputs, actions), nn.Tanh()), ["normalized"], ["action"])
-    critics = [ValueOperator(mlp(inputs + actions, 1), ["normalized", "action"]) for _ in range(2)]
-    loss = TD3Loss(actor, critics, action_spec=env.action_spec, loss_function="l2", deactivate_vmap=True)
+    critic = ValueOperator(mlp(inputs + actions, 1), ["normalized", "action"])
+    loss = TD3Loss(actor, critic, action_spec=env.action_spec, loss_function="l2", deactivate_vmap=True)
     loss.make_value_estimator(gamma=0.99)
     targets = SoftUpdate(loss, tau=0.005)
     critic_parameters = list(loss.qvalue_network_params.values(True, True))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from matplotlib.figure import Figure
@@ -47,7 +47,7 @@ class Options:
     seed: int = 0
     out: Path = Path("runs/ppo")
     workers: int = 0
-    backend: str = "local"
+    backend: Literal["local", "ray"] = "local"
     resume: Path | None = None
 
     hidden: tuple[int, ...] = (256, 256, 256)
@@ -127,6 +127,7 @@ def train(options: Options) -> float:
         frames_per_batch=options.frames_per_batch,
         workers=options.workers,
         backend=options.backend,
+        resumable=True,
     )
     # The env's state is the normaliser's statistics, over all workers.
     parts = {"policy": policy, "critic": critic, "optimizer": optimizer, "env": collector.env}
@@ -134,6 +135,8 @@ def train(options: Options) -> float:
     all_parts = {**parts, "collector": collector, "generators": Generators(env.device)}
     try:
         if options.resume:
+            if saved.get("workers", options.workers) != options.workers:
+                saved["collector"].pop("episodes", None)  # Other workers cannot take them over, and start new ones.
             restore(parts if saved["format_version"] == 1 else all_parts, saved, options.resume)
             print(f"resumed at frame {frames}")
         set_aside(options.out / CHECKPOINT, unless=options.resume)
@@ -253,7 +256,7 @@ class Generators:
 
 def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], options: Options) -> None:
     states = {name: part.state_dict() for name, part in parts.items()}
-    progress = {"frames": frames, "curve": curve, "reward_scale": options.reward_scale}
+    progress = {"frames": frames, "curve": curve, "reward_scale": options.reward_scale, "workers": options.workers}
     checkpoint.save(options.out / CHECKPOINT, {**states, **progress}, **FORMAT)
 
 

@@ -92,9 +92,9 @@ def build_loss(env: EnvBase, options: Options) -> tuple[nn.Module, SACLoss]:
         spec=env.action_spec,
         distribution_class=TanhNormal,
     )
-    critics = [ValueOperator(mlp(inputs + actions, 1), in_keys=["normalized", "action"]) for _ in range(2)]
+    critic = ValueOperator(mlp(inputs + actions, 1), in_keys=["normalized", "action"])  # The loss makes two of it.
     # vmap runs both critics in one kernel, which pays on an accelerator. A CPU is faster with one after the other.
-    loss = SACLoss(policy, critics, loss_function="l2", deactivate_vmap=env.device.type == "cpu")
+    loss = SACLoss(policy, critic, loss_function="l2", deactivate_vmap=env.device.type == "cpu")
     loss.make_value_estimator(gamma=options.gamma, device=env.device)
     return policy, loss
 
@@ -141,7 +141,9 @@ def train(options: Options) -> float:
     if options.trace:
         gradients = trace(gradients)
     buffer = Buffer(options.buffer_size, env.device)
-    collector = dk.make_collector(env, policy, frames_per_batch=1, init_random_frames=options.random_frames)
+    collector = dk.make_collector(
+        env, policy, frames_per_batch=1, init_random_frames=options.random_frames, resumable=True
+    )
 
     parts = {"policy": policy, "loss": loss, "optimizer": optimizer, "buffer": buffer, "collector": collector}
     parts["generators"] = Generators(env.device)  # Last, since loading another part may draw random numbers.

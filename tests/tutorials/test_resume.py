@@ -1,6 +1,89 @@
-import pytest
+"""A run that is killed and resumed ends as the unbroken one does, bit for bit."""
 
+import importlib
+import itertools
+import multiprocessing
+import os
+import signal
+
+import pytest
+import torch
+
+from tests.tutorials.running import assert_equal, load, on_device, shrink
+from torchrl_devicekit.processes.fork_server import Process
 from tutorials import ppo_mps, sac
+
+#: Each tutorial's sizes and flags, and an update that comes between two checkpoints, and in the middle of an episode.
+RUNS = {
+    "ppo_mps": ({"frames_per_batch": 32, "sub_batch_size": 16, "epochs": 2}, "--total-frames 128", 10),
+    "sac": (
+        {"buffer_size": 25, "random_frames": 10, "batch_size": 4},
+        "--env Hopper-v5 --total-frames 70 --checkpoint-every 7",
+        22,
+    ),
+}
+
+
+def run(name, device, out, *flags, stop=None, update=None):
+    """Run a tutorial's command. ``stop`` is called in place of an update."""
+    sizes, common, default = RUNS[name]
+    tutorial, step, updates = importlib.import_module(f"tutorials.{name}"), torch.optim.Adam.step, itertools.count(1)
+
+    def step_or_stop(optimizer):
+        return stop() if stop and next(updates) == (update or default) else step(optimizer)
+
+    with on_device(device), pytest.MonkeyPatch.context() as patch:
+        shrink(patch, tutorial, hidden=(8,), eval_episodes=1, **sizes)
+        patch.setattr(tutorial, "plot", lambda *arguments: None)
+        patch.setattr(torch.optim.Adam, "step", step_or_stop)
+        tutorial.main([*common.split(), "--device", device, "--out", str(out), *flags])
+
+
+def run_until_killed(name, out):
+    multiprocessing.set_start_method("fork", force=True)  # Or tqdm's lock gets a name, which a killed process leaks.
+    run(name, "cpu", out, stop=lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def assert_it_resumes_exactly(name, device, folder, *flags):
+    """Resume the run in ``folder``, and compare its last checkpoint with an unbroken run's."""
+    stopped_at = load(folder)["frames"]
+    run(name, device, folder, "--resume", *flags)
+    run(name, device, folder / "unbroken", *flags)
+    found, expected = load(folder), load(folder / "unbroken")
+    assert stopped_at < expected["frames"]
+    for part in expected.keys() - {"collector"}:
+        assert_equal(found[part], expected[part])
+
+
+@pytest.mark.parametrize("name, frames", [("ppo_mps", 64), ("sac", 28)])
+def test_a_killed_run_ends_with_the_unbroken_run_s_weights(name, frames, tmp_path):
+    child = Process(target=run_until_killed, args=(name, tmp_path))
+    child.start()
+    child.join()
+    assert (child.exitcode, load(tmp_path)["frames"]) == (-signal.SIGKILL, frames)
+    assert_it_resumes_exactly(name, "cpu", tmp_path)
+    assert len(load(tmp_path)["curve"]) > 1  # Episodes have ended, so the envs' generators have come back too.
+
+
+@pytest.mark.parametrize(
+    "name, device, flags, update",
+    [
+        ("ppo_mps", "mps", ["--trace"], None),
+        ("ppo_mps", "cpu", ["--workers", "2"], None),
+        ("ppo_mps", "cpu", [], 1),  # From the checkpoint of frame 0.
+        ("ppo_mps", "cpu", ["--workers", "2"], 1),
+        ("sac", "mps", ["--total-frames", "24"], 6),
+        ("sac", "cpu", ["--trace"], 1),  # From a checkpoint among the random frames.
+    ],
+)
+def test_so_does_an_interrupted_one_in_each_setting(name, device, flags, update, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(name, device, tmp_path, *flags, stop=interrupt, update=update)
+    assert_it_resumes_exactly(name, device, tmp_path, *flags)
 
 
 @pytest.mark.parametrize("tutorial", [ppo_mps, sac], ids=["ppo", "sac"])

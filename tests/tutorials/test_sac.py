@@ -85,6 +85,19 @@ def test_the_buffer_is_raw_and_samples_follow_the_statistics(aim, tmp_path, monk
             torch.testing.assert_close(data["normalized"], expected.float(), rtol=0, atol=1e-3)
 
 
+def test_sampling_and_normalising_do_not_wait_for_the_device(mps, tmp_path, monkeypatch):
+    def note(loss, parameters, minibatch):
+        waits.append(mps.counts.waits)
+        return compute_gradients(loss, parameters, minibatch)
+
+    waits, compute_gradients, sample = [], sac.compute_gradients, sac.Buffer.sample
+    monkeypatch.setattr(sac.Buffer, "sample", lambda *arguments: mps.reset_counts() or sample(*arguments))
+    monkeypatch.setattr(sac, "compute_gradients", note)
+    monkeypatch.setattr(sac, "evaluate", lambda *arguments: 0)
+    sac.train(dataclasses.replace(SMALL, device="mps", out=tmp_path, total_frames=13))
+    assert waits == [0, 0, 0]
+
+
 def test_a_loaded_buffer_goes_on_overwriting_its_oldest_row():
     first, second = (sac.Buffer(4, torch.device("cpu")) for _ in range(2))
     for value in range(6):
