@@ -41,7 +41,8 @@ class InProcess:
         return {i: send(self.run(i, getattr(self.workers[i], method), *send(given))) for i, given in arguments.items()}
 
     def close(self):
-        pass
+        for worker in self.workers:
+            worker.shutdown()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The learner's base env is closed while the workers collect, and opens again when it is used."""
 
+import gc
 import os
 import pickle
 
@@ -28,6 +29,7 @@ def counted(folder):
 
 
 def count(folder):
+    gc.collect()  # A stock batch drops the env that it has read its specs from.
     return len(list(folder.iterdir()))
 
 
@@ -60,7 +62,7 @@ def test_only_the_workers_envs_are_open_until_the_learner_s_is_stepped(pooled, t
     collector.load_state_dict(state)
     collector.next()
     collector.shutdown()
-    assert count(tmp_path) == size  # These workers are never closed.
+    assert count(tmp_path) == 0
 
 
 def test_one_worker_can_have_the_only_simulator(in_processes, tmp_path):

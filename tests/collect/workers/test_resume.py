@@ -38,11 +38,7 @@ def assert_resumes(build, between=lambda collector: None, into=None, stop=2):
     between(first)
     second = build() if into is None else into
     second.load_state_dict(through_a_file(first.state_dict()))
-    saved_again = through_a_file(second.state_dict())
-    want = take(first)
-    assert_identical(take(second), want)
-    second.load_state_dict(saved_again)
-    assert_identical(take(second), want)
+    assert_identical(take(second), take(first))
     torch.testing.assert_close(second.env.state_dict(), first.env.state_dict(), rtol=0, atol=0)
 
 
@@ -82,6 +78,19 @@ def test_real_workers_resume_with_their_global_generators_on_another_device(mps,
     dk.checkpoint.save(tmp_path / "run.pt", first.state_dict(), kind="test", version=1)
     second.load_state_dict(dk.checkpoint.load(tmp_path / "run.pt", kind="test", version=1))
     assert_identical(take(second), take(first))
+
+
+@pytest.mark.parametrize("stop", [0, 2])
+def test_a_state_can_be_saved_again_straight_after_loading(pooled, stop):
+    def build():
+        return pooled(lambda: short_env("cpu", normalize_obs=True), None, workers=2, resumable=True)
+
+    first, second, third = build(), build(), build()
+    for _ in range(stop):
+        first.next()
+    second.load_state_dict(first.state_dict())
+    third.load_state_dict(second.state_dict())
+    assert_identical(take(third), take(first))
 
 
 def test_saving_changes_no_data(pooled):

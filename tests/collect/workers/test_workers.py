@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import runpy
 import sys
@@ -59,6 +60,7 @@ def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
     batches = iter(pooled)
     for ours, theirs, _ in zip(batches, alone, range(2), strict=False):
         parts.assert_same(ours[0].exclude("collector"), theirs.exclude("collector"))
+    gc.collect()  # Earlier tests may have dropped children.
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
 
     def usage():
