@@ -1,6 +1,6 @@
 """The collector whose saved states are kept in tests/data. Run with a release on the path, it writes that one's.
 
-python tests/collect/sample_states.py FILE [resumable]
+python tests/collect/sample_states.py FILE [resumable] [workers]
 """
 
 import sys
@@ -12,12 +12,16 @@ from torchrl.modules import QValueActor
 import torchrl_devicekit as dk
 
 
-def build(**options):
+def make_env():
     """FrozenLake computes in integers, so it replays alike on every machine."""
     chain = [RewardSum(), dk.NormalizeObservation(["episode_reward"], ["score"])]
-    env = dk.make_env("FrozenLake-v1", device="cpu", num_envs=2, seed=0, transforms=chain, max_steps=9)
-    network = torch.nn.Sequential(Floats(), torch.nn.Linear(16, 4))
-    return dk.make_collector(env, QValueActor(network, spec=env.action_spec), frames_per_batch=14, **options)
+    return dk.make_env("FrozenLake-v1", device="cpu", num_envs=2, seed=0, transforms=chain, max_steps=9)
+
+
+def build(**options):
+    env = make_env()
+    policy = QValueActor(torch.nn.Sequential(Floats(), torch.nn.Linear(16, 4)), spec=env.action_spec)
+    return dk.make_collector(make_env if "workers" in options else env, policy, frames_per_batch=14, **options)
 
 
 class Floats(torch.nn.Module):
@@ -27,7 +31,7 @@ class Floats(torch.nn.Module):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    collector = build(**dict.fromkeys(sys.argv[2:], True))
+    collector = build(**dict.fromkeys(sys.argv[2:], 1))
     collector.next()
     state = collector.state_dict()
     torch.save(

@@ -1,5 +1,6 @@
 """A collector with workers that is saved, built again and loaded goes on as if nothing had happened."""
 
+import contextlib
 import copy
 import random
 from functools import partial
@@ -12,13 +13,14 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl import envs
 
 import torchrl_devicekit as dk
-from tests.collect import parts
+from tests.collect import parts, sample_states
 from tests.collect.parts import IDS, short_env
 from tests.collect.stateful import STATES, pendulum
 from tests.collect.test_resume import (
     ENVS,
     OPTIONS,
     POLICIES,
+    SAMPLES,
     TRANSFORMS,
     Clock,
     assert_identical,
@@ -91,6 +93,14 @@ def test_a_state_can_be_saved_again_straight_after_loading(pooled, stop):
     second.load_state_dict(first.state_dict())
     third.load_state_dict(second.state_dict())
     assert_identical(take(third), take(first))
+
+
+def test_workers_episodes_of_format_1_resume():
+    sample = torch.load(SAMPLES / "collector_state_v1_workers.pt")
+    with contextlib.closing(sample_states.build(resumable=True, workers=1)) as collector:
+        collector.load_state_dict(sample["state"])
+        assert sample["next"]["step_count"][..., 0].any()
+        torch.testing.assert_close(collector.next().to_dict(), sample["next"])
 
 
 def test_saving_changes_no_data(pooled):
