@@ -90,8 +90,8 @@ def test_the_opened_env_takes_a_seed_and_the_fast_path_and_leaves_the_global_gen
 
 def test_a_transform_s_parent_and_a_pickled_copy_open_an_env_too(pooled, tmp_path):
     make = counted(tmp_path)
-    env = pooled(lambda: dk.make_env(make, device="cpu", max_steps=5), None).env
-    parent = env.transform[0].parent
+    collector = pooled(lambda: dk.make_env(make, device="cpu", max_steps=5), None)
+    parent = collector.env.transform[0].parent
     assert not false_rows(parent.rollout(3)) and not false_rows(parent.rollout(3)) and count(tmp_path) == 2
     copy = pickle.loads(pickle.dumps(pooled(lambda: pendulum("cpu"), None).env))
     assert not false_rows(copy.rollout(3)) and not copy.is_closed

@@ -91,7 +91,7 @@ def test_a_started_collector_uses_the_device_only_under_its_lock(mps, in_process
 
 
 @pytest.mark.parametrize("place", ["postproc", "post_collect_hook"])
-def test_a_lost_batch_leaves_no_hole_inside_a_trajectory(pooled, place):
+def test_a_lost_batch_leaves_no_hole_inside_a_trajectory(in_processes, place):
     failures = iter([False, True, False, False])
 
     def fail_once(batch):
@@ -99,7 +99,7 @@ def test_a_lost_batch_leaves_no_hole_inside_a_trajectory(pooled, place):
             raise ValueError("lost")
         return batch
 
-    collector = pooled(lambda: pendulum("cpu"), None, workers=2, **{place: fail_once})
+    collector = in_processes(lambda: pendulum("cpu"), None, workers=2, **{place: fail_once})
     first = collector.next()
     with pytest.raises(ValueError, match="lost"):
         collector.next()

@@ -103,6 +103,8 @@ class WorkerCollector(DeviceCollector):
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """End the workers. Doing so again does nothing."""
+        if self._pool is not None and self._spares_shutdown():
+            return
         try:
             super().shutdown(timeout, close_env, raise_on_error)
         finally:
