@@ -2,6 +2,7 @@
 
 import threading
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -298,6 +299,24 @@ def test_a_first_call_is_undone_in_a_long_log_too(mps):
         assert_acts_on(collector := kind(pendulum(), actor(network), frames_per_batch=10), "device")
         collector.next()
         return len(network.log)
+
+    agrees_with_stock(scenario)
+
+
+@pytest.mark.parametrize("way", ["in place", "rebound"])
+def test_a_policy_to_which_the_env_hands_a_mask_at_each_step_acts_on_the_device(mps, way):
+    def scenario(kind):
+        network = Own(lambda self, x: self.mask.float(), mask=torch.zeros(1, dtype=torch.bool, device="mps"))
+
+        class HandsMask(gymnasium.Wrapper):
+            def step(self, action):
+                network.mask = network.mask.logical_not_() if way == "in place" else ~network.mask
+                return self.env.step(action)
+
+        env = dk.make_env(HandsMask(gymnasium.make("Pendulum-v1")), seed=0)
+        seen = column(iter(collector := kind(env, actor(network), frames_per_batch=10)), "action", 2)
+        assert_acts_on(collector, "device", "Own.mask is changed in the original")
+        return seen
 
     agrees_with_stock(scenario)
 

@@ -8,6 +8,7 @@ import operator
 import re
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -35,6 +36,8 @@ from torchrl_devicekit.errors import DeviceKitError
 
 LOG = logging.getLogger("torchrl_devicekit")
 _NO_LOCK = contextlib.nullcontext()
+# The constructor's call, the call before the env's first step, and the one after it.
+_EARLY_CALLS = 3
 
 
 class Acting:
@@ -71,6 +74,8 @@ class Acting:
         self._work = 0
         #: The hooks whose first call on the CPU went well: the id of the original part, and the hook's name.
         self._tried: set[tuple[int, str]] = set()
+        #: How many of its early calls each module of the policy has made.
+        self._calls: Counter[tuple[int, str]] = Counter()
         self._is_lazy = self._has_acted = False
         if (cpu_copy := self._get_copy(policy)) and not self._judge(cpu_copy) and cpu_copy.lazy:
             self._is_lazy, reason = True, f"{cpu_copy.lazy} is lazy, and has yet to make its weights"
@@ -166,7 +171,8 @@ class Acting:
     def _give_back(self) -> None:
         if cpu_copy := self._copy:
             with self._lock:
-                cpu_copy.check_calls()
+                cpu_copy.check_originals()
+                cpu_copy.check_twins()
                 cpu_copy.give_back()
             self._judge(cpu_copy)
 
@@ -177,7 +183,7 @@ class Acting:
         result = reset()
         if (cpu_copy := self._copy) and (self._has_user_reset or cpu_copy.is_stale()):
             with self._lock:
-                cpu_copy.check_calls(originals_too=False)
+                cpu_copy.check_twins()
                 cpu_copy.take()
             self._judge(cpu_copy)
         return result
@@ -221,6 +227,12 @@ class Acting:
         about_devices = re.compile(rf"\b{device.type}|same device", re.IGNORECASE)
 
         def guarded(*flats: Flat) -> None:
+            if not is_transform and self._calls[key] < _EARLY_CALLS and self._copy is cpu_copy:
+                # An env that changes the policy at each step, say to hand it a mask, must not wait for a batch's end.
+                self._calls[key] += 1
+                with self._lock:
+                    cpu_copy.check_originals(cpu_copy.list_changed_state())
+                self._judge(cpu_copy)
             if self._copy is cpu_copy and key in self._tried:
                 version = wrapped.get_step_version(self._env) if is_transform else None
                 try:
@@ -256,9 +268,9 @@ class Acting:
                 savepoint.restore()
                 self._fail(cpu_copy, twin, error, is_transform, version)
                 return False
-            cpu_copy.check_calls(originals_too=not may_change_originals)
-            if not may_change_originals and (pair := savepoint.find_changed_original()):
-                cpu_copy.objection = f"{pair.path} is changed in the original while its copy acts"
+            if not may_change_originals:
+                cpu_copy.check_originals(savepoint.list_changed_originals())
+            cpu_copy.check_twins()
             if cpu_copy.objection is None:
                 self._work += 0 if may_change_originals else counter.get_total_flops() // 2
                 if self._work > MAX_MULTIPLICATIONS and not self._insisted:

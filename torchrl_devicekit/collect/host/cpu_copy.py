@@ -110,7 +110,7 @@ class CpuCopy:
 
     def is_stale(self) -> bool:
         """Return whether an original shows a change since :meth:`take`. This uses no transfer."""
-        return self._attributes.has_changed() or any(pair.read_mark() != pair.mark for pair in self.tensors.values())
+        return self._attributes.has_changed() or any(map(TensorPair.has_original_changed, self.tensors.values()))
 
     def take(self) -> None:
         """Give the twins the originals' attributes and values."""
@@ -127,13 +127,22 @@ class CpuCopy:
         self._give_attributes_back()
         give_values_back(self.tensors.values(), self._device)
 
-    def check_calls(self, originals_too: bool = True) -> None:
-        """Object if a call has changed the policy or a transform in a way that the rule does not allow."""
-        if originals_too and self._attributes.has_changed():
-            for holder in self.holders:
-                if holder.twin is not holder.original and not isinstance(holder.original, EnvBase):
-                    for key in find_changes(read_contents(holder.original), holder.original_contents):
-                        self._object(f"{holder.describe(key)} is changed in the original while its copy acts")
+    def list_changed_state(self) -> list[TensorPair]:
+        """Return the originals that have changed since :meth:`take`, but no weights: a learner may be running."""
+        changed = (pair for pair in self.tensors.values() if pair.has_original_changed())
+        return [pair for pair in changed if not isinstance(pair.original, nn.Parameter)]
+
+    def check_originals(self, written: Iterable[TensorPair] = ()) -> None:
+        """Object to the tensors that were ``written`` on the device, and to an original's attribute that is rebound."""
+        paths = [pair.path for pair in written]
+        for holder in self.holders if self._attributes.has_changed() else ():
+            if holder.twin is not holder.original and not isinstance(holder.original, EnvBase):
+                paths += map(holder.describe, find_changes(read_contents(holder.original), holder.original_contents))
+        if paths:
+            self._object(f"{paths[0]} is changed in the original while its copy acts")
+
+    def check_twins(self) -> None:
+        """Object if a call has changed a twin in a way that the rule does not allow."""
         for holder, now, keys in self._find_changed_twins():
             if holder.twin is holder.original:
                 if any(self._holds_new_tensor(now.get(key)) for key in keys):
@@ -285,7 +294,7 @@ class CpuCopy:
     def _list_changed_keys(self, holder: Holder, contents: Contents) -> list[Any]:
         """Return the keys of an original that were rebound, or whose tensor was written to. There the original wins."""
         pairs = {key: self.tensors.get(id(value)) for key, value in contents.items()}
-        written = [key for key, pair in pairs.items() if pair and pair.read_mark() != pair.mark]
+        written = [key for key, pair in pairs.items() if pair and pair.has_original_changed()]
         return find_changes(contents, holder.original_contents) + written
 
     def _convert_back(self, value: Any, path: str) -> Any:

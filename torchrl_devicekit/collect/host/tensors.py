@@ -27,6 +27,10 @@ class TensorPair:
         """Return what tells, without a download, that the original has changed. A write through ``.data`` is missed."""
         return torch_compat.version(self.original), self.original.data_ptr()
 
+    def has_original_changed(self) -> bool:
+        """Return whether the original's mark has changed since the last transfer."""
+        return self.read_mark() != self.mark
+
     def set_twin(self, value: torch.Tensor) -> None:
         """Write in place where that is possible, since fast paths hold views of the twin's memory."""
         is_dense = self.twin.is_cpu and self.twin.is_contiguous() and not self.twin.is_inference()
@@ -67,7 +71,7 @@ def give_values_back(pairs: Iterable[TensorPair], device: torch.device) -> None:
         if pair.twin.grad is not None:
             gradient, pair.twin.grad = pair.twin.grad.to(pair.original.device), None
             pair.original.grad = gradient if pair.original.grad is None else pair.original.grad + gradient
-        if pair.agreed and (found := _read_bytes(pair.twin)) != pair.agreed and pair.read_mark() == pair.mark:
+        if pair.agreed and (found := _read_bytes(pair.twin)) != pair.agreed and not pair.has_original_changed():
             changed[pair] = found
     for pair, value in move({pair: pair.twin.detach() for pair in changed}, device).items():
         with torch.inference_mode(pair.original.is_inference()):

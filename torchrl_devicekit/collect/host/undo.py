@@ -33,9 +33,9 @@ class Savepoint:
         leaves = {id(leaf): leaf for value in held for leaf in iter_leaves(value)}
         self._restores = list(filter(None, map(_save, (*leaves.values(), torch.default_generator, random, np.random))))
 
-    def find_changed_original(self) -> TensorPair | None:
-        """Return a tensor that the call has changed on the device, where its twin does not see it."""
-        return next((pair for pair, mark, _ in self._pairs if pair.read_mark() != mark), None)
+    def list_changed_originals(self) -> list[TensorPair]:
+        """Return the tensors that the call has changed on the device, where their twins do not see it."""
+        return [pair for pair, mark, _ in self._pairs if pair.read_mark() != mark]
 
     def restore(self) -> None:
         """Make it as if the call had not been made."""
