@@ -86,7 +86,7 @@ def _make_not_an_env_error(found: object) -> DeviceKitError:
     if is_envpool(found):
         return DeviceKitError(
             f"Got a {type(found).__name__}, expected a pool that is a Gymnasium VectorEnv. Make it with "
-            "env_type='gymnasium', in EnvPool 1.2 or later.",
+            "env_type='gymnasium', in EnvPool 1.2.2 or later.",
             code="not-an-env",
         )
     if any(kind.__module__.partition(".")[0] == "gym" for kind in type(found).__mro__):
