@@ -12,7 +12,7 @@ from torchrl_devicekit.core.arguments import MAX_ENVS, MAX_PROCESSES, require_co
 from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.parallel import ParallelBatch
-from torchrl_devicekit.libs.common.protocol import ArrayEnv, Batch
+from torchrl_devicekit.libs.common.protocol import ArrayEnv, EnvBatch
 from torchrl_devicekit.libs.common.serial import SerialBatch
 
 
@@ -21,7 +21,7 @@ def open_batch(
     parallel: bool | int,
     adapt: Callable[[Any], ArrayEnv] | None = None,
     seed: Seed = None,
-) -> Batch:
+) -> EnvBatch:
     """Build a batch in this process, or in as many children as ``parallel`` asks for.
 
     Args:

@@ -21,7 +21,7 @@ from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec, FlagCodec
-from torchrl_devicekit.libs.common.protocol import Batch
+from torchrl_devicekit.libs.common.protocol import EnvBatch
 from torchrl_devicekit.libs.common.runner import BatchRunner
 from torchrl_devicekit.libs.common.schema import FLAGS
 from torchrl_devicekit.libs.common.serial import SerialBatch
@@ -37,7 +37,7 @@ class HostEnv(EnvBase):
         reward_dtype: The dtype of the rewards.
     """
 
-    def __init__(self, batch: Batch, batched: bool, reward_dtype: torch.dtype = torch.float64) -> None:
+    def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: torch.dtype = torch.float64) -> None:
         runner, schema = BatchRunner(batch, batched, numpy_dtype(reward_dtype)), batch.schema
         with host_default():
             super().__init__(device=HOST, batch_size=runner.batch_size)

@@ -27,7 +27,7 @@ Makers = Sequence[Callable[[], ArrayEnv]]
 
 
 class ParallelBatch(SubEnvs):
-    """A :class:`Batch` with a :class:`SerialBatch` in each child, so its data and errors are the serial batch's."""
+    """An :class:`EnvBatch` with a :class:`SerialBatch` in each child, whose data and errors it shares."""
 
     wrappers = None
 

@@ -1,4 +1,4 @@
-"""The two interfaces of this layer: :class:`ArrayEnv` for one env of any library, and :class:`Batch` for several."""
+"""The two interfaces of this layer: :class:`ArrayEnv` for one env of any library, and :class:`EnvBatch` for several."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class ArrayEnv(Protocol):
         """Take a value for each of the schema's ``action_columns``, and return one for each of its ``step_outputs``."""
 
 
-class Batch(Protocol):
+class EnvBatch(Protocol):
     """Numbered envs with one schema. ``rows`` holds what each env last returned, in the row of its index."""
 
     size: int

@@ -13,7 +13,7 @@ from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.lasting_state import LastingState
-from torchrl_devicekit.libs.common.protocol import Batch, Options
+from torchrl_devicekit.libs.common.protocol import EnvBatch, Options
 from torchrl_devicekit.libs.common.schema import FLAGS
 from torchrl_devicekit.libs.common.serial import SerialBatch
 
@@ -27,7 +27,7 @@ class BatchRunner:
     All actions are checked before any env is stepped, so a bad one changes nothing.
     """
 
-    def __init__(self, batch: Batch, batched: bool, reward_dtype: np.dtype[Any]) -> None:
+    def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: np.dtype[Any]) -> None:
         self.batch, self.schema, self.reward_dtype = batch, batch.schema, reward_dtype
         self.batch_size: tuple[int, ...] = (batch.size,) if batched else ()
         #: What the last reset or step returned. It is empty before the first reset.

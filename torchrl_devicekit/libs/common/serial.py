@@ -14,7 +14,7 @@ from torchrl_devicekit.libs.common.schema import allocate_rows, merge_schemas, s
 
 
 class SerialBatch(SubEnvs):
-    """A :class:`Batch` of ``envs``. In a child process, ``first`` is the index of the first one in the whole batch."""
+    """An :class:`EnvBatch` of ``envs``. In a child process, ``first`` is the first one's index in the whole batch."""
 
     wrappers = None
 

@@ -24,7 +24,7 @@ from torchrl_devicekit.libs.common.batches import (
 )
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.common.info import InfoKeys, parse_info_keys
-from torchrl_devicekit.libs.common.protocol import Batch
+from torchrl_devicekit.libs.common.protocol import EnvBatch
 from torchrl_devicekit.libs.gymnasium.array_env import Env
 from torchrl_devicekit.libs.gymnasium.build import EnvBuilder, refuse_make_kwargs
 from torchrl_devicekit.libs.gymnasium.vector.batch import VectorBatch
@@ -126,7 +126,7 @@ class GymnasiumEnv(HostEnv):
 
 def _open_envs(
     env: Any, builder: EnvBuilder, num_envs: int | None, parallel: bool | int, seed: Seed, make_kwargs: dict[str, Any]
-) -> Batch:
+) -> EnvBatch:
     if isinstance(env, (str, EnvSpec)):
         make = functools.partial(builder.from_id, env, make_kwargs)
         return open_batch(list_makers(make, False, num_envs, parallel), parallel, seed=seed)

@@ -1,4 +1,4 @@
-"""``VectorBatch``: a vector env that the user built, as a :class:`Batch`."""
+"""``VectorBatch``: a vector env that the user built, as an :class:`EnvBatch`."""
 
 from __future__ import annotations
 
