@@ -14,7 +14,7 @@ from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
 from torchrl_devicekit.collect.host.choice import ActOn
-from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.saving import DeviceCollector
 from torchrl_devicekit.collect.workers.collector import WorkerCollector
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
 from torchrl_devicekit.collect.workers.pool import Backend, local_pool

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import expand_right
-from torch import nn
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core import plain_data
 from torchrl_devicekit.core.arrays import Array
-from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.layers import get_step_version, list_layers
-from torchrl_devicekit.core.saved_state import copy_state, require_version
+from torchrl_devicekit.core.checksum import compute_checksum
+from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.core.transfer import move_tensordict
-from torchrl_devicekit.env import DeviceEnv, episode_state, replay, wrapped
+from torchrl_devicekit.env import episode_state, replay, wrapped
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.processes.global_generators import preserve_global_generators
 from torchrl_devicekit.transforms.chain import leaf_specs
 
 FORMAT_VERSION = 1
@@ -41,20 +36,6 @@ def require_supported(env: EnvBase, options: Mapping[str, Any]) -> None:
             "resumable=True does not save the unfinished trajectories that trajs_per_batch and "
             "replay_write_mode='trajectory' hold back. Collect by frames, or leave resumable out."
         )
-
-
-def require_entries(state: object, has_policy: bool, strict: bool) -> None:
-    """Raise unless ``state`` has the stock entries. The stock class finds one missing after it has loaded others."""
-    if not isinstance(state, Mapping):
-        raise DeviceKitError(f"Got a {type(state).__name__}, expected what collector.state_dict() gave.")
-    kinds: dict[str, type] = {"frames": Integral, "iter": Integral}
-    if strict:
-        kinds |= dict.fromkeys(["env_state_dict", "policy_state_dict"][: 1 + has_policy], Mapping)
-    for key, kind in kinds.items():
-        if not isinstance(state.get(key), kind):
-            raise DeviceKitError(
-                f"The state's {key!r} is {state.get(key)!r:.60}, expected what collector.state_dict() gave."
-            )
 
 
 def seal(entries: dict[str, Any]) -> dict[str, Any]:
@@ -121,86 +102,6 @@ def warn_of_new_episodes(reasons: Sequence[str | None]) -> None:
         indices = [index for index, other in enumerate(reasons) if other == reason]
         which = "The env" if len(reasons) == 1 else f"Each env of {indices}"
         warnings.warn(f"{which} starts a new episode, since {reason}.", stacklevel=2)
-
-
-@contextlib.contextmanager
-def keep_generators(device: torch.device | None) -> Iterator[None]:
-    """Undo what the block does to the global generators. TorchRL's ``set_seed`` seeds the device's too."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(preserve_global_generators())
-        if device is not None and not is_host(device):
-            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        yield
-
-
-@contextlib.contextmanager
-def restore_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Give the modules their present state again if the block fails, since torch loads all the entries that fit."""
-    states = [copy_state(module.state_dict(), HOST, plain=True) for module in modules]
-    try:
-        yield
-    except Exception as error:
-        for module, state in zip(modules, states, strict=True):
-            module.load_state_dict(state, strict=False)
-        if type(error) is not RuntimeError:
-            raise
-        raise _DoesNotFit(f"The saved state does not fit this collector: {error}") from error
-
-
-class _DoesNotFit(DeviceKitError, RuntimeError):
-    """Also what torch raises for it."""
-
-
-class FirstReset:
-    """The reset that a collector makes as it is built. State that is loaded after it must still apply to its data."""
-
-    def __init__(self, env: EnvBase) -> None:
-        self._core: DeviceEnv | None = wrapped.find_device_env(env)
-        self._uses_seed = get_step_version(list_layers(env)[-1]) == 0
-        self._checksum: int | None = None
-
-    def note(self, env: EnvBase) -> None:
-        """Call this after each reset that comes before the first batch."""
-        self._uses_seed = self._uses_seed and self._checksum is None
-        self._checksum = self._read_transforms(env)
-
-    def is_outdated(self, env: EnvBase) -> bool:
-        """Return whether the transforms' state has changed since :meth:`note`."""
-        return self._checksum != self._read_transforms(env)
-
-    def repeat(self, env: EnvBase) -> TensorDictBase:
-        """Reset again, into the same episode if the env's seed had chosen it."""
-        if self._uses_seed and self._core is not None and self._core.last_seed is not None:
-            with keep_generators(env.device):
-                self._core.set_seed(self._core.last_seed)
-        with torch.no_grad():
-            data = env.reset()
-        self.note(env)
-        return data
-
-    @staticmethod
-    def _read_transforms(env: EnvBase) -> int:
-        """A buffer on the device shows a load in its version, which needs no download."""
-        states = [nn.Module.state_dict(part, keep_vars=True) for side in wrapped.list_sides(env) for part in side]
-        entries = [value for state in states for value in state.values()]
-        is_away = [isinstance(value, torch.Tensor) and not value.is_cpu for value in entries]
-        return compute_checksum(
-            [torch_compat.version(value) if away else value for value, away in zip(entries, is_away, strict=True)]
-        )
-
-
-def compute_checksum(value: object, start: int = 0) -> int:
-    """Return a checksum of tensors and plain values in nested containers, which is the same on every device."""
-    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta:
-        content = value.detach().to(HOST).to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return zlib.crc32(content.tobytes(), compute_checksum(f"{value.dtype}{tuple(value.shape)}", start))
-    if isinstance(value, (Mapping, TensorDictBase)):
-        value = sorted(value.items(), key=lambda item: str(item[0]))
-    if not isinstance(value, (list, tuple)):
-        return zlib.crc32(repr(value).encode(), start)
-    for item in (len(value), *value):
-        start = compute_checksum(item, start)
-    return start
 
 
 def _describe_observations(env: EnvBase) -> str:

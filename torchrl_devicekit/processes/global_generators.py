@@ -6,8 +6,12 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import torch
 
 
 def seed_global_generators(seed: int) -> None:
@@ -19,13 +23,16 @@ def seed_global_generators(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def preserve_global_generators() -> Iterator[None]:
-    """Undo what the block draws or seeds. Of torch's generators, that is the CPU's."""
+def preserve_global_generators(device: torch.device | None = None) -> Iterator[None]:
+    """Undo what the block draws or seeds. Of torch's generators, that is the CPU's and that of ``device``."""
     import torch
 
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            if device is not None and device.type != "cpu":
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
             yield
     finally:
         random.setstate(python)

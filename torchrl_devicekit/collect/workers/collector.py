@@ -14,7 +14,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
 from torchrl_devicekit.collect.host.choice import Choice, find_device
-from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.saving import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, spread_seed, vary_seed
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.collect.resume import compute_checksum
 from torchrl_devicekit.core import plain_data
+from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType
 
-from torchrl_devicekit.collect.local import DeviceCollector
+from torchrl_devicekit.collect.saving import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates, worker_state
 from torchrl_devicekit.collect.workers.env_functions import EnvSeed, WorkerSeed
 from torchrl_devicekit.collect.workers.generators import WorkerGenerators

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchrl_devicekit.collect.resume import compute_checksum
 from torchrl_devicekit.core import plain_data
+from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import copy_state
 
