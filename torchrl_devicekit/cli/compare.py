@@ -110,7 +110,7 @@ def _find_problem(trial: Trial, device: str) -> str | None:
     if trial.timing is None and trial.exit_code == 0:
         return "The script ended early, before it could be timed. Pass it arguments that make it run longer."
     if trial.timing is None:
-        return "The script made too few batches to be timed. Raise --seconds, or make its batches shorter."
+        return "The script made too few batches to be timed. This setting may be very slow. If not, raise --seconds."
     if trial.timing.device != device.partition(":")[0]:
         found = trial.timing.device
         return (
