@@ -6,6 +6,13 @@ import pytest
 
 from torchrl_devicekit.testing import is_present, simulate
 
+pytest_plugins = ["tests.selection"]
+
+
+def pytest_configure():
+    # Specs and tensordicts are many small objects, and the default of 700 spends a tenth of the run on them.
+    gc.set_threshold(20_000)
+
 
 def pytest_collection_finish():
     # Each full collection would otherwise walk all that torch and TorchRL made on import.
