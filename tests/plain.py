@@ -56,8 +56,10 @@ def _portable(array, dtype):
 
 
 def _assert_same(stored, expected, key):
-    assert (stored.numpy().dtype, tuple(stored.shape)) == (expected.dtype, expected.shape), key
-    np.testing.assert_array_equal(stored.numpy(), expected, err_msg=str(key))
+    found = stored.numpy()
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), key
+    if found.tobytes() != expected.tobytes():  # NumPy's assertion takes longer than a step.
+        np.testing.assert_array_equal(found, expected, err_msg=str(key))
 
 
 def _assert_shows(step, space, observation, info, categorical, info_keys):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pytest
 import torch
 from tensordict import is_non_tensor
 from torchrl.collectors import Collector
@@ -11,8 +10,6 @@ from torchrl.envs import Transform
 from torchrl_devicekit import DeviceEnv
 
 STEPS = 18  # Two resets or more in every env of the zoo.
-#: For a slow test of what is alike on all devices: MPS refuses the most.
-MPS_ONLY = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 class Unknown(Transform):

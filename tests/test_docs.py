@@ -19,7 +19,7 @@ def test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch)
     exec(compile("\n".join(samples), page, "exec"), {})
 
 
-@pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
+@pytest.mark.one_device
 @pytest.mark.parametrize("page", ["docs/normalisation.md", "docs/data.md", "docs/wrappers.md", "docs/porting.md"])
 def test_a_training_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch):
     test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch)

@@ -19,7 +19,6 @@ SCRIPTS_TORCH = re.search(r"TORCH:-([\d.]+)", (ROOT / "scripts/install").read_te
 IS_LATEST_TORCHRL = Version(torchrl.__version__) >= Version("0.15")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Trainer is an experimental", "ignore::FutureWarning")
-on_mps = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 
 
 @pytest.fixture
@@ -48,14 +47,14 @@ def test_each_example_has_a_test():
     assert [title for title in EXAMPLES if f'EXAMPLES["{title}"]' not in source] == []
 
 
-@on_mps
+@pytest.mark.one_device
 def test_a_logger_gets_the_raw_returns(accelerator, run):
     batch = run(EXAMPLES["Loggers"])["batch"]
     returns = read_scalars("return")
     assert list(returns) == [20, 40] and returns[40] == pytest.approx(batch["next", "reward"].sum().item())
 
 
-@on_mps
+@pytest.mark.one_device
 def test_a_video_is_recorded_and_its_frames_stay_on_the_host(accelerator, run):
     names = run(EXAMPLES["Loggers"], EXAMPLES["Videos"])
     (video,) = load_videos()
@@ -63,14 +62,14 @@ def test_a_video_is_recorded_and_its_frames_stay_on_the_host(accelerator, run):
     assert "pixels" not in names["filmed"].reset()
 
 
-@on_mps
+@pytest.mark.one_device
 def test_the_evaluator_scores_and_films_an_episode_and_leaves_the_statistics_alone(accelerator, run):
     names = run(EXAMPLES["Loggers"], EXAMPLES["Videos"], "before = normalizer.mean()", EXAMPLES["Evaluator"])
     assert names["metrics"]["eval/episode_length"] == 4 and read_scalars("evaluation")[40] < 0
     assert len(load_videos()) == 2 and torch.equal(names["normalizer"].mean(), names["before"])
 
 
-@on_mps
+@pytest.mark.one_device
 @pytest.mark.parametrize("collector", ["env, policy", "make, policy, workers=1"])
 def test_a_trainer_trains_and_its_state_holds_the_statistics(accelerator, run, collector):
     names = run(
@@ -91,7 +90,7 @@ def test_a_trainer_trains_and_its_state_holds_the_statistics(accelerator, run, c
     assert torch.equal(resumed["normalizer"].mean(), mean)
 
 
-@on_mps
+@pytest.mark.one_device
 @pytest.mark.parametrize(("workers", "shape"), [(0, (2, 10)), (1, (1, 2, 10))])
 def test_hydra_builds_the_env_and_the_collector(accelerator, run, workers, shape):
     pytest.importorskip("hydra")
@@ -112,7 +111,7 @@ def test_torchrls_own_collector_config_takes_make_collector_as_its_target():
     assert collector.act_on == "cpu" and next(iter(collector)).shape == (10,)
 
 
-@on_mps
+@pytest.mark.one_device
 def test_the_onnx_file_gives_the_policys_action_for_a_raw_observation(accelerator, run):
     pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")
     names = run("env.rollout(20)", EXAMPLES["ONNX"])
@@ -132,7 +131,7 @@ def test_the_observations_of_a_simulator_on_the_gpu_stay_there(simulation, run):
     torch.testing.assert_close(batch["next", "observation"], batch["observation"] + 0.1 * batch["action"])
 
 
-@on_mps
+@pytest.mark.one_device
 @pytest.mark.skipif(
     Version(torch.__version__).public != SCRIPTS_TORCH or not IS_LATEST_TORCHRL,
     reason="TorchRL's C++ extension loads only beside the torch that it was built for.",

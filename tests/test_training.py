@@ -12,7 +12,7 @@ from torchrl.objectives import ClipPPOLoss, DQNLoss, SACLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY, assert_on, assert_same
+from tests.runs import assert_on, assert_same
 from torchrl_devicekit import checkpoint
 
 FORMAT, FRAMES = {"kind": "run", "version": 1}, 32
@@ -107,7 +107,7 @@ def count(run):
     return run.env.state_dict()["NormalizeReward.0.reward.count"].item()
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("algorithm", [PPO, SAC, DQN])
 def test_a_run_trains_evaluates_resumes_and_exports(accelerator, algorithm, tmp_path):
     first = algorithm(seed=0)

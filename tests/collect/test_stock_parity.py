@@ -31,7 +31,6 @@ from tests.collect.parts import assert_on, assert_same, short_env
 
 SIDES = pytest.mark.parametrize("act_on", ["cpu", "device"])
 BATCHES = pytest.mark.parametrize("num_envs", [None, 3])
-ON_MPS = pytest.mark.parametrize("simulation", ["mps"], indirect=True)
 
 
 class Tally(Transform):
@@ -78,6 +77,7 @@ def compare(make_env, make_policy, act_on, between=None, **kwargs):
     return ours
 
 
+@pytest.mark.pairwise
 @SIDES
 @BATCHES
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_on_the_cpu(num_envs, policy):
     compare(lambda: short_env("cpu", num_envs=num_envs), policy, "auto")
 
 
-@ON_MPS
+@pytest.mark.one_device
 @pytest.mark.parametrize("name", sorted(zoo.ZOO.keys() - zoo.REFUSED.keys() - {"nan_obs", "text_obs"}))
 def test_the_zoo(simulation, name):
     compare(
@@ -114,7 +114,8 @@ def test_text_arrives(accelerator, act_on, num_envs):
     assert run(dk.make_collector, act_on=act_on, total_frames=24) == run(Collector, total_frames=24)
 
 
-@ON_MPS
+@pytest.mark.pairwise
+@pytest.mark.parametrize("simulation", ["mps"], indirect=True)
 @SIDES
 @BATCHES
 @pytest.mark.parametrize(
@@ -142,6 +143,7 @@ def test_options(simulation, act_on, num_envs, options):
     assert batches[0]["action"].device.type == options.get("storing_device", "mps")
 
 
+@pytest.mark.pairwise
 @SIDES
 @BATCHES
 @pytest.mark.parametrize(
@@ -157,7 +159,7 @@ def test_options(simulation, act_on, num_envs, options):
     ],
     ids=["ObservationNorm", "CatFrames", "RewardScaling", "RewardSum", "StepCounter", "TrajCounter", "own"],
 )
-@ON_MPS
+@pytest.mark.one_device
 def test_device_side_transforms(simulation, act_on, num_envs, transform):
     def make():
         return short_env(num_envs=num_envs).append_transform(transform(simulation.device))
@@ -177,10 +179,11 @@ def test_a_host_transform_keeps_its_own_state(simulation, act_on):
     assert made[0].counts["calls"] == made[1].counts["calls"] > 72
 
 
+@pytest.mark.pairwise
 @SIDES
 @BATCHES
 @pytest.mark.parametrize("side", ["host", "device"])
-@ON_MPS
+@pytest.mark.one_device
 def test_action_masks(simulation, act_on, num_envs, side):
     def make():
         env = short_env(name="info_action_mask", info_keys=["action_mask"], num_envs=num_envs)

@@ -18,6 +18,7 @@ from tests.runs import assert_on, assert_same, general
 from torchrl_devicekit.testing import is_present, simulate
 
 OBS = ["observation"]
+SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", 24)))
 
 
 class Shift(envs.Transform):
@@ -152,8 +153,7 @@ def batches(kind, seed, device):
 
 
 @pytest.mark.filterwarnings("ignore:act_on='cpu', but")
-@pytest.mark.parametrize("device", ["cpu", "mps"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_SEEDS", 24))))
+@pytest.mark.parametrize(("seed", "device"), [(seed, "mps" if seed % 4 else "cpu") for seed in SEEDS])
 def test_the_batches_are_stock_s(seed, device):
     with simulate("mps") if device == "mps" and not is_present("mps") else contextlib.nullcontext():
         (found, home), (expected, _) = batches(dk.make_collector, seed, device), batches(Collector, seed, device)

@@ -5,14 +5,14 @@ from torchrl.envs import CatTensors
 
 import torchrl_devicekit as dk
 from tests.env.test_sampling import Masked
-from tests.runs import MPS_ONLY, assert_same, counting_policy, roll
+from tests.runs import assert_same, counting_policy, roll
 
 
 class Stock(CatTensors):
     """A subclass takes the fallback."""
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("side", [0, None], ids=["host", "device"])
 @pytest.mark.parametrize(
     ("dtype", "options"),

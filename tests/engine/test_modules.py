@@ -73,6 +73,7 @@ def env_with_state(num_envs):
     return short_env(num_envs=num_envs, max_steps=6, normalize_obs=True, transforms=[InitTracker(), RewardSum()])
 
 
+@pytest.mark.one_device
 @pytest.mark.parametrize("num_envs", [None, 3])
 @pytest.mark.parametrize("name", [*DIRECT, *NOT_DIRECT])
 def test_a_rollout_has_the_same_data(accelerator, name, num_envs):

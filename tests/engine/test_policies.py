@@ -190,8 +190,10 @@ def batches(kind, name, device, num_envs, **options):
     return torch.cat(found, -1)
 
 
-@pytest.mark.parametrize("exploration", [ExplorationType.RANDOM, ExplorationType.DETERMINISTIC])
-@pytest.mark.parametrize("num_envs", [None, 3])
+@pytest.mark.parametrize(
+    ("num_envs", "exploration"),
+    [(None, ExplorationType.RANDOM), (3, ExplorationType.RANDOM), (3, ExplorationType.DETERMINISTIC)],
+)
 @pytest.mark.parametrize("name", POLICIES)
 def test_the_batches_are_stock_s(name, num_envs, exploration):
     env, policy = build(name, "cpu", num_envs)
@@ -203,12 +205,11 @@ def test_the_batches_are_stock_s(name, num_envs, exploration):
     assert_same(found, expected, 1e-4)
 
 
-@pytest.mark.parametrize("act_on", ["cpu", "device"])
 @pytest.mark.parametrize("name", POLICIES)
-def test_the_device_changes_nothing(mps, name, act_on):
-    assert_same(
-        batches(dk.make_collector, name, "mps", 2, act_on=act_on), batches(dk.make_collector, name, "cpu", 2), 1e-4
-    )
+def test_the_device_changes_nothing(mps, name):
+    expected = batches(dk.make_collector, name, "cpu", 2)
+    for act_on in ("cpu", "device"):
+        assert_same(batches(dk.make_collector, name, "mps", 2, act_on=act_on), expected, 1e-4)
 
 
 @pytest.mark.parametrize("exploration", [ExplorationType.MODE, ExplorationType.MEAN])

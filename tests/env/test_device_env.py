@@ -166,9 +166,8 @@ SOURCES = [
 
 
 @pytest.mark.parametrize(
-    ("source", "accelerator"),
-    [*((source, "mps") for source in SOURCES), ("torch_outputs", "cuda"), ("device_transforms", "cuda")],
-    indirect=["accelerator"],
+    "source",
+    [name if name == "torch_outputs" else pytest.param(name, marks=pytest.mark.one_device) for name in SOURCES],
 )
 def test_neither_the_thread_nor_the_default_device_matters(accelerator, source):
     def work(run, device):
@@ -189,6 +188,7 @@ def test_neither_the_thread_nor_the_default_device_matters(accelerator, source):
             assert_same(data, expected, tolerance=1e-5)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))], ids=["copy", "pickle"]
 )

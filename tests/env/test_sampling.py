@@ -13,7 +13,7 @@ from torchrl.data import Composite
 
 import torchrl_devicekit as dk
 from tests.libs.test_members import Course
-from tests.runs import MPS_ONLY, assert_same, roll
+from tests.runs import assert_same, roll
 
 STEPS, KEYS = 30, ["observation", "action_mask"]
 
@@ -77,7 +77,7 @@ def assert_legal(data):
     assert not data["next", "reward"].any()
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("run", [rollout, batch, warm_up, partial(warm_up, kind=Collector), by_hand, blind])
 @pytest.mark.parametrize("num_envs", [None, 2])
 def test_every_way_to_act_at_random_obeys_the_mask(accelerator, num_envs, run):
@@ -105,7 +105,7 @@ def test_a_mask_holds_though_a_transform_hides_it(num_envs, transform):
     assert_legal(rollout(dk.make_env(Masked, device="cpu", num_envs=num_envs, transforms=transform(), seed=0)))
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("run", [rollout, batch])
 @pytest.mark.parametrize("side", ["host", "device"])
 def test_a_mask_under_another_key_holds_with_action_mask(accelerator, side, run):
@@ -131,7 +131,7 @@ def test_a_mask_that_allows_nothing_stops_nothing():
     assert env.get_attr("taken") == ({0, 1, 2},)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested")
 @pytest.mark.parametrize(("wrap", "num_envs"), [(False, None), (False, 2), (True, None), (True, 2)])
 def test_moves_in_a_turn_based_game_are_legal(accelerator, wrap, num_envs):
@@ -141,7 +141,7 @@ def test_moves_in_a_turn_based_game_are_legal(accelerator, wrap, num_envs):
         assert ends.nonzero().flatten().diff().min() >= 5  # An illegal move ends the game at once.
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("options", [{}, {"stateful": False, "include_fen": True}], ids=str)
 def test_chess_takes_random_steps(accelerator, options):
     chess = pytest.importorskip("chess")
@@ -177,7 +177,7 @@ class Even(envs.EnvBase):
         pass
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize(("masked", "num_envs"), [(False, None), (False, 2), (True, None)])
 def test_an_env_s_own_sampler_is_used(accelerator, masked, num_envs):
     env = dk.make_env(partial(Even, masked), device=accelerator, num_envs=num_envs)

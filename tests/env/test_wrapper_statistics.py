@@ -73,7 +73,7 @@ def test_statistics_of_another_shape_are_refused():
 def test_statistics_that_are_out_of_reach_get_a_warning():
     closed = make_env(normalised, num_envs=1, parallel=True)
     closed.close()
-    asynchronous = make_env(gymnasium.vector.AsyncVectorEnv([normalised]))
+    asynchronous = make_env(gymnasium.vector.AsyncVectorEnv([normalised], context="fork"))
     collector = dk.make_collector(partial(make_env, normalised), None, frames_per_batch=2, workers=1)
     for holder in (closed, asynchronous, collector):
         with pytest.warns(UserWarning, match="NormalizeObservation or NormalizeReward, are not saved"):

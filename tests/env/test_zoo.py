@@ -9,15 +9,23 @@ from torchrl.envs import InitTracker, RewardSum, check_env_specs
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
-from tests.runs import MPS_ONLY, STEPS, assert_on, assert_same, collect, counting_policy, general, mixed, roll
+from tests.runs import STEPS, assert_on, assert_same, collect, counting_policy, general, mixed, roll
 
 CARRIED = [name for name in zoo.ZOO if name not in zoo.REFUSED]
 WITH_CATEGORIES = [
     *(name for name in CARRIED if "discrete" in name),
     *("tuple_obs", "nested_dict_obs", "dict_action", "info_action_mask", "vec_same_step_dict_obs"),
 ]
-CASES = [pytest.param(name, False, id=name) for name in CARRIED]
-CASES += [pytest.param(name, True, id=f"{name}-categorical") for name in WITH_CATEGORIES]
+#: CUDA differs in holding float64, and in uploading small tensors from pinned memory without a wait.
+ALSO_ON_CUDA = {
+    *("f64_obs_action", "f16_obs_action", "int8_action_3200", "uint64_obs", "bounds_f64_max", "reward_tensor"),
+    *("nested_dict_obs", "dict_action", "text_obs", "scalar_box", "reused_buffer_f32", "read_only", "torch_outputs"),
+    *("info_action_mask", "vec_same_step_info"),
+}
+CASES = [
+    pytest.param(name, False, id=name, marks=[pytest.mark.one_device] * (name not in ALSO_ON_CUDA)) for name in CARRIED
+]
+CASES += [pytest.param(name, True, id=f"{name}-categorical", marks=pytest.mark.one_device) for name in WITH_CATEGORIES]
 
 
 def make(name, device, categorical=False, **options):
@@ -58,7 +66,7 @@ def test_what_would_lose_data_is_refused_by_its_key(accelerator, name, key, path
         roll(path(make(name, accelerator)))
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("name", CARRIED)
 def test_all_paths_give_the_same_data(accelerator, name):
     lean, slow = make(name, accelerator), general(make(name, accelerator))
@@ -119,7 +127,7 @@ def by_step_and_partial_reset(env, policy):
     return seen
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("num_envs", [None, 3])
 @pytest.mark.parametrize(
     "run", [by_rollout, by_rollout_to_the_first_end, by_step_and_maybe_reset, by_step_and_partial_reset]

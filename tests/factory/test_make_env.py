@@ -12,7 +12,7 @@ from torchrl.envs import Compose, GymEnv, SerialEnv, TransformedEnv, check_env_s
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
-from tests.runs import MPS_ONLY, assert_on, assert_same, collect, counting_policy, roll
+from tests.runs import assert_on, assert_same, collect, counting_policy, roll
 from tests.torchrl_envs import Walk
 from torchrl_devicekit import testing
 
@@ -98,6 +98,7 @@ TORCHRL_ENVS = {
 }
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("run", [roll, collect])
 @pytest.mark.parametrize("name", TORCHRL_ENVS)
 def test_a_torchrl_env_gives_what_it_gives_with_stock_narrowing(accelerator, name, run):
@@ -149,7 +150,7 @@ def test_num_envs_batches_a_function_that_calls_make_env(accelerator):
     assert data["next", "step_count"].max() == 3
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_workers_give_the_serial_env_s_data_and_never_use_the_device(accelerator):
     def run(parallel):
         env = dk.make_env(
@@ -172,7 +173,7 @@ def test_workers_give_the_serial_env_s_data_and_never_use_the_device(accelerator
     assert_same(run(parallel=True), run(parallel=False))
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_workers_build_the_host_side_of_a_torchrl_env(accelerator):
     def member():
         return dk.make_env(Walk(), device=accelerator, max_steps=5)

@@ -8,7 +8,7 @@ import torch
 from torchrl.envs import DMControlWrapper, check_env_specs
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY, assert_same, roll
+from tests.runs import assert_same, roll
 
 dm_env = pytest.importorskip("dm_env")
 specs = dm_env.specs
@@ -42,7 +42,7 @@ class Corridor(dm_env.Environment):
         return dm_env.TimeStep(kind, action["speed"], self.discount if kind.last() else 1.0, np.int32(self.time))
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize(("num_envs", "frame_skip"), [(None, 1), (2, 3)])
 def test_a_task_gives_a_plain_loop_s_data(accelerator, num_envs, frame_skip):
     env = dk.make_env(load, device=accelerator, num_envs=num_envs, frame_skip=frame_skip, seed=5)

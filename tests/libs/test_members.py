@@ -6,6 +6,7 @@ from torchrl.envs import GymEnv, ParallelEnv, SerialEnv, StepCounter, Transforme
 
 import torchrl_devicekit as dk
 from tests.torchrl_envs import Walk
+from torchrl_devicekit.processes.fork_server import register_start_method
 
 
 class Course(Walk):
@@ -60,7 +61,7 @@ def test_a_value_is_set_on_the_simulator_and_not_on_its_wrapper(member):
 
 
 def test_a_parallel_env_that_is_built_already_takes_calls_alone():
-    env = dk.make_env(ParallelEnv(1, Course, mp_start_method="spawn"), device="cpu")
+    env = dk.make_env(ParallelEnv(1, Course, mp_start_method=register_start_method()), device="cpu")
     try:
         assert env.call("shorten", 1) == env.get_attr("length") == (3,)
         with pytest.raises(dk.DeviceKitError, match="cannot set 'length' in its workers"):

@@ -12,7 +12,7 @@ from torchrl.envs import RewardSum, check_env_specs
 
 import torchrl_devicekit as dk
 from tests.libs.games import Doors, Paid, Party, assert_replays, pettingzoo, stock
-from tests.runs import MPS_ONLY, assert_on, assert_same, collect, counting_policy, roll
+from tests.runs import assert_on, assert_same, collect, counting_policy, roll
 
 pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested")
 make_env = partial(dk.make_env, device="cpu", categorical_action_encoding=True)
@@ -36,7 +36,7 @@ def batches(env, policy=None, steps=18):
     return torch.cat([batch.clone() for _, batch in zip(range(2), collector, strict=False)], -1)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("run", [roll, collect, batches])
 @pytest.mark.parametrize(
     ("game", "num_envs"), [(tag, None), (partial(Paid, COMING_AND_GOING, cut=["b"], jitter=3), 3)], ids=["mpe", "party"]
@@ -83,7 +83,7 @@ def test_frame_skip_goes_on_for_the_agents_that_remain(wrap, stays):
     assert_replays(Paid(stays), data, env.group_map, 0, frame_skip=2)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("num_envs", [None, 2])
 @pytest.mark.parametrize("wrap", [False, True])
 def test_the_normaliser_counts_no_padding(accelerator, wrap, num_envs):
@@ -107,7 +107,7 @@ def test_frame_skip_stops_where_an_agent_joins():
     assert_replays(Paid(COMING_AND_GOING), data, env.group_map, 0, frame_skip=3)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("num_envs", [None, 2])
 def test_max_steps_and_transforms_on_both_sides(accelerator, num_envs):
     env = make_env(Party, device=accelerator, num_envs=num_envs, max_steps=4)
@@ -207,7 +207,7 @@ def test_processes_give_the_serial_data_and_take_a_curriculum():
     assert_same(*runs)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_a_worker_collects_each_env_with_its_own_seed(accelerator):
     build = partial(make_env, Paid, device=accelerator, num_envs=2, seed=3)
     collector = dk.make_collector(build, None, frames_per_batch=24, workers=1)

@@ -5,7 +5,7 @@ import torch
 from torchrl.envs import VmasWrapper, check_env_specs
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY, assert_on, assert_same, counting_policy, roll
+from tests.runs import assert_on, assert_same, counting_policy, roll
 
 vmas = pytest.importorskip("vmas")
 
@@ -14,7 +14,7 @@ def navigation(**options):
     return vmas.make_env("navigation", num_envs=3, max_steps=3, n_agents=2, collisions=False, **options)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("options", [{}, {"dict_spaces": True, "terminated_truncated": True}], ids=["lists", "dicts"])
 def test_it_gives_a_plain_loop_s_data(accelerator, options):
     env = dk.make_env(navigation(**options), device=accelerator, seed=2)
@@ -46,7 +46,7 @@ def test_keys_and_shapes_are_the_stock_wrapper_s(categorical):
     assert_same(*runs)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_it_stays_on_its_own_device(accelerator):
     raw = navigation(device=accelerator)
     env = dk.make_env(raw)

@@ -13,6 +13,7 @@ from tests.torchrl_envs import Walk
 CPU = torch.device("cpu")
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("run", [roll, collect])
 @pytest.mark.parametrize("base", [Walk, lambda: SerialEnv(3, Walk)], ids=["single", "batched"])
 @pytest.mark.parametrize("build", ["compose", "nested", "append"])

@@ -10,7 +10,7 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase, FrameSkipTransform, RewardSum, TransformedEnv
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY, collect, roll
+from tests.runs import collect, roll
 
 START, TICK = 1e5, 0.001  # The float32s around START are 0.008 apart.
 
@@ -64,7 +64,7 @@ def after(env, steps):
     return data
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("run", [roll, collect, by_hand, batch])
 @pytest.mark.parametrize("size", [(), (2,)])
 def test_a_clock_moves_by_less_than_float32_shows(accelerator, size, run):
@@ -93,7 +93,7 @@ def test_so_it_does_under_a_transform_that_steps_its_parent():
     assert env.rollout(30)["next", "done"][-1].item()
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_caller_s_value_wins_and_the_rest_stays_exact(accelerator, in_place):
     env = dk.make_env(Clock((2,)), device=accelerator)

@@ -45,6 +45,7 @@ def standard(value, seen):
     return (value - np.nanmean(seen, 0)) / np.where(np.nanstd(seen, 0) > 0, np.nanstd(seen, 0), 1)
 
 
+@pytest.mark.pairwise
 @PATHS
 @pytest.mark.parametrize("num_envs", [None, 3])
 @pytest.mark.parametrize("kind", KINDS)

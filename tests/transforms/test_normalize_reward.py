@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from torchrl.data import Unbounded
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY, general, roll
+from tests.runs import general, roll
 from tests.transforms.parts import Pays, two_agents
 
 PATHS = pytest.mark.parametrize("path", [lambda env: env, general], ids=["lean", "general"])
@@ -43,6 +43,7 @@ def variance_of(returns):
     return statistics.var
 
 
+@pytest.mark.pairwise
 @PATHS
 @pytest.mark.parametrize("lengths", [[7], [3, 8, 50]])
 @pytest.mark.parametrize("scale", [1, 1e-3, -1e4])
@@ -61,7 +62,7 @@ def test_on_the_device_side_it_is_lean_and_gives_the_same_through_a_collector(ac
     np.testing.assert_allclose(found[..., 0], peer([3, 8], 20)[0], rtol=1e-5)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_workers_share_one_set_of_statistics_and_keep_their_own_returns(accelerator):
     observations, normalizer = dk.NormalizeObservation(), dk.NormalizeReward(gamma=0.9)
 

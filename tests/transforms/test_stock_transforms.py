@@ -11,7 +11,7 @@ from torchrl.envs import Compose, GymEnv, TransformedEnv, check_env_specs
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.runs import MPS_ONLY, assert_on, assert_same, collect, counting_policy, roll
+from tests.runs import assert_on, assert_same, collect, counting_policy, roll
 
 OBSERVATION = ["observation"]
 STATEFUL = {
@@ -45,6 +45,7 @@ def reference(name, side, num_envs):
     return TransformedEnv(TransformedEnv(base, narrow), STATEFUL[name](), auto_unwrap=False)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("num_envs", [None, 3], ids=["single", "batched"])
 @pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("name", STATEFUL)
@@ -59,7 +60,7 @@ def test_a_stateful_transform_gives_the_cpu_s_data(accelerator, name, side, num_
     check_env_specs(make(name, side, num_envs, accelerator))
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_state_follows_the_env_to_the_device_and_back(accelerator, name, side):
@@ -70,7 +71,7 @@ def test_state_follows_the_env_to_the_device_and_back(accelerator, name, side):
         assert_same(data, roll(staying, counting_policy(staying), steps=7), tolerance=1e-5)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_saved_state_resumes_on_another_device(accelerator, name, side, tmp_path):
@@ -105,6 +106,7 @@ def by_hand(order, device):
     return env, parts["norm"]
 
 
+@pytest.mark.one_device
 @pytest.mark.filterwarnings("ignore:.*is out of date")
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
 def test_the_tutorial_s_transforms_work_by_hand_in_any_order(accelerator, order):
@@ -121,6 +123,7 @@ def test_the_tutorial_s_transforms_work_by_hand_in_any_order(accelerator, order)
         assert_same(data, run(expected, counting_policy(expected), steps=10), tolerance=1e-4)
 
 
+@pytest.mark.pairwise
 @pytest.mark.filterwarnings("ignore:.*is out of date")
 @pytest.mark.parametrize("num_envs", [None, 2])
 @pytest.mark.parametrize(

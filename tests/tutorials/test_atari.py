@@ -4,7 +4,6 @@ import torch
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY
 from tests.tutorials.running import assert_equal, load, run
 
 pytest.importorskip("ale_py", reason="needs the atari extra")
@@ -15,7 +14,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from tutorials import atari_dqn
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_it_runs_to_its_end_and_saves_its_network(accelerator, tmp_path, capsys):
     output = run("atari_dqn", capsys, "--game", "Breakout", "--total-frames", 400, "--out", tmp_path)
     assert output[-2] == f"the buffer holds torch.uint8 on {accelerator}"
@@ -25,7 +24,7 @@ def test_it_runs_to_its_end_and_saves_its_network(accelerator, tmp_path, capsys)
     )
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_it_trains_on_the_frames_of_a_plain_loop(accelerator):
     sizes = {"total_frames": 24, "random_frames": 8, "frames_per_batch": 8, "updates_per_batch": 1, "batch_size": 4}
     options = atari_dqn.Options(**sizes)
@@ -47,7 +46,7 @@ def collect(max_steps, frames):
         yield batch.select(*atari_dqn.STORED)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_samples_equal_those_of_a_buffer_of_whole_stacks(accelerator):
     """Episodes end inside batches and with one, and both the entries and the ring of frames wrap round."""
     ours = atari_dqn.build_buffer(60, accelerator)

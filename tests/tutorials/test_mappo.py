@@ -1,6 +1,5 @@
 import pytest
 
-from tests.runs import MPS_ONLY
 from tests.tutorials.running import run, shrink
 
 pytest.importorskip("vmas")
@@ -21,7 +20,7 @@ def test_it_learns(capsys, monkeypatch, tmp_path):
     assert after > 0.8
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_it_runs_on_a_device_and_draws_its_curve(accelerator, capsys, monkeypatch, tmp_path):
     arguments = "--total-frames", 40, "--out", tmp_path
     before, after = returns(capsys, monkeypatch, arguments, num_envs=4, max_steps=5, epochs=2)

@@ -6,7 +6,6 @@ import torch
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.runs import MPS_ONLY
 from tests.tutorials.running import run, shrink
 from tutorials import td3_small_actions as td3
 
@@ -30,7 +29,7 @@ def test_td3_runs_on_a_device_with_each_dtype(accelerator, dtype, capsys, monkey
     assert last_number(before) != last_number(after)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_td3_trains_on_images_with_3200_int8_actions(accelerator):
     torch.manual_seed(0)
     simulator = zoo.ZOO["int8_action_3200"]()

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.runs import MPS_ONLY
 from tests.tutorials.running import assert_equal, load, on_device, run, shrink
 from tutorials import ppo_mps
 
@@ -28,7 +27,7 @@ def assert_same_state(found, expected):
         assert_equal(found[part], expected[part])
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_it_runs_to_its_end_on_the_detected_device(accelerator, tmp_path, capsys, monkeypatch):
     shrink(monkeypatch, ppo_mps, frames_per_batch=64, epochs=2, eval_episodes=2)
     output = run("ppo_mps", capsys, "--total-frames", 60, "--out", tmp_path, "--trace")

@@ -8,7 +8,6 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from tests.runs import MPS_ONLY
 from tests.tutorials.running import assert_equal, load, on_device, run
 from tutorials import sac
 
@@ -45,7 +44,7 @@ def train(device, out, total_frames, **options):
     return load(out)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_it_runs_to_its_end_and_saves_only_the_rows_in_use(accelerator, tmp_path, capsys, monkeypatch):
     def note(parts, frames, *rest):
         saved_at.append(frames)

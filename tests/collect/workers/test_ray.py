@@ -11,7 +11,6 @@ import torch
 import torchrl_devicekit as dk
 from tests.collect.workers import worker_checks
 from tests.collect.workers.worker_checks import assert_gone, pids
-from tests.runs import MPS_ONLY
 from tests.tutorials.running import load, run
 
 if not os.environ.get("DEVICEKIT_TEST_RAY"):
@@ -86,7 +85,7 @@ def test_it_leaves_the_users_own_ray_running():
         ray.shutdown()
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_the_ppo_tutorial_runs_on_it(accelerator, tmp_path, capsys):
     output = run("ppo_mps", capsys, "--total-frames", 1000, "--workers", 2, "--backend", "ray", "--out", tmp_path)
     assert output[-1].startswith("eval return: ")

@@ -14,7 +14,6 @@ from tests.collect import parts
 from tests.collect.parts import short_env
 from tests.collect.workers import worker_checks
 from tests.collect.workers.worker_checks import assert_gone
-from tests.runs import MPS_ONLY
 
 SCRIPT = """
 import torch, torchrl_devicekit as dk
@@ -44,7 +43,7 @@ def test_a_killed_worker_is_an_error():
     worker_checks.check_a_killed_worker(torch.device("cpu"))
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
     def build(workers):
         torch.manual_seed(0)
@@ -74,7 +73,7 @@ def test_one_worker_gives_the_data_of_none_and_leaks_nothing(accelerator):
     pooled.shutdown()
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 def test_masks_hold_in_a_worker_and_shutdown_ends_it(accelerator):
     def make():
         return short_env(name="info_action_mask", info_keys=["action_mask"]).append_transform(ActionMask())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torchrl_devicekit as dk
-from tests.runs import MPS_ONLY, roll
+from tests.runs import roll
 
 ale_py = pytest.importorskip("ale_py")
 AtariVectorEnv = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
@@ -15,7 +15,7 @@ def breakout(num_envs=2, **options):
     return AtariVectorEnv("breakout", num_envs, num_threads=1, episodic_life=True, **options)
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_each_row_is_a_plain_loop_over_one_game(mode, accelerator):
     env = dk.make_env(breakout(autoreset_mode=mode), device=accelerator, seed=5, max_steps=30)

@@ -76,6 +76,7 @@ def with_extremes(env):
     return policy
 
 
+@pytest.mark.one_device
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @settings(max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(

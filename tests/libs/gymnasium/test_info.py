@@ -65,6 +65,7 @@ def test_a_name_that_is_taken_is_refused(key):
         reporting(lambda env: {key: 0.0}, info_keys=[key])
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("run", [roll, collect])
 @pytest.mark.parametrize("num_envs", [None, 3])
 @pytest.mark.parametrize("categorical", [False, True])

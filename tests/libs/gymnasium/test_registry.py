@@ -9,13 +9,13 @@ from torchrl.envs import check_env_specs
 
 import torchrl_devicekit as dk
 from tests import plain
-from tests.runs import MPS_ONLY, assert_on, collect, roll
+from tests.runs import assert_on, collect, roll
 
 IDS = [name for name, spec in gymnasium.registry.items() if "gymnasium.envs" in str(spec.entry_point)]
 
 
 @pytest.mark.filterwarnings("ignore:.*is out of date")
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("name", IDS)
 def test_every_id_that_can_be_made_stores_what_it_emits(accelerator, name):
     try:

@@ -12,7 +12,7 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, Transformed
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.runs import MPS_ONLY, Unknown, assert_same, collect, counting_policy, general, roll
+from tests.runs import Unknown, assert_same, collect, counting_policy, general, roll
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.placement import Placement
@@ -184,7 +184,7 @@ PORTED = {
 }
 
 
-@MPS_ONLY
+@pytest.mark.one_device
 @pytest.mark.parametrize("name", PORTED)
 def test_a_ported_env_gives_the_stock_data_without_the_wrapper_s_step(name, accelerator, monkeypatch):
     stock = PORTED[name]()

@@ -33,6 +33,7 @@ class Nested(zoo.ZooEnv):
         return {"x": self.t + 0.5, **({"odd": float(self.t)} if self.t % 2 else {}), "is_success": done}
 
 
+@pytest.mark.pairwise
 @MODES
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("wrapped", [False, True], ids=["bare", "wrapped"])

@@ -24,13 +24,14 @@ NAMES = [name for name in zoo.ZOO if not name.startswith("vec_") and name not in
 
 
 def combinations():
-    """All settings in this process. A fork is dearer: each env takes one in turn, and those with a risk take all."""
-    in_turn = itertools.cycle(itertools.product(SETTINGS, ["shared", "piped"]))
+    """Each env takes each mode here, and one setting in a fork, which is dearer. Those with a risk take all."""
+    copies = itertools.cycle([True, False])
+    forks = itertools.cycle(itertools.product(SETTINGS, ["shared", "piped"]))
     for name in NAMES:
-        forked = [next(in_turn)]
-        if name == "reused_buffer_f32":
-            forked = list(itertools.product(SETTINGS, ["shared", "piped"]))
-        for (mode, copy), kind in [*itertools.product(SETTINGS, ["sync"]), *forked]:
+        cases = [*(((mode, next(copies)), "sync") for mode in AutoresetMode), next(forks)]
+        if name.startswith("reused_buffer"):
+            cases = list(itertools.product(SETTINGS, KINDS if name == "reused_buffer_f32" else ["sync"]))
+        for (mode, copy), kind in cases:
             if (name, kind) != ("text_obs", "shared"):
                 yield pytest.param(name, kind, mode, copy, id=f"{name}-{kind}-{mode.name}-{copy}")
 
