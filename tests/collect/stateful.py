@@ -87,11 +87,12 @@ def agents(share):
 
 NETWORKS = {
     "weight_norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 1)),
-    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))),
     "noisy": lambda: NoisyLinear(3, 1, use_exploration_type=False),
     "agents": lambda: agents(False),
     "agents, shared": lambda: agents(True),
 }
+if hasattr(torch.jit, "script"):  # Torch 2.16 has no TorchScript.
+    NETWORKS["scripted"] = lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
 
 
 def column(batches, key, count=3):
