@@ -52,7 +52,7 @@ def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log
         sim = stack.enter_context(simulating(arguments.simulate, profile=arguments.profile, log=log))
         module = stack.enter_context(_install_main(argv))
         code, pid = 1, os.getpid()
-        stack.callback(lambda: code == 0 and os.getpid() == pid and _note_if_unused(sim))  # A script may fork.
+        stack.callback(lambda: _note_if_unused(sim) if code == 0 and os.getpid() == pid else None)  # A script may fork.
         if arguments.profile:
             stack.callback(_show_profile, sim)
         if arguments.owns_process:

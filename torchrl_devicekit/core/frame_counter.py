@@ -73,7 +73,8 @@ def count_frames(method: _Method) -> _Method:
             result = method(owner, *args, **kwargs)
         finally:
             _tally.is_in_call = False
-        device = (owner if isinstance(owner, torch.nn.Module) else owner.env).device  # An env is a module.
+        env: Any = owner if isinstance(owner, torch.nn.Module) else owner.env  # An env is a module.
+        device: torch.device | None = env.device
         _tally.frames[device.type if device else "cpu"] += (result[0] if type(result) is tuple else result).numel()
         return result
 
