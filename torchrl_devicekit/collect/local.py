@@ -28,9 +28,9 @@ from torchrl_devicekit.compat.torchrl_compat import TORCHRL, Policy
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import to_array
-from torchrl_devicekit.core.flat import Flat, as_path
+from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.frame_counter import count_frames
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version, get_step_version, list_layers
 from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
 from torchrl_devicekit.engine import Batch, RolloutState

@@ -42,8 +42,6 @@ TRANSFORM_SLOT = "_transform"
 #: The methods through which every step and every reset of a stock env goes.
 STEP_AND_RESET = ("_step", "_reset")
 _TRANSFORM_MODULE = Transform.__module__
-#: The methods through which a ``TransformedEnv`` resets and steps its base env.
-BASE_ENV_HOOKS = ("_reset", "_step")
 _ENV_HOOKS = (
     *("_step", "_call", "_reset", "_inv_call", "_reset_env_preprocess", "_post_step_mdp_hooks"),
     *("_apply_transform", "_inv_apply_transform"),

@@ -14,6 +14,7 @@ from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 
 Array = np.ndarray[Any, np.dtype[Any]]
+Shape = tuple[int, ...]
 Arrays = dict[Key, Array]
 
 FLOAT32 = np.dtype(np.float32)

@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager
 import torch
 
 from torchrl_devicekit.compat import torch_compat
-from torchrl_devicekit.core.host_only import stay_on_host as stay_on_host
 from torchrl_devicekit.core.host_only import stays_on_host
 from torchrl_devicekit.errors import DeviceKitError
 

@@ -13,9 +13,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.dtypes import to_array
-from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.core.keys import as_key as as_key
-from torchrl_devicekit.core.keys import as_path as as_path
+from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 
 #: Entries by key. A value on the host is a NumPy array where an array can hold it, and any other value is a tensor.
 #: Non-tensor data and lazy stacks stay as the TensorDict held them.
@@ -24,7 +22,7 @@ Flat = dict[Key, Any]
 Entries: TypeAlias = TensorDictBase | Flat
 Value = Array | torch.Tensor
 #: The batch size of each nested TensorDict, by its path without ``"next"``. One that is not listed has its parent's.
-Groups = dict[tuple[str, ...], torch.Size]
+Groups = dict[KeyPath, torch.Size]
 
 
 def as_tensor(value: Any) -> Any:
@@ -67,7 +65,7 @@ def list_holders(node: TensorDictBase, key: Key) -> list[TensorDictBase]:
     return list_holders(node.get(first), tuple(rest)) if rest else [node]
 
 
-def flatten(tensordict: TensorDict, groups: Groups, path: tuple[str, ...] = ()) -> Flat:
+def flatten(tensordict: TensorDict, groups: Groups, path: KeyPath = ()) -> Flat:
     """The entries of a plain TensorDict; its nodes' batch sizes go into ``groups``. Other kinds of node stay whole."""
     entries: Any = tensordict_compat.entries(tensordict)
     if TensorDict not in map(type, entries.values()):
@@ -100,11 +98,11 @@ class _Layout(NamedTuple):
     """A TensorDict's entries, each with its flat key, and its nested TensorDicts, each with its path in ``Groups``."""
 
     leaves: list[tuple[str, Key]]
-    nodes: list[tuple[str, tuple[str, ...], _Layout]]
+    nodes: list[tuple[str, KeyPath, _Layout]]
 
 
 @functools.lru_cache(256)
-def _lay_out(keys: tuple[Key, ...], depth: int = 0, path: tuple[str, ...] = ()) -> _Layout:
+def _lay_out(keys: tuple[Key, ...], depth: int = 0, path: KeyPath = ()) -> _Layout:
     leaves, nodes = [], defaultdict(list)
     for key in keys:
         name, *rest = as_path(key)[depth:]
@@ -126,5 +124,5 @@ def _fill(
     return tensordict_compat.new_tensordict(entries, size, device, names)
 
 
-def _below(path: tuple[str, ...], name: str) -> tuple[str, ...]:
+def _below(path: KeyPath, name: str) -> KeyPath:
     return (*path, name) if path or name != "next" else ()

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-from torchrl_devicekit.core.keys import Key, as_path
+from torchrl_devicekit.core.arrays import Shape
+from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 
 ACTION_MASK = "action_mask"
-
-Path = tuple[str, ...]
-Shape = tuple[int, ...]
 
 
 def is_action_mask(key: Key) -> bool:
@@ -33,7 +31,7 @@ def match_action_masks(
         single_agent: Whether nested actions are parts of one agent's action, and not the actions of other agents.
     """
     places = {action: _locate_action(action, single_agent) for action in actions}
-    masks: dict[Path, dict[Path, Key]] = {}
+    masks: dict[KeyPath, dict[KeyPath, Key]] = {}
     for key in entries:
         if ACTION_MASK in (path := as_path(key)):
             depth = path.index(ACTION_MASK)
@@ -55,7 +53,7 @@ def match_action_masks(
     return matched
 
 
-def _locate_action(action: Key, single_agent: bool) -> tuple[Path, Path]:
+def _locate_action(action: Key, single_agent: bool) -> tuple[KeyPath, KeyPath]:
     """Return the node that holds an action, and the name of this part of it."""
     path = as_path(action)
     if single_agent:

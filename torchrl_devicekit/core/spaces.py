@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 
 Space = spaces.Space[Any]
@@ -32,7 +32,7 @@ class PaddedSequence(spaces.Dict):
     """What ``PadSequences`` makes of a Sequence. Its class tells it from a user's Dict with the same keys."""
 
 
-def get_root_path(space: Space, name: str) -> tuple[str, ...]:
+def get_root_path(space: Space, name: str) -> KeyPath:
     """Return where a single agent's space stands in the data: a Dict's keys at the root, any other under ``name``."""
     return () if isinstance(space, spaces.Dict) else (name,)
 
@@ -44,9 +44,7 @@ def get_parts(space: Space) -> dict[Any, Space]:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
 
 
-def walk_space(
-    space: Space, value: Any = NO_VALUE, path: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], Space, Any]]:
+def walk_space(space: Space, value: Any = NO_VALUE, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space, Any]]:
     """Yield the path, the space and the part of ``value`` for ``space`` and for each space inside it.
 
     A container comes before its parts, so the caller can check its value before the walk indexes into it.
@@ -77,9 +75,7 @@ def replace_parts(space: Space, parts: Iterator[Any]) -> Space:
     return kind(list(replaced.items())) if isinstance(space, spaces.Dict) else spaces.Tuple(replaced.values())
 
 
-def split_parts(
-    space: Space, value: object, path: tuple[str, ...], name: str = "the value"
-) -> dict[tuple[str, ...], Any]:
+def split_parts(space: Space, value: object, path: KeyPath, name: str = "the value") -> dict[KeyPath, Any]:
     """Return the part of ``value`` for each space in ``space`` that is no container, by its path under ``path``.
 
     A container that lacks a part is an error, which calls a Dict at the root ``name``.
@@ -111,7 +107,7 @@ def make_space_error(space: object, key: Key) -> DeviceKitError:
     )
 
 
-def require_settable(path: tuple[str, ...]) -> None:
+def require_settable(path: KeyPath) -> None:
     """Raise if a key has a name that TorchRL's ``Composite`` keeps for its own attributes."""
     for name in _SPEC_ATTRIBUTES.intersection(path):
         raise DeviceKitError(

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl_devicekit.compat import tensordict_compat, torch_compat
 from torchrl_devicekit.core.devices import HOST, supported_dtypes
 from torchrl_devicekit.core.dtypes import downloadable
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, KeyPath
 from torchrl_devicekit.errors import DeviceKitError
 
 K = TypeVar("K")
@@ -76,7 +76,7 @@ def require_dtype(key: Any, dtype: torch.dtype, device: torch.device) -> None:
         )
 
 
-def tensor_leaves(tensordict: TensorDictBase, prefix: tuple[str, ...] = ()) -> Iterator[tuple[Key, torch.Tensor]]:
+def tensor_leaves(tensordict: TensorDictBase, prefix: KeyPath = ()) -> Iterator[tuple[Key, torch.Tensor]]:
     """The tensors in a tree of plain TensorDicts. Lazy stacks and non-tensor data are not entered."""
     if type(tensordict) is TensorDict:
         for name, value in tensordict_compat.entries(tensordict).items():
@@ -164,7 +164,7 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def _rebuild(node: Any, tensors: Mapping[Key, torch.Tensor], device: torch.device, prefix: tuple[str, ...]) -> Any:
+def _rebuild(node: Any, tensors: Mapping[Key, torch.Tensor], device: torch.device, prefix: KeyPath) -> Any:
     if type(node) is not TensorDict:
         try:
             return node.to(device, non_blocking=False)

@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torchrl.data import BoundedContinuous, Categorical, OneHot, TensorSpec
 
-from torchrl_devicekit.core.arrays import FLOAT32
+from torchrl_devicekit.core.arrays import FLOAT32, Shape
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import numpy_dtype
 from torchrl_devicekit.core.flat import as_tensor, as_value
 from torchrl_devicekit.engine.placement import Placement
-
-Shape = tuple[int, ...]
 
 _BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 

@@ -75,9 +75,8 @@ def build_fallback(env: EnvBase, placement: Placement) -> BaseSteps:
 def build_array_steps(env: Any, placement: Placement, arrays: Any = None) -> BaseSteps | None:
     """Fast path for an env whose runner, or ``arrays``, has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
     arrays, actions, count = arrays or env.runner, list(env.action_keys), placement.batch_size.numel()
-    if any(
-        isinstance(spec, NonTensor) for spec in leaf_specs(env.full_observation_spec, env.full_action_spec).values()
-    ):
+    specs = leaf_specs(env.full_observation_spec, env.full_action_spec)
+    if any(isinstance(spec, NonTensor) for spec in specs.values()):
         return None
 
     def step(inputs: Flat) -> Flat:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.flat import Flat, as_path, as_tensor, as_value
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -73,9 +73,8 @@ class Episodes:
         if self._ends_at_root:
             done = outputs["done"]
             done = done if type(done) is np.ndarray else self._fetch_flags(outputs, ["done"])["done"]
-            return (
-                {"_reset": done != 0} if (np.count_nonzero(done) if type(done) is np.ndarray else done.any()) else None
-            )
+            has_ended = np.count_nonzero(done) if type(done) is np.ndarray else done.any()
+            return {"_reset": done != 0} if has_ended else None
         flags = self._base_placement.nest(self._fetch_flags(outputs, self._flags))
         if not self._base_placement.run(self._placement.env.any_done, flags):
             return None
@@ -97,9 +96,9 @@ class Episodes:
     def merge_reset(self, following: Flat, fresh: Flat, masks: Flat) -> Flat:
         """Return ``following`` with ``fresh`` in the envs that were reset. Their other entries become zero."""
         mask = masks.get("_reset")
-        if mask is not None and mask.all():
-            return {**following, **fresh}
         merged = {**following, **fresh}
+        if mask is not None and mask.all():
+            return merged
         if mask is None or not all(isinstance(value, (np.ndarray, torch.Tensor)) for value in merged.values()):
             parts = [dict(fresh), {**following, **masks}]
             for part in parts:

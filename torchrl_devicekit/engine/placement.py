@@ -17,10 +17,11 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import numpy_dtype
-from torchrl_devicekit.core.flat import Flat, Groups, as_path, as_value, flatten, nest
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Flat, Groups, as_value, flatten, nest
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.transfer import UploadCache, move_tensordict
 
 #: The one key of a flat dict that stands for a tensordict which cannot be taken apart, such as a lazy stack.
@@ -59,7 +60,7 @@ class Placement:
                 return function(*arguments)
         return function(*arguments)
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Any:
+    def full(self, shape: Shape, value: float, dtype: torch.dtype) -> Any:
         """Return a new array or tensor that is filled with ``value``."""
         if self.on_host:
             return np.full(shape, value, numpy_dtype(dtype)) if value else np.zeros(shape, numpy_dtype(dtype))

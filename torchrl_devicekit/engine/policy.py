@@ -39,6 +39,8 @@ F = TypeVar("F", bound=FastPath)
 #: Takes a module's inputs, with ``None`` for a missing one. Returns the outputs, or ``None`` to fall back to the
 #: module. Return ``None`` before drawing any random number.
 Formula = Callable[..., Flat | None]
+#: The keys of a module's inputs, and the formula that takes their values.
+KeyedFormula = tuple[Sequence[Key], Formula]
 
 _FAST_PATHS: dict[type, FastPath] = {}
 
@@ -54,7 +56,7 @@ def formula_fast_path(*kinds: type) -> Callable[[Any], Any]:
     The fallback takes the inputs that the formula declines.
     """
 
-    def register(make: Callable[[Any, Arithmetic], tuple[Sequence[Key], Formula] | None]) -> Any:
+    def register(make: Callable[[Any, Arithmetic], KeyedFormula | None]) -> Any:
         @policy_fast_path(*kinds)
         def fast_path(module: Any, placement: Placement) -> list[Step] | None:
             arithmetic = Arithmetic.of(placement)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 
-from torchrl_devicekit.core.arrays import Array
+from torchrl_devicekit.core.arrays import Array, Shape
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import move_tensordict
@@ -24,7 +24,7 @@ class _Columns:
 
     def __init__(self, first: Flat, axis: int, capacity: int) -> None:
         self._count, self._axis = len(first), axis
-        self._arrays: list[tuple[Key, Array, tuple[int, ...], Any]] = []
+        self._arrays: list[tuple[Key, Array, Shape, Any]] = []
         #: For each key a first value, the values that are stacked already, and the latest.
         self._others: list[tuple[Key, Any, list[Any], list[Any]]] = []
         for key, value in first.items():
@@ -113,19 +113,13 @@ class Recorder:
 
     def finish(self) -> Batch:
         """Return all recorded steps."""
-        placement, length = self._placement, self._length
+        placement, device, length = self._placement, self._placement.device, self._length
         if self._columns is None:
             # As in TorchRL, steps that differ in their keys or shapes stack lazily.
-            steps = (
-                self._steps
-                if placement.device is None
-                else [move_tensordict(step, placement.device) for step in self._steps]
-            )
+            steps = [move_tensordict(step, device) for step in self._steps] if device else self._steps
             return Batch.whole(TensorDict.maybe_dense_stack(steps, steps[0].ndim))
-        axis, columns = (
-            len(placement.batch_size),
-            join_step(self._columns[0].stack(length), self._columns[1].stack(length)),
-        )
+        axis = len(placement.batch_size)
+        columns = join_step(self._columns[0].stack(length), self._columns[1].stack(length))
         groups = {path: torch.Size((*size[:axis], length, *size[axis:])) for path, size in placement.groups.items()}
         return Batch(columns, torch.Size((*placement.batch_size, length)), groups)
 

@@ -15,8 +15,8 @@ from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.flat import Flat, as_key, as_tensor, as_value, flatten
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value, flatten
+from torchrl_devicekit.core.keys import Key, as_key
 from torchrl_devicekit.engine import stages
 from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.episodes import Episodes

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, TransformedEnv
 
-from torchrl_devicekit.core.devices import HOST, is_host, stay_on_host
+from torchrl_devicekit.core.devices import HOST, is_host
+from torchrl_devicekit.core.host_only import stay_on_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.seeds import Seed
 from torchrl_devicekit.env import DeviceEnv, sub_envs

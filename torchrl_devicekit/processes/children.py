@@ -50,7 +50,7 @@ class Processes:
 
     def __init__(self, makers: Sequence[Callable[[], Closable]]) -> None:
         try:
-            pickled = dict(enumerate(map(pickling.dumps, gym_registry.with_registry_each(makers))))
+            pickled = dict(enumerate(map(pickling.dumps, gym_registry.add_registry(makers))))
         except Exception as error:
             raise DeviceKitError(
                 f"The env function cannot be sent to a worker ({error}). Make such objects inside the function."

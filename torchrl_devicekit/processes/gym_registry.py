@@ -16,13 +16,8 @@ from torchrl_devicekit.processes import pickling
 _Made = TypeVar("_Made")
 
 
-def with_registry(make: Callable[[], _Made]) -> Callable[[], _Made]:
-    """Return a function for a child, which registers the ids that this process has now, and then calls ``make``."""
-    return with_registry_each([make])[0]
-
-
-def with_registry_each(makers: Sequence[Callable[[], _Made]]) -> list[Callable[[], _Made]]:
-    """:func:`with_registry` for several children, with the registry pickled once."""
+def add_registry(makers: Sequence[Callable[[], _Made]]) -> list[Callable[[], _Made]]:
+    """Wrap each function for a child, so that it first registers the ids that this process has now."""
     specs = dump_registry()
     return [functools.partial(_register_and_make, specs, make) for make in makers]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.core.arrays import Arrays
+from torchrl_devicekit.core.arrays import Arrays, Shape
 from torchrl_devicekit.core.keys import Key
 
 _ALIGNMENT = 64
@@ -25,7 +25,7 @@ class SharedArrays:
     """A file of arrays, and the offset, shape and dtype of each. It can be sent to another process."""
 
     path: str
-    places: dict[Key, tuple[int, tuple[int, ...], np.dtype[Any]]]
+    places: dict[Key, tuple[int, Shape, np.dtype[Any]]]
 
     def map(self) -> Arrays:
         """Return the arrays. Their memory lasts until the last of them, in any process, is gone."""

@@ -22,7 +22,7 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, float32_bounds, locate
 from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device
 from torchrl_devicekit.core.dtypes import DOWNCAST, numpy_dtype
-from torchrl_devicekit.core.keys import Key, as_key, as_path
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.transfer import require_dtype
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs.box import bounds, box_spec, is_box
@@ -83,7 +83,7 @@ def map_spec(
     spec: TensorSpec,
     change: Callable[[Key, TensorSpec], TensorSpec],
     device: torch.device | None = None,
-    path: tuple[str, ...] = (),
+    path: KeyPath = (),
 ) -> TensorSpec:
     """Rebuild ``spec`` from ``change(key, leaf)`` of each leaf. Composites go to ``device``, if it is given."""
     if isinstance(spec, (Stacked, StackedComposite)):

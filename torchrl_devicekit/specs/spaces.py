@@ -12,7 +12,7 @@ from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Multi
 from torchrl_devicekit.core.arrays import choose_host_dtype, signed_bounds
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, resolve_device
 from torchrl_devicekit.core.dtypes import PORTABLE
-from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.core.spaces import (
     CONTAINERS,
     RAGGED,
@@ -48,7 +48,7 @@ def spec_from_space(
         torch.float32
     """
     with host_default():
-        specs: dict[tuple[str, ...], TensorSpec] = {}
+        specs: dict[KeyPath, TensorSpec] = {}
         for path, part, _ in walk_space(space):
             require_settable(path)
             if isinstance(part, CONTAINERS):

@@ -171,9 +171,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         return self._add_zero_counts(tensordict, sides.counters) if self.whole and sides.counters else tensordict
 
     def _add_zero_counts(
-        self,
-        tensordict: TensorDictBase | None,
-        counters: dict[Key, TensorSpec],
+        self, tensordict: TensorDictBase | None, counters: dict[Key, TensorSpec]
     ) -> TensorDictBase | None:
         """StepCounter would make its zeros on the device and download them without waiting.
 
@@ -233,9 +231,8 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         outputs = leaf_specs(parent.full_observation_spec)
         counters = [t for t in before if isinstance(t, stock.StepCounter)]
         zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
-        return _Sides(
-            parent.device or self.orig_device or HOST, read_only_keys(parent, parent.base_env), bool(after), zeros
-        )
+        host = parent.device or self.orig_device or HOST
+        return _Sides(host, read_only_keys(parent, parent.base_env), bool(after), zeros)
 
     def _switch_input_to_device(self, tensordict: TensorDictBase, with_additions: bool) -> None:
         """Turn the host's input into the device's, in place: TorchRL gives every transform that one object."""

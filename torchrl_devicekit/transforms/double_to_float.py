@@ -16,8 +16,8 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, convert, float32_bounds
 from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, numpy_dtype
-from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_path, as_tensor, list_holders, set_entry
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_tensor, list_holders, set_entry
+from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import bounds
@@ -241,7 +241,7 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
         """Downcast a group of outputs, with bounds rounded as the data is."""
         return self._downcast_spec(observation_spec, "keys", inward=False)
 
-    def downcast_outputs(self, outputs: Entries, path: tuple[str, ...] = ()) -> None:
+    def downcast_outputs(self, outputs: Entries, path: KeyPath = ()) -> None:
         """Downcast every float64 entry in place, whatever its key. The transform and its fast path call this.
 
         Args:

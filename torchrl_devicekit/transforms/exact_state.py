@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.core.flat import Entries, Flat, Value, as_key, as_path, as_tensor
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_tensor
+from torchrl_devicekit.core.keys import Key, as_key, as_path
 
 #: The dtypes whose values are rounded on their way out.
 ROUNDED_DTYPES = (torch.float64, torch.complex128)

@@ -5,10 +5,7 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torchrl.envs import FrameSkipTransform
 
-from torchrl_devicekit.core.flat import as_path
-from torchrl_devicekit.core.keys import Key
-
-Path = tuple[str, ...]
+from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 
 
 class FrameSkip(FrameSkipTransform):
@@ -23,9 +20,8 @@ class FrameSkip(FrameSkipTransform):
         rewards = {key: next_tensordict.get(key).clone() for key in parent.reward_keys}
         shown = next_tensordict
         for _ in range(self.frame_skip - 1):
-            if any(shown.get(key).any() for key in ends) or any(
-                _has_new_agent(tensordict, shown, group) for group in groups
-            ):
+            has_ended = any(shown.get(key).any() for key in ends)
+            if has_ended or any(_has_new_agent(tensordict, shown, group) for group in groups):
                 break
             tensordict = parent.step_mdp(tensordict.copy().set("next", next_tensordict))
             next_tensordict = parent.step(tensordict.copy()).get("next")
@@ -34,19 +30,19 @@ class FrameSkip(FrameSkipTransform):
         return shown.update(rewards)
 
 
-def _split_done_keys(done_keys: list[Key]) -> tuple[list[Key], set[Path]]:
+def _split_done_keys(done_keys: list[Key]) -> tuple[list[Key], set[KeyPath]]:
     """The flags at which TorchRL resets, and the groups below them, whose flags are single agents'."""
     nodes = {as_path(key)[:-1] for key in done_keys}
     groups = {node for node in nodes if any(node[:depth] in nodes for depth in range(len(node)))}
     return [key for key in done_keys if as_path(key)[:-1] not in groups], groups
 
 
-def _has_new_agent(before: TensorDictBase, after: TensorDictBase, group: Path) -> bool:
+def _has_new_agent(before: TensorDictBase, after: TensorDictBase, group: KeyPath) -> bool:
     was, now = (frame.get((*group, "mask"), None) for frame in (before, after))
     return was is not None and now is not None and bool((now.bool() & ~was.bool()).any())
 
 
-def _keep_last_frames(new: TensorDictBase, old: TensorDictBase, groups: set[Path]) -> TensorDictBase:
+def _keep_last_frames(new: TensorDictBase, old: TensorDictBase, groups: set[KeyPath]) -> TensorDictBase:
     """``new``, but for the agents who had left by ``old``: a wrapper shows them as padding from then on."""
     for group in groups:
         node = new.get(group)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, convert, locate
+from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Shape, convert, locate
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -25,7 +25,7 @@ class Moments:
     samples with mean 0 and variance 1.
     """
 
-    def __init__(self, shape: tuple[int, ...], prior: float = 0.0) -> None:
+    def __init__(self, shape: Shape, prior: float = 0.0) -> None:
         self.count: float | Array = prior
         self.origin, self.mean, self.m2 = (np.full(shape, value, FLOAT64) for value in (0, 0, prior))
 

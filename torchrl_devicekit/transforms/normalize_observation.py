@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
@@ -18,8 +18,8 @@ from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Trans
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
-from torchrl_devicekit.core.flat import Entries, Value, as_array, as_key, as_path, as_tensor, set_entry
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Entries, Value, as_array, as_tensor, list_holders, set_entry
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import find_neighbors, leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values
@@ -114,7 +114,7 @@ class NormalizeObservation(Normalizer):
         terms = np.array([moments.origin, moments.mean, moments.scale])
         return rescale_tensor(value, terms, self.clip, filled, moments, key)
 
-    def _standardize_stored(self, tensordict: TensorDictBase, key: Key, out_key: Key, place: tuple[str, ...]) -> None:
+    def _standardize_stored(self, tensordict: TensorDictBase, key: Key, out_key: Key, place: KeyPath) -> None:
         """Standardise the entry ``key`` under ``place`` without counting it. If frozen, do so on its own device."""
         source, mask_key = as_key((*place, *as_path(key))), self.padding.get(key)
         value, filled = tensordict[source], None if mask_key is None else tensordict[(*place, *as_path(mask_key))]
@@ -288,10 +288,7 @@ class _ZeroPadding(Transform):
 
 def _find_tensors(tensordict: TensorDictBase, key: Key) -> list[torch.Tensor]:
     """The tensors that hold ``key``: a lazy stack's ``get`` makes a new one each time."""
-    if isinstance(tensordict, LazyStackedTensorDict):
-        return [tensor for part in tensordict.tensordicts for tensor in _find_tensors(part, key)]
-    value = tensordict.get(key, None)
-    return [] if value is None else [value]
+    return [holder.get(as_path(key)[-1]) for holder in list_holders(tensordict, key)]
 
 
 def _make_observation_norm(moments: Moments, in_key: Key, out_key: Key) -> ObservationNorm:

@@ -13,8 +13,8 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Arrays, convert
-from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_path, set_entry
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, set_entry
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import leaf_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values
@@ -105,9 +105,8 @@ class NormalizeReward(Normalizer):
                 self._count(in_key, moments, rewards.astype(FLOAT64), batch_dims, counted)
             else:
                 self._warn_if_empty(in_key)
-            set_entry(
-                outputs, out_key, self._scale(in_key, moments, value if is_tracked(value) else rewards), like=value
-            )
+            result = self._scale(in_key, moments, value if is_tracked(value) else rewards)
+            set_entry(outputs, out_key, result, like=value)
 
     def process_reset(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
         returns = self._episodes.returns
@@ -164,9 +163,8 @@ class NormalizeReward(Normalizer):
                 if (value := self._read(tensordict, (*place, *as_path(key)))) is not None:
                     moments = self._get_moments(key, tuple(value.shape[tensordict.ndim :]))
                     self._warn_if_empty(key)
-                    result = self._scale(
-                        key, moments, as_array(value) if value.is_cpu and not is_tracked(value) else value
-                    )
+                    rewards = as_array(value) if value.is_cpu and not is_tracked(value) else value
+                    result = self._scale(key, moments, rewards)
                     set_entry(tensordict, (*place, *as_path(out_key)), result, like=value)
         return tensordict
 

@@ -16,10 +16,10 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arguments import require_count
-from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, Shape
 from torchrl_devicekit.core.dtypes import marked_rows, to_array
-from torchrl_devicekit.core.flat import Entries, as_key, as_path, as_tensor
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Entries, as_tensor
+from torchrl_devicekit.core.keys import Key, as_key, as_path
 from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import PlannedTransform, find_neighbors, require_keys
@@ -172,7 +172,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
     def _named(self) -> dict[Key, Key]:
         return dict(zip(self.in_keys, self.out_keys, strict=True))
 
-    def _get_moments(self, key: Key, shape: tuple[int, ...]) -> Moments:
+    def _get_moments(self, key: Key, shape: Shape) -> Moments:
         """The statistics of ``key``, whose samples have ``shape``; new ones if it has none."""
         moments = self.moments.get(key)
         if moments is None:

@@ -12,8 +12,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.compat import gymnasium_compat
-from torchrl_devicekit.core.flat import as_key, as_path
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.core.spaces import CONTAINERS, MASK, VALUES, PaddedSequence, get_root_path, walk_space
@@ -110,7 +109,7 @@ def _find_info_keys(env: EnvBase) -> set[Key]:
     return {*keys, *leaf_specs(*(Composite(spec) if isinstance(spec, dict) else spec for spec in specs))}
 
 
-def _find_padded_sequences(env: EnvBase) -> list[tuple[str, ...]]:
+def _find_padded_sequences(env: EnvBase) -> list[KeyPath]:
     """The paths of the sequences that ``PadSequences`` has padded in a base env's observations, outer ones first."""
     space = getattr(env, "single_observation_space", None)
     space = getattr(env, "observation_space", None) if space is None else space

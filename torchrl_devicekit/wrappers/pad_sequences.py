@@ -11,7 +11,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import Array
-from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.core.spaces import (
     CONTAINERS,
     MASK,
@@ -27,8 +27,6 @@ from torchrl_devicekit.core.spaces import (
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
 from torchrl_devicekit.wrappers.base import Converter, Env
-
-Path = tuple[str, ...]
 
 
 class PadSequences(Converter):
@@ -71,7 +69,7 @@ class PadSequences(Converter):
 class _Tree:
     """Pads the sequences in the samples of one space, whose key is ``path``."""
 
-    def __init__(self, space: Space, path: Path, lengths: Mapping[Path, int], is_action: bool) -> None:
+    def __init__(self, space: Space, path: KeyPath, lengths: Mapping[KeyPath, int], is_action: bool) -> None:
         self.space, self.path = space, path
         parts = _list_parts(space, path)
         self.sequences = {
@@ -99,7 +97,7 @@ class _Tree:
 class _Sequence:
     """Pads the samples of one Sequence space. Each part of its padded items becomes one array, a column."""
 
-    def __init__(self, space: spaces.Sequence, path: Path, lengths: Mapping[Path, int], is_action: bool) -> None:
+    def __init__(self, space: spaces.Sequence, path: KeyPath, lengths: Mapping[KeyPath, int], is_action: bool) -> None:
         self.space, self.path, self.length = space, path, lengths[path]
         self.item = _Tree(space.feature_space, (*path, VALUES), lengths, is_action)
         parts = _list_parts(self.item.padded, self.item.path)
@@ -159,18 +157,18 @@ class _Sequence:
             ) from error
 
 
-def _list_parts(space: Space, path: Path) -> dict[Path, Space]:
+def _list_parts(space: Space, path: KeyPath) -> dict[KeyPath, Space]:
     return {key: part for key, part, _ in walk_space(space, path=path) if not isinstance(part, CONTAINERS)}
 
 
-def _find_sequences(space: Space, path: Path) -> Iterator[Path]:
+def _find_sequences(space: Space, path: KeyPath) -> Iterator[KeyPath]:
     for key, part in _list_parts(space, path).items():
         if isinstance(part, spaces.Sequence):
             yield key
             yield from _find_sequences(part.feature_space, (*key, VALUES))
 
 
-def _parse_lengths(max_length: int | Mapping[Key, int], paths: list[Path]) -> dict[Path, int]:
+def _parse_lengths(max_length: int | Mapping[Key, int], paths: list[KeyPath]) -> dict[KeyPath, int]:
     if not isinstance(max_length, Mapping):
         require_count("max_length", max_length)
         return dict.fromkeys(paths, int(max_length))

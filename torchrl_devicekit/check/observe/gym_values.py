@@ -10,9 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from torchrl_devicekit.core.arrays import Array
-from torchrl_devicekit.core.flat import as_key
-from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, Space, get_parts, walk_space
+from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, Space, get_parts, get_root_path, walk_space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import as_array
 
@@ -49,10 +48,8 @@ def find_typed_keys(space: Space, name: str, value: object) -> set[Key]:
 def copy_outcome(env: gymnasium.Env[Any, Any], key: str, value: object) -> Array:
     """Return a copy of a reward or a done flag. It must be one number, unless the env has a ``reward_space``."""
     array = copy_numbers(value, key)
-    declared = (
-        env.get_wrapper_attr("reward_space") if key == "reward" and env.has_wrapper_attr("reward_space") else None
-    )
-    shape = getattr(declared, "shape", None)
+    has_space = key == "reward" and env.has_wrapper_attr("reward_space")
+    shape = getattr(env.get_wrapper_attr("reward_space"), "shape", None) if has_space else None
     if array.size != 1 and array.shape != shape:
         expected = f"shape {shape}, as its reward_space declares" if shape else "one number"
         raise SpaceMismatch("shape-mismatch", key, f"shape {array.shape}", expected)
@@ -74,7 +71,7 @@ def copy_numbers(value: object, key: Key) -> Array:
 
 def _iter_leaves(space: Space, name: str, value: object = NO_VALUE) -> Iterator[tuple[Key, Space, object]]:
     """Yield the key, the space and the value of each numeric part. A Dict's own names take the place of ``name``."""
-    for path, part, item in walk_space(space, value, () if isinstance(space, spaces.Dict) else (name,)):
+    for path, part, item in walk_space(space, value, get_root_path(space, name)):
         if isinstance(part, NUMERIC):
             yield as_key(path), part, item
         elif isinstance(part, CONTAINERS) and item is not NO_VALUE:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from tensordict import TensorDictBase
@@ -17,7 +18,7 @@ from torchrl_devicekit.check.observe.definitions import locate_definition, locat
 from torchrl_devicekit.check.observe.events import Emit, Transition
 from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
 from torchrl_devicekit.check.observe.intercept import intercept
-from torchrl_devicekit.check.observe.structure import Branch, GymEnvType, copy_to_arrays, find_gym_env
+from torchrl_devicekit.check.observe.structure import Branch, copy_to_arrays, find_gym_env
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.keys import Key
@@ -65,7 +66,7 @@ class TorchRLMonitor(Monitor):
 class GymMonitor(Monitor):
     """Monitors a Gymnasium env, and emits its values as they pass. ``caller_copies`` is as in ``ArraysReread``."""
 
-    def __init__(self, emit: Emit, env: GymEnvType, env_index: tuple[int, ...] | None, caller_copies: bool) -> None:
+    def __init__(self, emit: Emit, env: gymnasium.Env, env_index: tuple[int, ...] | None, caller_copies: bool) -> None:
         super().__init__(env_index, locate_gym_method(env))
         self.emit, self.env, self.caller_copies = emit, env, caller_copies
         self.spaces = gym_values.find_env_spaces(env)

@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, SerialEnv, Transform
 
+from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import to_array
@@ -21,8 +22,6 @@ from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.transforms import DoubleToFloat, FloatAction
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
-
-GymEnvType = gymnasium.Env[Any, Any]
 
 #: Transforms that promise to change a value's dtype or device and nothing else.
 CASTS = (DeviceCastTransform, DTypeCastTransform, DoubleToFloat, FloatAction)
@@ -40,13 +39,11 @@ class Branch:
 def list_branches(env: EnvBase) -> list[Branch]:
     """Return a branch for each sub-env of a ``SerialEnv`` that has started. Any other env has one branch."""
     base, transforms = unwrap(env)
-    lists = [value for value in vars(base).values() if isinstance(value, list)] if isinstance(base, SerialEnv) else []
-    sub_envs = next((value for value in lists if value and all(isinstance(item, EnvBase) for item in value)), None)
-    if sub_envs is None:
+    if not isinstance(base, SerialEnv) or base.is_closed:
         return [Branch(base, transforms, ())]
     return [
         Branch(inner.base, inner.transforms + transforms, (index, *inner.env_index))
-        for index, sub_env in enumerate(sub_envs)
+        for index, sub_env in enumerate(gymnasium_compat.members(base))
         for inner in list_branches(sub_env)
     ]
 
@@ -69,9 +66,8 @@ def iter_placements(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
 
 def find_gym_env(holder: object) -> Any:
     """Return the first Gymnasium env that ``holder`` wraps. TorchRL's wrappers keep theirs under a private name."""
-    if isinstance(
-        holder, DeviceEnv
-    ):  # Its fast path steps the Gymnasium env directly, so no frame of the base env shows.
+    if isinstance(holder, DeviceEnv):
+        # Its fast path steps the Gymnasium env directly, so no frame of the base env shows.
         holder = getattr(holder, "base_env", None)
     values = [*getattr(holder, "__dict__", {}).values()]
     if isinstance(holder, GymnasiumEnv):

@@ -60,12 +60,10 @@ class ReportBuilder:
             )
             self._findings[identity] = Finding(code, severity, key, name, location, found, expected, fix, self.when)
 
-    def has(self, codes: Iterable[str], key: Key | None = None, severity: Severity | None = "error") -> bool:
-        """Whether there is a finding with one of ``codes``. ``None`` matches any key or severity."""
-        return any(
-            finding.code in codes and key in (None, finding.key) and severity in (None, finding.severity)
-            for finding in self._findings.values()
-        )
+    def has(self, codes: Iterable[str], key: Key | None = None) -> bool:
+        """Whether there is an error with one of ``codes``, for ``key`` if that is given."""
+        errors = (finding for finding in self._findings.values() if finding.severity == "error")
+        return any(finding.code in codes and key in (None, finding.key) for finding in errors)
 
     def just_found(self, code: FindingCode) -> bool:
         """Whether an error with ``code`` has shown at this very point of the check."""

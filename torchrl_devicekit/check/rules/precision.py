@@ -10,8 +10,7 @@ from torchrl_devicekit.check.observe.structure import CASTS
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, locate
-from torchrl_devicekit.core.flat import as_path
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.transforms import DoubleToFloat
 
 # A change below this share of a value is the env's own rounding error.

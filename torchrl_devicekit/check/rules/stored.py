@@ -11,8 +11,7 @@ from torchrl_devicekit.check.observe.structure import CASTS
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.arrays import Array, locate
-from torchrl_devicekit.core.flat import as_path
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.spaces import Space
 
 # A finding with one of these codes already says why a stored value differs.

@@ -15,7 +15,7 @@ from torchrl_devicekit.check import rules
 from torchrl_devicekit.check.observe import events
 from torchrl_devicekit.check.observe.crash import Crash
 from torchrl_devicekit.check.observe.definitions import locate_definition, locate_gym_method
-from torchrl_devicekit.check.observe.structure import GymEnvType, unwrap
+from torchrl_devicekit.check.observe.structure import unwrap
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.isolation import Target
 from torchrl_devicekit.check.runner.loops import EnvRunner, run_plain_loop
@@ -72,7 +72,7 @@ class Checker:
             crashes.append(Crash(error, self.device))
             self.emit(crashes[0])
 
-    def _check_gymnasium(self, env: GymEnvType | VectorEnv) -> None:
+    def _check_gymnasium(self, env: gymnasium.Env | VectorEnv) -> None:
         self.report.env_location = self.report.env_location or locate_gym_method(env, "__init__")
         with self._catch_crash("in its spaces") as crashes:
             wrapped = self.subject.wrap(env, self.device)

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from torchrl_devicekit import testing
 from torchrl_devicekit.core.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.processes.global_generators import preserve_global_generators, seed_global_generators
 from torchrl_devicekit.testing.device.patches import Patches
 
 
+@dataclass
 class Target:
     """The device of a check. ``existed_before`` says whether the caller could have put anything on it."""
 
-    def __init__(self, device: torch.device, simulated: bool, existed_before: bool) -> None:
-        self.device, self.simulated, self.existed_before = device, simulated, existed_before
+    device: torch.device
+    simulated: bool
+    existed_before: bool
 
     @contextlib.contextmanager
     def collect_fallbacks(self) -> Iterator[dict[str, str]]:
@@ -63,35 +65,28 @@ def _parse_kind(device: DeviceLike) -> str:
 
 @contextlib.contextmanager
 def _seed_generators(hardware: str | None) -> Iterator[None]:
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # An env that calls torch.manual_seed reaches every real device, but those that are not in use have no state yet.
     started = [kind for kind in ("cuda", "xpu") if testing.is_present(kind) and getattr(torch, kind).is_initialized()]
     kinds = {kind for kind in (*started, hardware, "mps") if kind and testing.is_present(kind)}
     backends = [getattr(torch, kind) for kind in kinds]
     states = [(b, index, b.get_rng_state(index)) for b in backends for index in range(b.device_count())]
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
-    for backend in backends:
-        backend.manual_seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        for backend, index, state in states:
-            backend.set_rng_state(state, index)
+    with preserve_global_generators():
+        seed_global_generators(0)
+        for backend in backends:
+            backend.manual_seed(0)
+        try:
+            yield
+        finally:
+            for backend, index, state in states:
+                backend.set_rng_state(state, index)
 
 
 @contextlib.contextmanager
 def _restore_torch_settings() -> Iterator[None]:
     """Undo what an env function may set. A default device that was simulated would outlive its simulation."""
     dtype, device, threads = torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()
-    strict, lenient = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    strict = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             yield

@@ -7,6 +7,7 @@ import copy
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
+import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -17,13 +18,13 @@ from torchrl_devicekit.check.observe import events
 from torchrl_devicekit.check.observe.events import Emit
 from torchrl_devicekit.check.observe.monitors import GymMonitor, make_monitors
 from torchrl_devicekit.check.observe.run import Run
-from torchrl_devicekit.check.observe.structure import GymEnvType, copy_to_arrays, find_tensors, list_branches
+from torchrl_devicekit.check.observe.structure import copy_to_arrays, find_tensors, list_branches
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.policy import PolicyCaller
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.dtypes import to_array
-from torchrl_devicekit.core.flat import as_path
+from torchrl_devicekit.core.keys import as_path
 
 #: While no episode has ended, stepping goes on to this many times ``steps``.
 PATIENCE = 5
@@ -160,11 +161,8 @@ class EnvRunner:
 
     def _force_reset(self, state: TensorDictBase) -> TensorDictBase:
         """End the first env's episode, as its own flags would."""
-        if any(
-            isinstance(transform, _SELF_RESETTING)
-            for branch in list_branches(self.env)
-            for transform in branch.transforms
-        ):
+        transforms = [transform for branch in list_branches(self.env) for transform in branch.transforms]
+        if any(isinstance(transform, _SELF_RESETTING) for transform in transforms):
             return self.env.reset()
         state = state.copy()
         for key in self.env.done_keys:
@@ -174,7 +172,7 @@ class EnvRunner:
         return self.env.maybe_reset(state)
 
 
-def run_plain_loop(report: ReportBuilder, emit: Emit, env: GymEnvType, steps: int) -> None:
+def run_plain_loop(report: ReportBuilder, emit: Emit, env: gymnasium.Env, steps: int) -> None:
     """Step a Gymnasium env without TorchRL, to find the further faults of an env that TorchRL could not run."""
     monitor, actions = GymMonitor(emit, env, None, caller_copies=False), copy.deepcopy(env.action_space)
     actions.seed(0)

@@ -10,14 +10,14 @@ from typing import Any
 from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from torchrl_devicekit.compat.torchrl_compat import BASE_ENV_HOOKS
+from torchrl_devicekit.compat.torchrl_compat import STEP_AND_RESET
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.global_generators import preserve_global_generators
 
-_METHODS = (*BASE_ENV_HOOKS, "set_seed")
+_METHODS = (*STEP_AND_RESET, "set_seed")
 
 
 def close_until_used(env: TransformedEnv, make: Callable[[], EnvBase]) -> None:

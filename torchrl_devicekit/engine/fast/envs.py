@@ -38,11 +38,8 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
     if len(env.batch_size) != 1 or not is_host(env.device) or entries is None:
         return None
     envs = members(env)
-    steppers = [
-        stepper
-        for sub_env in envs
-        if stock.describe_entries(sub_env) == entries and (stepper := _build_stepper(sub_env))
-    ]
+    alike = [sub_env for sub_env in envs if stock.describe_entries(sub_env) == entries]
+    steppers = list(filter(None, map(_build_stepper, alike)))
     if len(steppers) < len(envs):
         return None
     # As in SerialEnv, each env's latest values are kept in the specs' dtypes.
@@ -82,15 +79,11 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
 
 
 def _build_stepper(sub_env: EnvBase) -> Stepper | None:
-    transformed = type(sub_env) is TransformedEnv
-    base, transforms = (
-        (sub_env.base_env, list(iter_transforms(sub_env.transform, by_hooks=True))) if transformed else (sub_env, [])
-    )
-    if (
-        not is_host(sub_env.device)
-        or torchrl_compat.has_own_hooks(sub_env)
-        or not Stepper.takes(sub_env, base, transforms)
-    ):
+    base, transforms = sub_env, []
+    if type(sub_env) is TransformedEnv:
+        base, transforms = sub_env.base_env, list(iter_transforms(sub_env.transform, by_hooks=True))
+    is_plain = is_host(sub_env.device) and not torchrl_compat.has_own_hooks(sub_env)
+    if not is_plain or not Stepper.takes(sub_env, base, transforms):
         return None
     stepper = Stepper(Placement(sub_env, HOST), base, transforms, [])
     return None if any(part is base for part in stepper.fallbacks) else stepper

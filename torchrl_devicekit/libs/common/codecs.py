@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from torchrl_devicekit.core.arrays import FLOAT64, Array, convert, locate, refuse_nan
+from torchrl_devicekit.core.arrays import FLOAT64, Array, Shape, convert, locate, refuse_nan
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
@@ -52,7 +52,7 @@ def as_array(value: Any, key: Key) -> Array:
         ) from error
 
 
-def fit(array: Array, shape: tuple[int, ...], key: Key, fix: str) -> Array:
+def fit(array: Array, shape: Shape, key: Key, fix: str) -> Array:
     """Return ``array`` in ``shape``, if the two differ only by dimensions of size one."""
     if array.shape == shape:
         return array
@@ -84,7 +84,7 @@ class Codec:
     #: The Gymnasium space that describes the values, if any does.
     space: Space | None = None
 
-    def __init__(self, key: Key, shape: tuple[int, ...], dtype: Any, fix: str | None = None) -> None:
+    def __init__(self, key: Key, shape: Shape, dtype: Any, fix: str | None = None) -> None:
         self.key, self.shape, self.dtype, self.fix = key, shape, np.dtype(dtype), fix
         #: The dtype and shape in which the env takes it as an action.
         self.declared, self.declared_shape = self.dtype, self.shape
@@ -94,7 +94,7 @@ class Codec:
         """What two codecs must have in common for their values to stack."""
         return self.key, self.shape, self.dtype.name, isinstance(self.space, spaces.MultiBinary)
 
-    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+    def encode(self, value: Any, batch: Shape = ()) -> Any:
         """Return ``value``, or a ``batch`` of them, in this shape and dtype. It may share memory with ``value``."""
         shape = batch + self.shape
         if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == shape:
@@ -102,11 +102,11 @@ class Codec:
         fix = self.fix or SPACE_FIX
         return convert(fit(as_array(value, self.key), shape, self.key, fix), self.dtype, self.key, self.fix)
 
-    def fit_action(self, action: Array, batch: tuple[int, ...]) -> Array:
+    def fit_action(self, action: Array, batch: Shape) -> Array:
         """Return a ``batch`` of actions in this shape, or raise."""
         return fit(action, batch + self.shape, self.key, ACTION_FIX)
 
-    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
+    def decode(self, action: Array, batch: Shape) -> Array:
         """Return what :meth:`fit_action` gave as the env declared it, in new memory."""
         raise NotImplementedError
 
@@ -126,10 +126,10 @@ class Codec:
 class RewardCodec(Codec):
     """The reward of a single agent: one number, or a vector of ``shape``."""
 
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, shape: Shape = ()) -> None:
         super().__init__("reward", shape, FLOAT64, _REWARD_FIX)
 
-    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+    def encode(self, value: Any, batch: Shape = ()) -> Any:
         if batch or self.shape:
             return super().encode(value, batch)
         return value if isinstance(value, float) else as_number(value, "reward")
@@ -138,10 +138,10 @@ class RewardCodec(Codec):
 class FlagCodec(Codec):
     """Done flags, or a mask."""
 
-    def __init__(self, key: Key, shape: tuple[int, ...] = (), fix: str | None = None) -> None:
+    def __init__(self, key: Key, shape: Shape = (), fix: str | None = None) -> None:
         super().__init__(key, shape, bool, fix)
 
-    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+    def encode(self, value: Any, batch: Shape = ()) -> Any:
         if batch or self.shape:
             return super().encode(value, batch)
         return value if type(value) is bool else bool(as_number(value, str(self.key)))
@@ -158,7 +158,7 @@ class BoxCodec(Codec):
         is_short = self.declared.kind == "f" and len(self.shape) == 1 and self.shape[0] <= _SHORT
         self._short = self.shape if is_short else None
 
-    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
+    def decode(self, action: Array, batch: Shape) -> Array:
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if self.binary and (wrong := (action != 0) & (action != 1)).any():
@@ -197,7 +197,7 @@ class DiscreteCodec(Codec):
     def signature(self) -> tuple[object, ...]:
         return *super().signature, self.scalar, self.sizes.tolist()
 
-    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Array:
+    def encode(self, value: Any, batch: Shape = ()) -> Array:
         if type(value) in (int, np.int64) and not batch and int(value) in self._values:
             if not self.one_hot:
                 return np.array(value - self._values.start, _INT64)
@@ -214,7 +214,7 @@ class DiscreteCodec(Codec):
         np.put_along_axis(result, self.offsets + index.reshape(*batch, len(self.spans)), 1, -1)
         return result
 
-    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
+    def decode(self, action: Array, batch: Shape) -> Array:
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if not self.one_hot:
@@ -266,7 +266,7 @@ class TextCodec(Codec):
         super().__init__(key, (), object)
         self.space, self.example = space, example
 
-    def encode(self, value: Any, batch: tuple[int, ...] = ()) -> Any:
+    def encode(self, value: Any, batch: Shape = ()) -> Any:
         if batch:
             return fit(np.array([self.encode(item) for item in value], dtype=object), batch, self.key, SPACE_FIX)
         if not isinstance(value, str):
@@ -277,7 +277,7 @@ class TextCodec(Codec):
             )
         return str(value)
 
-    def decode(self, action: Array, batch: tuple[int, ...]) -> Array:
+    def decode(self, action: Array, batch: Shape) -> Array:
         if not all(isinstance(item, str) for item in action.flat):
             raise DeviceKitError(
                 f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {ACTION_FIX}",

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchrl_devicekit.core.arguments import listed
 from torchrl_devicekit.core.arrays import FLOAT64, choose_host_dtype
-from torchrl_devicekit.core.keys import Key, as_key, as_path
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec, TextCodec, as_array
@@ -21,7 +21,7 @@ ParsedInfoKeys = list[Key] | dict[Key, Any]
 class InfoEntry:
     """One entry, shaped like ``example``. If it is ``optional``, the example stands in for it when it is absent."""
 
-    def __init__(self, path: tuple[str, ...], example: Any, optional: bool) -> None:
+    def __init__(self, path: KeyPath, example: Any, optional: bool) -> None:
         self.path, self.codec = path, _make_codec(path, example)
         self.default = copy.copy(self.codec.encode(example)) if optional else None
 
@@ -62,7 +62,7 @@ def make_info_entries(info_keys: ParsedInfoKeys, first_info: Callable[[], Mappin
     return entries
 
 
-def _iter_entries(path: tuple[str, ...], example: Any, optional: bool) -> Iterator[InfoEntry]:
+def _iter_entries(path: KeyPath, example: Any, optional: bool) -> Iterator[InfoEntry]:
     if isinstance(example, Mapping):
         for name, value in example.items():
             yield from _iter_entries((*path, name), value, optional)
@@ -70,7 +70,7 @@ def _iter_entries(path: tuple[str, ...], example: Any, optional: bool) -> Iterat
         yield InfoEntry(path, example, optional)
 
 
-def _make_codec(path: tuple[str, ...], example: Any) -> Codec:
+def _make_codec(path: KeyPath, example: Any) -> Codec:
     key = as_key(path)
     if isinstance(example, str):
         return TextCodec(key, example=example)
@@ -90,7 +90,7 @@ def _make_codec(path: tuple[str, ...], example: Any) -> Codec:
     return Codec(key, array.shape, FLOAT64 if dtype.kind == "f" else dtype, fix)
 
 
-def _look_up(info: Any, path: tuple[str, ...]) -> Any:
+def _look_up(info: Any, path: KeyPath) -> Any:
     for name in path:
         if not isinstance(info, Mapping) or name not in info:
             return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, convert
+from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, Shape, convert
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
@@ -29,14 +29,14 @@ class BatchRunner:
 
     def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: np.dtype[Any]) -> None:
         self.batch, self.schema, self.reward_dtype = batch, batch.schema, reward_dtype
-        self.batch_size: tuple[int, ...] = (batch.size,) if batched else ()
+        self.batch_size: Shape = (batch.size,) if batched else ()
         #: What the last reset or step returned. It is empty before the first reset.
         self.latest: Arrays = {}
         #: The seeds that were given last, and those of them that no reset has used yet.
         self.last_seeds: dict[int, int] = {}
         self._seeds: dict[int, int] = {}
-        is_single = isinstance(batch, SerialBatch) and not batched and not self.schema.groups
-        # The list, in which a log may take the env's place.
+        is_single = not batched and not self.schema.groups
+        # For one env of one agent, the list that holds it. It is the list, since a log may take the env's place.
         self._single = batch.envs if isinstance(batch, SerialBatch) and is_single else None
         self._encode_terminated, self._encode_truncated = (codec.encode for codec in self.schema.step_outputs[-2:])
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit.core.arrays import Array, Arrays
-from torchrl_devicekit.core.keys import Key, as_key, as_path
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.spaces import require_settable
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec, FlagCodec, GroupCodec, RewardCodec
@@ -99,7 +99,7 @@ def merge_schemas(by_env: Mapping[int, Schema]) -> Schema:
 
 def refuse_collisions(groups: Mapping[str, Iterable[Key]]) -> None:
     """Raise if two values would share a key, or TorchRL would take one for its own."""
-    owners: dict[tuple[str, ...], str] = {(name,): "TorchRL's own" for name in _RESERVED}
+    owners: dict[KeyPath, str] = {(name,): "TorchRL's own" for name in _RESERVED}
     for group, keys in groups.items():
         for key in keys:
             path = as_path(key)

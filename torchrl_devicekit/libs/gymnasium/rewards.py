@@ -9,13 +9,14 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorRewardWrapper
 
+from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.libs.common.codecs import as_array
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 
 _KNOWN = ("gymnasium", "mo_gymnasium", "torchrl_devicekit")
 
 
-def find_reward_shape(env: object, sample_reward: Callable[[], Any]) -> tuple[int, ...]:
+def find_reward_shape(env: object, sample_reward: Callable[[], Any]) -> Shape:
     """Return the shape of the rewards of an Env or VectorEnv, which is ``()`` for one number.
 
     A wrapper seldom says that it has changed the shape. Where one may have, ``sample_reward`` takes a step to see.

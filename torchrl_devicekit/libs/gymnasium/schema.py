@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.mask_keys import match_action_masks
 from torchrl_devicekit.core.spaces import Space
@@ -18,7 +19,7 @@ class GymSchema(Schema):
     """A schema that also knows where each value stands in an observation, an action and an info."""
 
     def __init__(
-        self, observations: Space, actions: Space, infos: list[InfoEntry], rewards: tuple[int, ...], categorical: bool
+        self, observations: Space, actions: Space, infos: list[InfoEntry], rewards: Shape, categorical: bool
     ) -> None:
         self.observation_codec = SpaceCodec(observations, "observation", categorical)
         self.action_codec, self.infos = SpaceCodec(actions, "action", categorical), infos

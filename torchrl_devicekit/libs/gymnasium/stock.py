@@ -17,11 +17,11 @@ from torchrl.data import Categorical, Composite, MultiOneHot, NonTensor, OneHot,
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from torchrl_devicekit.compat import gymnasium_compat
-from torchrl_devicekit.core.arrays import Array, Arrays
+from torchrl_devicekit.core.arrays import Array, Arrays, Shape
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
 from torchrl_devicekit.core.flat import flatten, nest
-from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.core.spaces import NUMERIC, Space, get_parts, walk_space
 from torchrl_devicekit.libs.common.codecs import Codec
 from torchrl_devicekit.libs.common.schema import FLAGS
@@ -137,7 +137,7 @@ def _is_plain_space(space: Space) -> bool:
     )
 
 
-def describe_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple[int, ...], torch.dtype]] | None:
+def describe_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[Shape, torch.dtype]] | None:
     """Return the shape and dtype of each key of one env, or ``None`` unless an array can hold each."""
     entries = {}
     for group in (env.observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec):
@@ -150,7 +150,7 @@ def describe_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[tuple
     return entries
 
 
-def _locate_observations(env: GymWrapper) -> list[tuple[tuple[str, ...], Key]]:
+def _locate_observations(env: GymWrapper) -> list[tuple[KeyPath, Key]]:
     """Return where each part stands in an observation, and the key that TorchRL gives it."""
     space = gymnasium_compat.wrapped_env(env).observation_space
     if not isinstance(space, spaces.Dict):

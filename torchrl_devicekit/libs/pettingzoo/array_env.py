@@ -66,9 +66,8 @@ class PettingZooArrayEnv:
                 chosen[agent].append(action)
         for _ in range(self.frame_skip):
             given = chosen if self.frame_skip == 1 else copy.deepcopy(chosen)  # An env may change its action.
-            frame = self.game.step(
-                {agent: self._find_row(agent)[1].actions.join(given[agent]) for agent in self._acting}
-            )
+            joined = {agent: self._find_row(agent)[1].actions.join(given[agent]) for agent in self._acting}
+            frame = self.game.step(joined)
             self._observe(result, frame)
             for agent, reward in frame.rewards.items():
                 group, agent_row = self._find_row(agent)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,20 +19,19 @@ from torchrl.modules import (
     TanhModule,
 )
 
-from torchrl_devicekit.core.flat import Flat, as_path, as_tensor, as_value
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
+from torchrl_devicekit.core.keys import as_path
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.policy import Formula, formula_fast_path
+from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs
 
-Made = tuple[Sequence[Key], Formula] | None
-
-_IDLE: Made = (), dict
+#: Reads nothing and writes nothing.
+_IDLE: KeyedFormula = (), dict
 _FLOAT32 = torch.finfo(torch.float32)
 
 
 @formula_fast_path(RandomPolicy)
-def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> Made:
+def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``RandomPolicy``: samples from the policy's own ``action_spec``."""
     spec = policy.action_spec
     if spec is None or spec.device != arithmetic.device:
@@ -44,7 +42,7 @@ def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(QValueModule)
-def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> Made:
+def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``QValueModule`` with one discrete action, as an index or one-hot."""
     xp, one_hot = arithmetic.xp, module.action_space == "one_hot"
     keys = [unravel_key(key) for key in module.out_keys]
@@ -71,7 +69,7 @@ def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(TanhModule)
-def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> Made:
+def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``TanhModule`` with one key."""
     (in_key, *others), key = module.in_keys, unravel_key(module.out_keys[0])
     low, high = (arithmetic.constant(getattr(module, "_".join((*as_path(key), end)))) for end in ("low", "high"))
@@ -89,7 +87,7 @@ def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(EGreedyModule)
-def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
+def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``EGreedyModule``. It draws a random action at every step, as TorchRL does."""
     if not _explores():
         return _IDLE
@@ -127,7 +125,7 @@ def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Made:
 
 
 @formula_fast_path(AdditiveGaussianModule)
-def build_gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic) -> Made:
+def build_gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``AdditiveGaussianModule``. The noisy action is projected on the spec."""
     if not _explores():
         return _IDLE
@@ -146,7 +144,7 @@ def build_gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic)
 
 
 @formula_fast_path(OrnsteinUhlenbeckProcessModule)
-def build_correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: Arithmetic) -> Made:
+def build_correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for Ornstein-Uhlenbeck noise on a root action. The step data carries the noise and its age."""
     if not _explores():
         return _IDLE
@@ -158,11 +156,8 @@ def build_correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: A
     batch_shape = tuple(placement.batch_size)
 
     def formula(action: Any, is_init: Any, noise: Any, steps: Any) -> Flat | None:
-        if (
-            not arithmetic.is_float32(action)
-            or type(is_init) is not arithmetic.kind
-            or is_init.shape != (*batch_shape, 1)
-        ):
+        has_flags = type(is_init) is arithmetic.kind and is_init.shape == (*batch_shape, 1)
+        if not has_flags or not arithmetic.is_float32(action):
             return None
         if steps is None:
             noise, steps = placement.full(action.shape, 0, torch.float32), placement.full(batch_shape, 0, torch.int64)

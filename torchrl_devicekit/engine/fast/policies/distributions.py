@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from torchrl.envs.utils import exploration_type
 
 from torchrl_devicekit.compat import tensordict_compat, torchrl_compat
 from torchrl_devicekit.core.flat import Flat
-from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.policy import Formula, formula_fast_path
+from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 
 #: From a distribution's parameters to a sample and a function for its log-probability; ``None`` for odd parameters.
 Sampler = Callable[..., tuple[Any, Callable[[], Any]] | None]
@@ -28,20 +27,15 @@ _ROUNDING = 4e-5
 
 
 @formula_fast_path(ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
-def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
+def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for a head that draws one sample of one of ``_DISTRIBUTIONS``, from torch's global generator."""
     build_sampler, names, options = _DISTRIBUTIONS.get(module.distribution_class, (None, (), ()))
     keys = {
         name if type(name) is str else name[-1]: key for name, key in zip(module.dist_keys, module.in_keys, strict=True)
     }
     given, (out_key, *others) = module.distribution_kwargs, module.dist_sample_keys
-    if (
-        build_sampler is None
-        or others
-        or keys.keys() != set(names)
-        or type(given) is not dict
-        or not given.keys() <= set(options)
-    ):
+    has_known_options = type(given) is dict and given.keys() <= set(options)
+    if build_sampler is None or others or keys.keys() != set(names) or not has_known_options:
         return None
     sampler = build_sampler(arithmetic, exploration_type() or module.default_interaction_type, **given)
     if sampler is None or not tensordict_compat.draws_plainly(module):
@@ -91,9 +85,8 @@ def _tanh_normal(
     if low is None or high is None or upscale is None or not safe_tanh or not dims:
         return None
     middle, half, axes = (high + low) / 2, (high - low) / 2, tuple(range(-dims, 0))
-    if kind not in (InteractionType.RANDOM, InteractionType.DETERMINISTIC) or (
-        arithmetic.on_host and not half.min() > 0
-    ):
+    is_degenerate = arithmetic.on_host and not half.min() > 0
+    if is_degenerate or kind not in (InteractionType.RANDOM, InteractionType.DETERMINISTIC):
         return None
     width, shape = half * (4 * _ROOT_TWO_PI), tuple(half.shape)
     scores_draw = kind is InteractionType.RANDOM and torchrl_compat.TORCHRL >= (0, 15)
@@ -150,10 +143,9 @@ def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
 
             if not one_hot:
                 return index, log_prob
-            size = logits.shape[-1]
-            return arithmetic.one_hot(index, size) if at_random else arithmetic.cast(
-                logits == top, torch.int64
-            ), log_prob
+            if at_random:
+                return arithmetic.one_hot(index, logits.shape[-1]), log_prob
+            return arithmetic.cast(logits == top, torch.int64), log_prob
 
         return sample if at_random or kind in (InteractionType.DETERMINISTIC, InteractionType.MODE) else None
 

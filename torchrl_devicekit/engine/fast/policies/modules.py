@@ -59,11 +59,8 @@ def build_plain_module(module: TensorDictModule, placement: Placement) -> list[S
     """Fast path for ``TensorDictModule``: calls the network with its inputs."""
     if not tensordict_compat.only_passes_tensors(module):
         return None
-    function, in_keys, out_keys = (
-        build_function(module.module, Arithmetic.of(placement)),
-        module.in_keys,
-        module.out_keys,
-    )
+    function = build_function(module.module, Arithmetic.of(placement))
+    in_keys, out_keys = module.in_keys, module.out_keys
     size, dims, count = tuple(placement.batch_size), len(placement.batch_size), len(out_keys)
     is_simple = count == 1 and placement.on_host
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,14 +11,13 @@ from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.flat import Flat, as_value
-from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.fast.policies.networks import linear
-from torchrl_devicekit.engine.policy import Formula, formula_fast_path
+from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 
 
 @formula_fast_path(LSTMModule, GRUModule)
-def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> tuple[Sequence[Key], Formula] | None:
+def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for a recurrent module of one direction, without a projection or dropout."""
     network, cell, count = (module.lstm, _lstm, 2) if type(module) is LSTMModule else (module.gru, _gru, 1)
     if type(network) not in (nn.LSTM, nn.GRU, LSTM, GRU) or not torch_compat.only_calls_forward(network):

@@ -53,9 +53,8 @@ def build_elementwise(transform: Transform, placement: Placement) -> Stage | Non
     """Fast path for the transforms of ``_FORMULAS``. Falls back for a key that the specs lack."""
     parent, (forward, backward) = transform.parent, torchrl_compat.value_functions(transform)
     known = {*leaf_specs(parent.full_observation_spec, parent.full_reward_spec, parent.full_done_spec)}
-    if len(transform.in_keys) != len(transform.out_keys) or not known.union(transform.out_keys).issuperset(
-        transform.in_keys
-    ):
+    known.update(transform.out_keys)
+    if len(transform.in_keys) != len(transform.out_keys) or not known.issuperset(transform.in_keys):
         return None
     return _build_stage(transform, _prefer_numpy(transform, forward), partial(_call_in_torch, backward))
 
@@ -115,9 +114,9 @@ def _prefer_numpy(transform: Transform, own: ValueFunction) -> ValueFunction:
             if not all(array is None or (type(array) is np.ndarray and array.dtype.kind == "f") for array in arrays):
                 arrays = None
         result = None if arrays is None else formula(transform, value, *arrays)
-        return (
-            _call_in_torch(own, value) if result is None or result is value or result.dtype != value.dtype else result
-        )
+        if result is None or result is value or result.dtype != value.dtype:
+            return _call_in_torch(own, value)
+        return result
 
     return apply
 

@@ -9,7 +9,8 @@ from torchrl.data import NonTensor
 from torchrl.envs import ActionMask, CatFrames, TensorDictPrimer
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.flat import Flat, as_path, as_tensor, as_value
+from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
+from torchrl_devicekit.core.keys import as_path
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stages import Stage, build_fallback, transform_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs

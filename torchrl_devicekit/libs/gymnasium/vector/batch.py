@@ -85,17 +85,15 @@ class VectorBatch:
         if not wanted:
             return
         # A plain loop makes the same resets where there is no autoreset.
-        guard: Any = contextlib.nullcontext()
+        guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self.mode != AutoresetMode.DISABLED:
-            guard = self._guard.resetting(
-                mark_rows(self.size, wanted), mark_rows(self.size, wanted.keys() - (ended or ()))
-            )
+            cut_short = wanted.keys() - (ended or ())
+            guard = self._guard.resetting(mark_rows(self.size, wanted), mark_rows(self.size, cut_short))
         with guard:
             observations, infos = self._driver.reset(wanted, options, ended)
         for index in wanted:
-            self._store(
-                self.rows, index, self._take_row(observations, index), _take_info(infos, index, self._info_names)
-            )
+            info = _take_info(infos, index, self._info_names)
+            self._store(self.rows, index, self._take_row(observations, index), info)
         if not self._driver.resets_chosen and len(wanted) < self.size:
             self._require_unchanged(observations, set(range(self.size)) - seeds.keys() - self._ended)
 
