@@ -137,7 +137,7 @@ def test_the_mask_in_the_action_spec_is_restored_in_the_spec_that_a_policy_holds
 
 def damage(state):
     label = next(label for label in state["memory"] if "CatFrames" in label)
-    return {**state, "memory": {**state["memory"], label: {"frames": "noise"}}}
+    return {**state, "memory": {**state["memory"], label: {"frames": ["noise"]}}}
 
 
 def test_a_check_and_a_refused_state_change_nothing():
@@ -149,12 +149,9 @@ def test_a_check_and_a_refused_state_change_nothing():
     run(source, source.reset(), 4)
     state = save_episode_state(source)
     refused = {
-        "batch size is": {**state, "batch_size": [3]},
         "lacks.*Moody": save_episode_state(dk.make_env("Pendulum-v1", num_envs=2, device="cpu")),
         "not an encoded value": damage(state),
         "weight.*in excess": {**state, "state_dict": {**state["state_dict"], "weight": torch.ones(1)}},
-        "format version 2": {**state, "format_version": 2},
-        "damaged": {},
     }
     data = None
     for _ in ("before the first reset", "in an episode"):

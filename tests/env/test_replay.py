@@ -229,13 +229,9 @@ def test_an_episode_that_was_not_recorded_whole_says_so():
     assert "type object cannot be saved" in replay_episodes(env, save_episodes(env))[0]
 
 
-def test_a_mismatched_state_is_refused_and_changes_nothing():
-    env, other = make_env(zoo.ZooEnv, seed=0), make_env(zoo.ZooEnv, seed=1)
-    start(env, 3), start(other, 2)
-    state, before = save_episodes(env), save_episodes(other)
-    with pytest.raises(dk.DeviceKitError, match="format version 2"):
-        replay_episodes(other, state | {"format_version": 2})
-    assert save_episodes(other) == before
+def test_a_mismatched_state_is_refused():
+    start(env := make_env(zoo.ZooEnv, seed=0), 3)
+    state = save_episodes(env)
     for unlike in (make_env(zoo.ZooEnv, num_envs=2), make_env(Careless), make_env(ported, num_envs=2)):
         with pytest.raises(dk.DeviceKitError, match="were saved from ZooEnv"):
             check_episodes(unlike, state)

@@ -12,16 +12,17 @@ from tensordict import TensorDictBase
 from tensordict.utils import expand_right
 from torchrl.envs import EnvBase, TransformedEnv
 
-from torchrl_devicekit.core import plain_data
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import require_version
+from torchrl_devicekit.core.tensor_data import TensorEncoder
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.env import episode_state, replay, wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import leaf_specs
 
+#: Of the whole entry, the parts that ``env.replay``, ``env.episode_state`` and the workers write included.
 FORMAT_VERSION = 1
 KEY = "episodes"
 _FIX = f"To load the rest and start new episodes, delete the state's {KEY!r} entry."
@@ -68,7 +69,7 @@ def save_envs(env: TransformedEnv, data: TensorDictBase | None) -> dict[str, Any
         "observations": _describe_observations(env),
         "base_envs": replay.save_episodes(env),
         "transforms": episode_state.save_episode_state(env),
-        "data": plain_data.encode(None if data is None else move_tensordict(data, HOST), HOST),
+        "data": TensorEncoder().encode(None if data is None else move_tensordict(data, HOST)),
     }
 
 
@@ -84,7 +85,7 @@ def load_envs(env: TransformedEnv, saved: Mapping[str, Any]) -> tuple[TensorDict
     """Resume the episodes. Return the next step's inputs and, for each env, why it must be reset, or ``None``."""
     reasons = replay.replay_episodes(env, saved["base_envs"])
     episode_state.load_episode_state(env, saved["transforms"])
-    return plain_data.decode(saved["data"], HOST), reasons
+    return TensorEncoder().decode(saved["data"]), reasons
 
 
 def reset_some(env: TransformedEnv, data: TensorDictBase, marked: Array) -> TensorDictBase:

@@ -4,7 +4,7 @@ That is their state dict, and the memory that a state dict leaves out or that lo
 
 - our transforms' running returns and float64 state;
 - the frames and attributes of TorchRL's transforms, and the masks in the action specs;
-- of a user's transform, all buffers and every attribute that ``core.plain_data`` can encode. It saves any other
+- of a user's transform, all buffers and every attribute that ``TensorEncoder`` can encode. It saves any other
   object with ``get_extra_state``.
 
 What travels in the data, such as a step count, a primer's value or a reward sum, is the caller's to save.
@@ -25,15 +25,13 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.core.plain_data import Encoded, NotPlainError, decode, encode
-from torchrl_devicekit.core.saved_state import require_version
+from torchrl_devicekit.core.plain_data import Encoded, NotPlainError
+from torchrl_devicekit.core.tensor_data import TensorEncoder
 from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env.per_env_state import is_user_module
 from torchrl_devicekit.env.sub_envs import WORKER_POOL, is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import PlannedTransform, iter_transforms, leaf_specs
-
-FORMAT_VERSION = 1
 
 #: The attributes that every transform has. They are torch's and TorchRL's, not the user's.
 _INHERITED = frozenset(vars(Transform([], [], [], [])))
@@ -51,7 +49,7 @@ class _Memory:
     def restore(self, name: str, encoded: Encoded) -> None:
         """Set one entry. A buffer is written in place if it can be, as torch does, since clones share it."""
         old: Any = self.table.get(name)
-        new = decode(encoded, self.device, old)
+        new = TensorEncoder(self.device).decode(encoded, old)
         has_both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not nn.parameter.is_lazy(old)
         if self.is_buffers and has_both and (old.shape, old.dtype) == (new.shape, new.dtype):
             old.detach().copy_(new)
@@ -61,19 +59,14 @@ class _Memory:
 
 def save_episode_state(env: TransformedEnv) -> dict[str, Any]:
     """Return a copy, on the host, of all that the env's transforms remember. It loads with ``weights_only=True``."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "batch_size": list(env.batch_size),
-        "state_dict": env_state.save(env),
-        "memory": _save_memory(env),
-    }
+    return {"state_dict": env_state.save(env), "memory": _save_memory(env)}
 
 
 def load_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
     """Restore what :func:`save_episode_state` returned, into an env that was built alike and need not have been reset.
 
     Raises:
-        DeviceKitError: If the state is damaged or is another env's. The env is then as it was.
+        DeviceKitError: If the state is another env's. The env is then as it was.
     """
     _load(env, state)
 
@@ -86,9 +79,6 @@ def check_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
 
 def _load(env: TransformedEnv, state: Mapping[str, Any]) -> Callable[[], None]:
     """Load ``state``, and return a function that undoes that."""
-    if not isinstance(state, Mapping) or not {"batch_size", "state_dict", "memory"} <= state.keys():
-        raise DeviceKitError(f"The saved state of the transforms is damaged: it is {state!r:.80}. Use an earlier one.")
-    require_version(state.get("format_version"), FORMAT_VERSION, "The saved state of the transforms")
     memory, undo_state_dict = _save_memory(env), env_state.prepare_undo(env)
 
     def undo() -> None:
@@ -96,8 +86,6 @@ def _load(env: TransformedEnv, state: Mapping[str, Any]) -> Callable[[], None]:
         undo_state_dict()
 
     with env_state.undo_on_error(undo):
-        if state["batch_size"] != list(env.batch_size):
-            raise DeviceKitError(f"its batch size is {state['batch_size']}, expected {list(env.batch_size)}.")
         # The memory comes first, since it gives the buffers their shapes.
         _load_memory(state["memory"], env)
         env_state.load_entries(env, state["state_dict"], strict=True)
@@ -110,7 +98,7 @@ def _save_memory(env: EnvBase) -> dict[str, Any]:
         entries = saved[label] = {}
         for name in filter(memory.table.__contains__, memory.names):
             with suppress(NotPlainError):
-                entries[name] = encode(memory.table[name], memory.device)
+                entries[name] = TensorEncoder(memory.device).encode(memory.table[name])
     if (base := _find_stock_batch(env)) is not None:
         saved["sub-envs"] = run_on_each(base, [_save_memory] * base.num_workers)
     return saved

@@ -16,7 +16,6 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import advance_step_version, list_layers
-from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
@@ -29,8 +28,6 @@ from torchrl_devicekit.libs.common.protocol import CannotReplay
 from torchrl_devicekit.libs.gymnasium.logged import add_log
 from torchrl_devicekit.transforms.chain import leaf_specs
 
-FORMAT_VERSION = 1
-
 
 def record_episodes(env: EnvBase) -> None:
     """From the next reset on, keep what a replay of each sub-env's running episode needs."""
@@ -42,14 +39,13 @@ def record_episodes(env: EnvBase) -> None:
         _run_on_logs(base, [bool] * base.batch_size.numel())  # Any task starts the logs.
 
 
-def save_episodes(env: EnvBase) -> dict[str, str | int]:
-    """Return the running episodes, in strings and integers. Where one cannot be replayed, the state says why."""
-    return {"format_version": FORMAT_VERSION, "env": _describe(env), "episodes": plain_json.dumps(_save(env))}
+def save_episodes(env: EnvBase) -> dict[str, str]:
+    """Return the running episodes, in strings. Where one cannot be replayed, the state says why."""
+    return {"env": _describe(env), "episodes": plain_json.dumps(_save(env))}
 
 
 def check_episodes(env: EnvBase, state: Mapping[str, Any]) -> None:
     """Raise unless ``state`` was saved from an env like ``env``. Nothing is changed."""
-    require_version(state["format_version"], FORMAT_VERSION, "The state of the running episodes")
     if state["env"] != (description := _describe(env)):
         raise DeviceKitError(
             f"The episodes were saved from {state['env']}, but this is {description}. "
@@ -60,12 +56,11 @@ def check_episodes(env: EnvBase, state: Mapping[str, Any]) -> None:
 def replay_episodes(env: EnvBase, state: Mapping[str, Any]) -> list[str | None]:
     """Bring each sub-env back to where :func:`save_episodes` found it, and record from there on.
 
-    An env that uses a global generator draws from it here too.
+    The state must have passed :func:`check_episodes`. An env that uses a global generator draws from it here too.
 
     Returns:
         For each sub-env ``None``, or the reason why it did not come back. The caller must then reset that one.
     """
-    check_episodes(env, state)
     return _replay(plain_json.loads(state["episodes"]), env)
 
 

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.core import plain_data
 from torchrl_devicekit.core.checksum import compute_checksum
-from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.plain_data import Encoded, Encoder
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 
@@ -46,15 +45,15 @@ class WorkerGenerators:
     def load(self, numbers: Sequence[int], saved: Sequence[Mapping[str, Any]]) -> None:
         """Restore what :meth:`save` returned, in place."""
         for number, entry in zip(numbers, saved, strict=False):
-            plain_data.decode(entry["own"], HOST, self.by_number[number])
+            Encoder().decode(entry["own"], self.by_number[number])
             self._learner_states[number] = entry["learner"]
 
 
-def _encode(generator: Generator) -> plain_data.Encoded:
+def _encode(generator: Generator) -> Encoded:
     if isinstance(generator, random.Random):  # It may be of a subclass.
         (plain := random.Random()).setstate(random.Random.getstate(generator))
         generator = plain
-    return plain_data.encode(generator, HOST)
+    return Encoder().encode(generator)
 
 
 def _load(state: bytes) -> Generator:

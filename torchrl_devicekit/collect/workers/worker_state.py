@@ -9,20 +9,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchrl_devicekit.core import plain_data
 from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.plain_data import Encoded
 from torchrl_devicekit.core.saved_state import copy_state
+from torchrl_devicekit.core.tensor_data import TensorEncoder
 
 
-def save_global_generators() -> plain_data.Encoded:
+def save_global_generators() -> Encoded:
     """Return the state of Python's, NumPy's and torch's. In a worker they are the package's, not the user's."""
-    return plain_data.encode([random.getstate(), np.random.get_state(), torch.get_rng_state()], HOST)
+    return TensorEncoder().encode([random.getstate(), np.random.get_state(), torch.get_rng_state()])
 
 
-def load_global_generators(saved: plain_data.Encoded) -> None:
+def load_global_generators(saved: Encoded) -> None:
     """Restore what :func:`save_global_generators` returned."""
-    python, numpy, torch_state = plain_data.decode(saved, HOST)
+    python, numpy, torch_state = TensorEncoder().decode(saved)
     random.setstate(python)
     np.random.set_state(numpy)
     torch.set_rng_state(torch_state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import random
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,6 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorWrapper
 
+from torchrl_devicekit.core.generators import read_generator, write_generator
 from torchrl_devicekit.core.spaces import walk_space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import list_inner_objects
@@ -91,10 +91,6 @@ def _holds_statistics(layer: object) -> bool:
     return any(map(_is_statistics, vars(layer).values()))
 
 
-def _is_of_loaded_class(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _is_statistics(value: object) -> bool:
     return type(value).__name__ == "RunningMeanStd" and all(hasattr(value, name) for name in _MOMENTS)
 
@@ -102,20 +98,12 @@ def _is_statistics(value: object) -> bool:
 def _read(value: Any, keeps_numbers: bool) -> tuple[str, Any] | None:
     if isinstance(value, (np.ndarray, np.generic, float)):
         return ("numbers", copy.copy(value)) if keeps_numbers and np.asarray(value).dtype != object else None
-    if isinstance(value, np.random.Generator):
-        return "numpy", value.bit_generator.state
-    if isinstance(value, np.random.RandomState):
-        return "numpy legacy", value.get_state(legacy=False)
-    if type(value) is random.Random:
-        return "python", value.getstate()
-    if _is_of_loaded_class(value, "torch", "Generator"):
-        return "torch", value.get_state().numpy()
-    if _is_of_loaded_class(value, "ale_py", "ALEInterface"):
+    if "ale_py" in sys.modules and isinstance(value, sys.modules["ale_py"].ALEInterface):
         # The emulator has a generator of its own, for sticky actions, which only its whole state holds.
         return "atari", np.frombuffer(value.cloneState(include_rng=True).serialize(), np.uint8)
     if _is_statistics(value):
         return "statistics", {name: copy.copy(getattr(value, name)) for name in _MOMENTS}
-    return None
+    return read_generator(value)
 
 
 def _write(holder: Any, attribute: str, kind: str, state: Any) -> None:
@@ -126,19 +114,5 @@ def _write(holder: Any, attribute: str, kind: str, state: Any) -> None:
         vars(value).update(state)
     elif kind == "atari":
         value.restoreState(sys.modules["ale_py"].ALEState(state.tobytes()))
-    else:
-        if value is None:  # An env may make its generator at its first reset.
-            setattr(holder, attribute, value := _make_generator(kind, state))
-        if kind == "numpy":
-            value.bit_generator.state = state
-        elif kind == "python":
-            value.setstate(state)
-        else:
-            value.set_state(sys.modules["torch"].from_numpy(state) if kind == "torch" else state)
-
-
-def _make_generator(kind: str, state: Any) -> object:
-    if kind in ("python", "torch"):
-        return random.Random() if kind == "python" else sys.modules["torch"].Generator()
-    bits = getattr(np.random, state["bit_generator"])()
-    return np.random.Generator(bits) if kind == "numpy" else np.random.RandomState(bits)
+    else:  # An env may make its generator at its first reset.
+        setattr(holder, attribute, write_generator((kind, state), value))
