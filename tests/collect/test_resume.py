@@ -122,6 +122,19 @@ def test_real_envs_resume_through_a_checkpoint(mps, tmp_path, name, options):
     first.shutdown(), second.shutdown()
 
 
+def test_a_run_that_has_reached_its_total_frames_can_be_saved_and_extended():
+    def make(total, parallel=False):
+        return build(policy=lambda env: None, num_envs=2, parallel=parallel, collector={"total_frames": total})
+
+    finished, unbroken, extended = make(20, parallel=1), make(40), make(40)
+    take(finished), take(unbroken)
+    extended.load_state_dict(finished.state_dict())
+    assert_identical(take(extended), take(unbroken))
+    env = finished.env
+    finished.shutdown()
+    assert env.is_closed
+
+
 def test_saving_changes_nothing_and_recording_changes_no_data():
     def run(resumable):
         torch.manual_seed(0)

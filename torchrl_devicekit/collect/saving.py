@@ -24,6 +24,8 @@ from torchrl_devicekit.processes.global_generators import preserve_global_genera
 class DeviceCollector(LoopCollector):
     """What :func:`make_collector` returns. ``act_on`` tells where the policy acts, and ``act_on_reason`` why."""
 
+    _frames: int
+
     def __init__(self, env: EnvBase, policy: Any = None, *, resumable: bool = False, **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         self.resumable = resumable
@@ -62,6 +64,13 @@ class DeviceCollector(LoopCollector):
                 if self.resumable or resume.KEY in state_dict:
                     which = "saved" if self.resumable else "loads"
                     resume.warn_of_new_episodes([f"the collector that {which} the state lacks resumable=True"])
+
+    def _increment_frames(self, numel: int) -> bool:
+        """The stock method closes the env with the last batch. A resumable collector has yet to save its episodes."""
+        if not self.resumable:
+            return super()._increment_frames(numel)
+        self._frames += numel
+        return self._frames >= self.total_frames
 
     def _load_stock_entries(self, state: Mapping[str, Any], has_policy: bool, options: dict[str, Any]) -> None:
         parts = [self._source, self.policy, self.env if isinstance(self.env, TransformedEnv) else None]
