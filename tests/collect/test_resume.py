@@ -338,6 +338,8 @@ def test_a_damaged_or_mismatched_state_is_an_error_that_changes_nothing():
         damage(good, last_weight, lambda value: value[:1]),
         damage(good, ("episodes", "format_version"), lambda v: 2),
     ]
+    bad += [{**good, key: value} for key in ("traj_pool", "collector_progress") for value in ("nonsense", {"a": "b"})]
+    bad += [{**good, "traj_pool": {}}, {**good, "frames": -1}]
     bad += [None, other_state(num_envs=3), other_state(num_envs=2, transforms=[]), other_state(num_envs=2, max_steps=9)]
     for state in bad:
         with pytest.raises(dk.DeviceKitError):

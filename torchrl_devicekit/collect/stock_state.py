@@ -6,25 +6,38 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import copy_state
 from torchrl_devicekit.errors import DeviceKitError
 
+#: The dicts of counts that newer releases of TorchRL save, each with the keys that it must have.
+_COUNTERS = {"collector_progress": (), "traj_pool": ("traj_id",)}
+
 
 def require_entries(state: object, has_policy: bool, strict: bool) -> None:
-    """Raise unless ``state`` has the stock entries. The stock class finds one missing after it has loaded others."""
+    """Raise unless ``state`` has the stock entries. The stock class finds a bad one after it has loaded others."""
     if not isinstance(state, Mapping):
         raise DeviceKitError(f"Got a {type(state).__name__}, expected what collector.state_dict() gave.")
-    kinds: dict[str, type] = {"frames": Integral, "iter": Integral}
+    is_sound = {"frames": _is_count(state.get("frames")), "iter": isinstance(state.get("iter"), Integral)}
     if strict:
-        kinds |= dict.fromkeys(["env_state_dict", "policy_state_dict"][: 1 + has_policy], Mapping)
-    for key, kind in kinds.items():
-        if not isinstance(state.get(key), kind):
+        is_sound["env_state_dict"] = isinstance(state.get("env_state_dict"), Mapping)
+        is_sound["policy_state_dict"] = isinstance(state.get("policy_state_dict"), Mapping) or not has_policy
+    for key, needed in _COUNTERS.items():
+        if (counts := state.get(key)) is not None:
+            is_sound[key] = isinstance(counts, Mapping) and all(_is_count(counts.get(n)) for n in (*counts, *needed))
+    for key in is_sound:
+        if not is_sound[key]:
             raise DeviceKitError(
                 f"The state's {key!r} is {state.get(key)!r:.60}, expected what collector.state_dict() gave."
             )
+
+
+def _is_count(value: object) -> bool:
+    """TorchRL keeps some counts in tensors."""
+    number = value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
+    return isinstance(number, Integral) and int(number) >= 0
 
 
 @contextlib.contextmanager
