@@ -159,6 +159,46 @@ def test_a_run_resumes_after_an_evaluation_on_its_env_and_after_a_reset():
     assert_resumes(partial(build, num_envs=2), between=lambda collector: collector.reset())
 
 
+def gravity_curriculum(collector):
+    """Changes a setting before, at the start of and within the episodes, which have 8 steps, and after the last batch."""
+    for gravity in (2.0, np.float32(4), 6, 8.0, 3.0):
+        collector.next()
+        collector.env.set_attr("g", gravity)
+        collector.env.set_attr("max_speed", 5.0) if gravity == 2 else None
+
+
+def pendulum(kind):
+    source = partial(envs.GymEnv, "Pendulum-v1") if kind == "ported" else "Pendulum-v1"
+    options = {"num_envs": 2, "parallel": 1} if kind == "parallel" else {}
+    return dk.make_env(source, device="cpu", seed=0, max_steps=8, **options)
+
+
+@pytest.mark.parametrize("kind", ["one", "parallel", "ported"])
+def test_a_curriculum_that_set_attr_drives_resumes(kind):
+    def make():
+        env = pendulum(kind)
+        return dk.make_collector(env, None, frames_per_batch=4 * env.batch_size.numel(), resumable=True)
+
+    first, second, third = make(), make(), make()
+    gravity_curriculum(first)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    third.load_state_dict(second.state_dict())
+    assert set(third.env.get_attr("g")) == {3} and set(third.env.get_attr("max_speed")) == {5}
+    assert_identical(take(third), take(first))
+    first.shutdown(), second.shutdown(), third.shutdown()
+
+
+def test_a_new_episode_keeps_the_settings_and_an_object_is_the_user_s_to_set():
+    first, second = (
+        dk.make_collector(dk.make_env(Clock, device="cpu"), None, frames_per_batch=2, resumable=True) for _ in range(2)
+    )
+    first.env.set_attr("rival", "none yet"), first.next()
+    first.env.set_attr("level", 3), first.env.set_attr("rival", object()), second.env.set_attr("rival", "its own")
+    with pytest.warns(UserWarning, match="new episode"):
+        second.load_state_dict(first.state_dict())
+    assert second.env.get_attr("level") + second.env.get_attr("rival") == (3, "its own")
+
+
 def test_a_masked_policy_resumes():
     def make():
         env = short_env("cpu", "info_action_mask", info_keys=["action_mask"], transforms=[envs.ActionMask()])

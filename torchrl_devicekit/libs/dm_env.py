@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common import attributes
+from torchrl_devicekit.libs.common.layers import assign, find_owner
 
 SEED_FIX = "Pass the seed where the env is built, or give the env a method seed(number)."
 
@@ -92,9 +92,9 @@ class DmEnv(gymnasium.Env[Any, Any]):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Set an attribute where the env or one of its wrappers has it."""
-        allowed = force or attributes.find_owner(self.dm_env, name) is not None
+        allowed = force or find_owner(self.dm_env, name) is not None
         if allowed:
-            attributes.assign(name, value, self.dm_env)
+            assign(self.dm_env, name, value)
         return allowed
 
     def __getattr__(self, name: str) -> Any:

@@ -25,6 +25,7 @@ from tests.collect.test_resume import (
     Clock,
     assert_identical,
     frames,
+    gravity_curriculum,
     through_a_file,
 )
 
@@ -152,6 +153,13 @@ def test_what_the_learner_has_done_since_the_last_batch_counts(pooled, between):
         return pooled(make, parts.gaussian_noise(make()), workers=2, resumable=True)
 
     assert_resumes(build, between)
+
+
+def test_a_curriculum_that_set_attr_drives_resumes(pooled):
+    def build():
+        return pooled(lambda: pendulum("cpu", max_steps=8), None, workers=2, frames_per_batch=8, resumable=True)
+
+    assert_resumes(build, gravity_curriculum, stop=0)
 
 
 def test_the_learner_s_transforms_resume_too(pooled):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.episode_log import note_assignment
 from torchrl_devicekit.libs.common.lasting_state import keeps_statistics
-from torchrl_devicekit.libs.common.layers import list_inner_objects, name_innermost
+from torchrl_devicekit.libs.common.layers import assign, find_owner, name_innermost
 
 #: What is to be done with one env. It runs where the env is, which may be another process.
 Task = Callable[[Any], Any]
@@ -58,7 +58,7 @@ class SubEnvs:
                 f"set_attr got {len(values)} values for {name!r}, expected {count}, one for each env. "
                 f"To give every env the same list, pass [values] * {count}."
             )
-        self._attempt([functools.partial(assign, name, value) for value in values])
+        self._attempt([functools.partial(_assign, name, value) for value in values])
 
     def _attempt(self, tasks: Sequence[Task]) -> tuple[Any, ...]:
         results = self.run_tasks([functools.partial(_catch_failure, task) for task in tasks])
@@ -68,18 +68,8 @@ class SubEnvs:
         return tuple(results)
 
 
-def find_owner(env: Any, name: str) -> Any:
-    """Return the outermost layer that has ``name`` itself, if any. Wrappers pass a read inward, but keep a write."""
-    return next(
-        (layer for layer in list_inner_objects(env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT),
-        None,
-    )
-
-
-def assign(name: str, value: Any, env: Any) -> None:
-    """Set ``name`` on the layer that has it, or else on the innermost."""
-    holder = find_owner(env, name)
-    setattr(list_inner_objects(env)[-1] if holder is None else holder, name, value)
+def _assign(name: str, value: Any, env: Any) -> None:
+    note_assignment(assign(env, name, value), name, value)
 
 
 @dataclass

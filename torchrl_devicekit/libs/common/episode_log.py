@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 
+from torchrl_devicekit.core.plain_data import Encoded, Encoder, NotPlainError
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common import plain_json
 from torchrl_devicekit.libs.common.lasting_state import LastingState, Snapshot
-from torchrl_devicekit.libs.common.layers import list_inner_objects
+from torchrl_devicekit.libs.common.layers import assign, list_inner_objects
 from torchrl_devicekit.libs.common.schema import Values
 
 if TYPE_CHECKING:
     from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options
+
+#: The log of each env and wrapper that has one, by the id of that layer. A log keeps its layers alive.
+_LOGS: weakref.WeakValueDictionary[int, EpisodeLog] = weakref.WeakValueDictionary()
+
+
+def note_assignment(layer: object, name: str, value: object) -> None:
+    """Tell the log of ``layer``, if it has one, that ``set_attr`` has set one of the layer's attributes."""
+    if (log := _LOGS.get(id(layer))) is not None:
+        log.note_setting(name, value)
 
 
 class EpisodeLog:
@@ -28,6 +39,7 @@ class EpisodeLog:
     def __init__(self, env: Any, step: Callable[[Any], Any]) -> None:
         self.env, self._step_env, layers = env, step, list_inner_objects(env)
         for layer in layers:
+            _LOGS[id(layer)] = self
             if isinstance(layer, gymnasium.Env):
                 layer.np_random  # noqa: B018  (An env without a seed makes its generator at this first use.)
         self._lasting = LastingState(layers)
@@ -35,11 +47,15 @@ class EpisodeLog:
         self._start: tuple[Snapshot, int | None, Options] | None = None
         self._actions: list[Any] = []
         self._result: Any = None
+        #: What ``set_attr`` has set before this episode, and what in it, by the number of steps that had been taken.
+        self._settings: dict[str, Encoded] = {}
+        self._changes: dict[int, dict[str, Encoded]] = {}
 
     def reset(self, seed: int | None, options: Options) -> Any:
         """Reset the env, and forget the episode before."""
         start = self._lasting.read(), seed, _copy(options)
         self._start, self._actions = None, []
+        self._settings, self._changes = self._merge_settings(), {}
         self._result, self._start = self._reset_env(seed, options), start
         return self._result
 
@@ -49,40 +65,69 @@ class EpisodeLog:
         self._result = result = self._step_env(action)
         return result
 
+    def note_setting(self, name: str, value: object) -> None:
+        """Keep a copy of an attribute's new value. If that is no plain data, the attribute is the user's to restore."""
+        try:
+            encoded = Encoder().encode(value)
+        except NotPlainError:
+            for settings in (self._settings, *self._changes.values()):
+                settings.pop(name, None)
+        else:
+            self._changes.setdefault(len(self._actions), {})[name] = encoded
+
     def save(self) -> str:
         """Return the episode as JSON, or else the reason why it cannot be replayed."""
-        saved: dict[str, object] = {"lasting": self._lasting.read()}
+        saved: dict[str, object] = {"lasting": self._lasting.read(), "last_settings": self._merge_settings()}
         if self._start is None:
             return plain_json.dumps(saved | {"reason": "no episode had begun since the recording did"})
         try:
             episode = {"start": self._start, "actions": self._actions, "observation": self._dump_observation()}
-            return plain_json.dumps(saved | episode)
+            return plain_json.dumps(saved | episode | {"settings": self._settings, "changes": self._changes})
         except DeviceKitError as error:
             return plain_json.dumps(saved | {"reason": f"its reset options or its data were not saved: {error}"})
 
     def replay(self, text: str) -> str | None:
         """Play what :meth:`save` returned. Return ``None`` if that ends in the saved observation, or else why not."""
         saved = plain_json.loads(text)
+        self._settings, self._changes = {}, {}
         try:
-            try:
-                return saved.get("reason") or self._play(saved["start"], saved["actions"], saved["observation"])
-            finally:
-                self._lasting.write(saved["lasting"])
+            reason = saved.get("reason") or self._play(saved)
         except Exception as error:
-            return f"its replay raised {error!r:.200}"
+            reason = f"its replay raised {error!r:.200}"
+        try:
+            if reason is not None:
+                self._apply(saved["last_settings"])
+            self._lasting.write(saved["lasting"])
+        except Exception as error:
+            return reason or f"restoring its generators raised {error!r:.200}"
+        return reason
 
-    def _play(self, start: tuple[Snapshot, int | None, Options], actions: list[Any], observation: str) -> str | None:
-        self._lasting.write(start[0])
-        self.reset(*start[1:])
-        self._start = start
-        for action in actions:
+    def _play(self, saved: dict[str, Any]) -> str | None:
+        lasting, seed, options = saved["start"]
+        self._apply(saved["settings"])
+        self._lasting.write(lasting)
+        self.reset(seed, options)
+        self._start = saved["start"]
+        self._apply(saved["changes"].get(0, {}))
+        for count, action in enumerate(saved["actions"], 1):
             self.step(action)
-        if self._dump_observation() == observation:
+            self._apply(saved["changes"].get(count, {}))
+        if self._dump_observation() == saved["observation"]:
             return None
         return (
-            f"a replay of its {len(actions)} steps did not end in the saved observation. It depends on more than its "
-            "own generators and the actions, such as a global generator, the time or a setting that was changed"
+            f"a replay of its {len(self._actions)} steps did not end in the saved observation. It depends on more than "
+            "its own generators, the actions and set_attr, such as a global generator, the time or earlier episodes"
         )
+
+    def _apply(self, settings: dict[str, Encoded]) -> None:
+        for name, encoded in settings.items():
+            assign(self.env, name, value := Encoder().decode(encoded))
+            self.note_setting(name, value)
+
+    def _merge_settings(self) -> dict[str, Encoded]:
+        return {
+            name: value for settings in (self._settings, *self._changes.values()) for name, value in settings.items()
+        }
 
     def _dump_observation(self) -> str:
         return plain_json.dumps(self._take_observation(self._result))

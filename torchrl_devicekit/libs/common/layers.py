@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import MemberDescriptorType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorWrapper
 
+_ABSENT = object()
 # What a wrapper may hold. Each library names the attribute that holds it differently, some privately.
 _INNER_TYPES = {
     "gymnasium": ("Env",),
@@ -45,6 +47,21 @@ def list_inner_objects(env: object) -> list[Any]:
 def name_innermost(env: object) -> str:
     """Return the name of the class under all of an env's wrappers."""
     return type(list_inner_objects(env)[-1]).__name__
+
+
+def find_owner(env: object, name: str) -> Any:
+    """Return the outermost layer that has ``name`` itself, if any. Wrappers pass a read inward, but keep a write."""
+    return next(
+        (layer for layer in list_inner_objects(env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT),
+        None,
+    )
+
+
+def assign(env: object, name: str, value: object) -> object:
+    """Set ``name`` on the layer that has it, or else on the innermost, and return that layer."""
+    owner = find_owner(env, name)
+    setattr(holder := list_inner_objects(env)[-1] if owner is None else owner, name, value)
+    return holder
 
 
 def _list_attribute_values(env: object) -> list[Any]:
