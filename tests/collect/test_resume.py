@@ -7,6 +7,7 @@ import random
 import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -160,11 +161,11 @@ def test_a_run_resumes_after_an_evaluation_on_its_env_and_after_a_reset():
 
 
 def gravity_curriculum(collector):
-    """Changes a setting before, at the start of and within the episodes, which have 8 steps, and after the last batch."""
+    """Changes a setting after each batch, the last one too."""
+    collector.env.set_attr("max_speed", 5.0)
     for gravity in (2.0, np.float32(4), 6, 8.0, 3.0):
         collector.next()
         collector.env.set_attr("g", gravity)
-        collector.env.set_attr("max_speed", 5.0) if gravity == 2 else None
 
 
 def pendulum(kind):
@@ -177,7 +178,7 @@ def pendulum(kind):
 def test_a_curriculum_that_set_attr_drives_resumes(kind):
     def make():
         env = pendulum(kind)
-        return dk.make_collector(env, None, frames_per_batch=4 * env.batch_size.numel(), resumable=True)
+        return dk.make_collector(env, None, frames_per_batch=3 * env.batch_size.numel(), resumable=True)
 
     first, second, third = make(), make(), make()
     gravity_curriculum(first)
@@ -197,6 +198,34 @@ def test_a_new_episode_keeps_the_settings_and_an_object_is_the_user_s_to_set():
     with pytest.warns(UserWarning, match="new episode"):
         second.load_state_dict(first.state_dict())
     assert second.env.get_attr("level") + second.env.get_attr("rival") == (3, "its own")
+
+
+class Centered(envs.Transform):
+    """Keeps its statistics in an object."""
+
+    def __init__(self):
+        super().__init__(in_keys=["reward"], out_keys=["reward"])
+        self.moments, self.settings = gym.wrappers.utils.RunningMeanStd(), SimpleNamespace(gain=1)
+
+    def _apply_transform(self, reward):
+        self.moments.update(reward.numpy())
+        return reward - float(self.moments.mean)
+
+
+class SavedCentered(Centered):
+    def get_extra_state(self):
+        return {name: float(value) for name, value in vars(self.moments).items()}
+
+    def set_extra_state(self, state):
+        vars(self.moments).update(state)
+
+
+def test_an_object_in_a_transform_is_saved_by_it_or_named_in_a_warning(recwarn):
+    assert_resumes(lambda: build(transforms=[SavedCentered()]))
+    assert not [warning for warning in recwarn if "get_extra_state" in str(warning.message)]
+    build(transforms=[Centered()]).load_state_dict(other_state(transforms=[Centered()]))
+    (message,) = [str(warning.message) for warning in recwarn if "get_extra_state" in str(warning.message)]
+    assert message.startswith("Centered.moments is not")
 
 
 def test_a_masked_policy_resumes():

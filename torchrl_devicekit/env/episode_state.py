@@ -5,13 +5,14 @@ That is their state dict, and the memory that a state dict leaves out or that lo
 - our transforms' running returns and float64 state;
 - the frames and attributes of TorchRL's transforms, and the masks in the action specs;
 - of a user's transform, all buffers and every attribute that ``TensorEncoder`` can encode. It saves any other
-  object with ``get_extra_state``.
+  object with ``get_extra_state``, and a load warns of one that has not come back.
 
 What travels in the data, such as a step count, a primer's value or a reward sum, is the caller's to save.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,10 +20,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.plain_data import Encoded, NotPlainError
@@ -59,7 +62,7 @@ class _Memory:
 
 def save_episode_state(env: TransformedEnv) -> dict[str, Any]:
     """Return a copy, on the host, of all that the env's transforms remember. It loads with ``weights_only=True``."""
-    return {"state_dict": env_state.save(env), "memory": _save_memory(env)}
+    return {"state_dict": env_state.save(env), "memory": _save_memory(env), "objects": _read_objects(env)}
 
 
 def load_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
@@ -69,6 +72,13 @@ def load_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
         DeviceKitError: If the state is another env's. The env is then as it was.
     """
     _load(env, state)
+    own = _read_objects(env)
+    for name in (name for name, checksum in state["objects"].items() if own.get(name) != checksum):
+        warnings.warn(
+            f"{name} is not as it was in the saved run, so this run may differ from it. Only plain data is restored: "
+            "save the object with the transform's get_extra_state and set_extra_state.",
+            stacklevel=2,
+        )
 
 
 def check_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
@@ -102,6 +112,21 @@ def _save_memory(env: EnvBase) -> dict[str, Any]:
     if (base := _find_stock_batch(env)) is not None:
         saved["sub-envs"] = run_on_each(base, [_save_memory] * base.num_workers)
     return saved
+
+
+def _read_objects(env: EnvBase) -> dict[str, int]:
+    """Checksums of the objects that nothing saves in users' transforms, for those that hold only plain data."""
+    checksums: dict[str, int] = {}
+    for module in (module for layer in list_layers(env)[:-1] for module in layer.transform.modules()):
+        if not is_user_module(module) or type(module).get_extra_state is not nn.Module.get_extra_state:
+            continue
+        for name, value in vars(module).items():
+            if name not in _INHERITED and not isinstance(value, (torch.Tensor, TensorDictBase)):
+                with suppress(NotPlainError):
+                    if content := getattr(value, "__dict__", None):
+                        label = f"{type(module).__name__}.{name}"
+                        checksums[label] = compute_checksum(TensorEncoder().encode(content), checksums.get(label, 0))
+    return checksums
 
 
 def _load_memory(saved: Mapping[str, Any], env: EnvBase) -> None:
