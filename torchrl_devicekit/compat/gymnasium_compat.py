@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv
 from tensordict import TensorDict
 from torchrl.data import tensor_specs
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
@@ -20,13 +23,13 @@ def wrapped_env(env: GymWrapper) -> Any:
     return env._env
 
 
-def set_wrapped_env(env: GymWrapper, inner: Any) -> None:
+def set_wrapped_env(env: GymWrapper, inner: gymnasium.Env) -> None:
     """Have a ``GymWrapper`` step ``inner`` from now on."""
     env._env = inner
 
 
 def steps_as_stock(env: GymWrapper) -> bool:
-    """Whether ``env`` has no method of its own on the way, hands over arrays, and checks nothing more than usual."""
+    """Whether ``env`` steps by TorchRL's own methods, passes actions as arrays, and has no extra checks switched on."""
     own = vars(env)
     return (
         all(own[name] in [getattr(env, encoder) for encoder in _ENCODERS] for name in _HOOKS if name in own)
@@ -58,7 +61,7 @@ def reset_buffer(env: SerialEnv) -> TensorDict | None:
     return buffer if type(buffer) is TensorDict else None
 
 
-def pending_autoresets(vector: Any) -> set[int]:
+def pending_autoresets(vector: AsyncVectorEnv) -> set[int]:
     """The workers of an ``AsyncVectorEnv`` that will answer their next step with a reset."""
     vector.set_attr(_worker_will_reset.__name__, _worker_will_reset)
     return {index for index, pending in enumerate(vector.call(_worker_will_reset.__name__)) if pending}
@@ -70,5 +73,5 @@ def _worker_will_reset() -> bool:
     return bool(frame and frame.f_back and frame.f_back.f_locals.get("autoreset"))
 
 
-def _is_method_of(env: GymWrapper, method: Any) -> bool:
+def _is_method_of(env: GymWrapper, method: Callable[..., object]) -> bool:
     return getattr(method, "__self__", None) is env and method.__module__ == GymWrapper.__module__

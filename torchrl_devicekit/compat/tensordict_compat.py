@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+)
 
 
 def new_tensordict(
-    entries: dict[str, Any], batch_size: torch.Size, device: torch.device | None, names: list[Any] | None = None
+    entries: dict[str, Any], batch_size: torch.Size, device: torch.device | None, names: list[str | None] | None = None
 ) -> TensorDict:
     """A TensorDict over entries that are known to fit: validating them costs more than a step of most envs."""
     return TensorDict._new_unsafe(entries, batch_size, device, names, nested=False)
@@ -25,14 +32,14 @@ def declare_device(tensordict: TensorDictBase, device: torch.device | None) -> N
     tensordict._device = device
 
 
-def forget_devices(state: dict[Any, Any]) -> None:
+def forget_devices(state: Mapping[str, object]) -> None:
     """Let a state dict load anywhere. That of a TensorDict notes its device, and one on another would refuse it."""
     for name, notes in getattr(state, "_metadata", {}).items():
         if "device" in notes:
             state._metadata = {**state._metadata, name: {**notes, "device": None}}  # type: ignore[attr-defined]
 
 
-def only_passes_tensors(module: Any) -> bool:
+def only_passes_tensors(module: TensorDictModule) -> bool:
     """Whether a ``TensorDictModule`` calls its module with its inputs in order, and writes each output in place."""
     return (
         module.inplace is True
@@ -43,16 +50,16 @@ def only_passes_tensors(module: Any) -> bool:
     )
 
 
-def only_runs_its_modules(sequence: Any) -> bool:
+def only_runs_its_modules(sequence: TensorDictSequential) -> bool:
     """Whether a ``TensorDictSequential`` runs each of its modules in place, and keeps all that they write."""
     return sequence.inplace is None and not sequence.partial_tolerant and not sequence._select_before_return
 
 
-def samples_anew(sequence: Any) -> bool:
+def samples_anew(sequence: ProbabilisticTensorDictSequential) -> bool:
     """Whether a probabilistic sequence's head draws a sample, as opposed to scoring one that is there."""
     return sequence._requires_sample
 
 
-def draws_plainly(head: Any) -> bool:
+def draws_plainly(head: ProbabilisticTensorDictModule) -> bool:
     """Whether a probabilistic module draws one sample, from torch's own generator."""
     return head.num_samples is None and head._generator is None and head._generator_key is None

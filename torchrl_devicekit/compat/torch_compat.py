@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils import flop_counter
 
-#: The attributes in which a module keeps its buffers, and all its registered members.
+#: The attributes in which a module keeps its buffers, and in which it keeps its parameters, buffers and submodules.
 BUFFER_TABLE = "_buffers"
 MEMBER_TABLES = ("_parameters", BUFFER_TABLE, "_modules")
 #: The attributes in which a module keeps its hooks.
@@ -18,7 +18,7 @@ HOOK_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if "ho
 
 
 def default_device_may_be_set() -> bool:
-    """A cheap test before a dear one: a default device is a torch function mode of the current thread."""
+    """Return ``False`` if this thread has no default device. This is much faster than asking torch for that device."""
     return torch._C._len_torch_function_stack() > 0
 
 
@@ -32,8 +32,8 @@ def is_vmapped(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def get_forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Return the live tables of the hooks that run before and after ``module.forward``."""
+def get_forward_hook_tables(module: nn.Module) -> tuple[dict[int, object], dict[int, object]]:
+    """Return the live dicts of the hooks that run before and after ``module.forward``."""
     return vars(module)["_forward_pre_hooks"], vars(module)["_forward_hooks"]
 
 
@@ -89,7 +89,7 @@ def has_global_hooks() -> bool:
     )
 
 
-def attribute_values(part: nn.Module) -> list[Any]:
+def attribute_values(part: nn.Module) -> list[object]:
     """All of a module's attributes but its tensors."""
     return [*vars(part).values(), *part._modules.values()]
 

@@ -25,13 +25,13 @@ def require_count(name: str, value: Any, least: int = 1, most: int | None = None
         raise DeviceKitError(f"{name} is {int(value):,}, expected at most {most:,}: no more can fit. Pass less.")
 
 
-def require_flag(name: str, value: Any) -> None:
+def require_flag(name: str, value: object) -> None:
     """Raise unless ``value`` says yes or no. A string such as ``"no"`` would count as yes."""
     if value is not None and not (isinstance(value, (Integral, np.bool_)) and value in (0, 1)):
         raise DeviceKitError(f"{name} is {value!r:.60}, expected True or False.")
 
 
-def require_one_of(name: str, value: Any, allowed: tuple[str, ...]) -> None:
+def require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
     """Raise unless ``value`` is among ``allowed``."""
     if not isinstance(value, str) or value not in allowed:
         raise DeviceKitError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}.")

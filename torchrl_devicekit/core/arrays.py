@@ -6,14 +6,14 @@ Nothing here imports torch, so that a child process that only steps envs need no
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 
-Array = np.ndarray[Any, np.dtype[Any]]
+Array: TypeAlias = np.ndarray
 Shape = tuple[int, ...]
 Arrays = dict[Key, Array]
 
@@ -28,7 +28,7 @@ RESCALE = "Rescale it in the env, or pass normalize_obs=True to normalise it bef
 REDECLARE = "Declare the dtype that the env really uses, or convert the value in the env."
 
 
-def choose_host_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+def choose_host_dtype(dtype: np.dtype) -> np.dtype | None:
     """Return the dtype in which a base env reports values of ``dtype``, or ``None`` if torch has no such numbers.
 
     >>> choose_host_dtype(np.dtype(">u2"))
@@ -39,7 +39,7 @@ def choose_host_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     return FLOAT64 if dtype.kind == "f" and dtype.itemsize > 8 else np.dtype(SIGNED_NAMES.get(dtype.name, dtype.name))
 
 
-def choose_portable_dtype(host_dtype: np.dtype[Any]) -> np.dtype[Any]:
+def choose_portable_dtype(host_dtype: np.dtype) -> np.dtype:
     """Return the dtype in which a learner gets the values that a base env reports in ``host_dtype``."""
     return {"f": FLOAT32, "c": np.dtype(np.complex64)}.get(host_dtype.kind, host_dtype)
 
@@ -53,7 +53,7 @@ def signed_bounds(low: Array, high: Array) -> tuple[Array, Array]:
     return np.asarray(low, dtype), np.asarray(high, dtype)
 
 
-def convert(array: Array, dtype: np.dtype[Any], key: Key, fix: str | None = None) -> Array:
+def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> Array:
     """Return a new, contiguous ``array`` in ``dtype``. Floats may round; any other change of a value is an error.
 
     >>> convert(np.array([0.5, 300.0]), FLOAT32, "x").dtype

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -18,16 +16,16 @@ DOWNCAST = {torch.float64: torch.float32, torch.complex128: torch.complex64, **S
 PORTABLE = {**DOWNCAST, torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
-_TO_TORCH: dict[np.dtype[Any], torch.dtype] = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
+_TO_TORCH: dict[np.dtype, torch.dtype] = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 _TO_NUMPY = {value: key for key, value in _TO_TORCH.items()}
 
 
-def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+def torch_dtype(dtype: np.dtype) -> torch.dtype | None:
     """Return the torch dtype for a NumPy one of any byte order; ``None`` if it is not a number."""
     return torch.float64 if dtype.kind == "f" and dtype.itemsize > 8 else _TO_TORCH.get(dtype.newbyteorder("="))
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     """Return the NumPy dtype that holds every value of a torch one."""
     return _TO_NUMPY.get(dtype, FLOAT32)
 

@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
-
-Space = spaces.Space[Any]
 
 #: Spaces whose samples are numbers in a fixed shape.
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -57,7 +55,7 @@ def walk_space(space: Space, value: Any = NO_VALUE, path: KeyPath = ()) -> Itera
         yield from walk_space(part, value if value is NO_VALUE else value[index], (*path, str(index)))
 
 
-def join_parts(space: Space, values: Iterator[Any]) -> Any:
+def join_parts(space: Space, values: Iterator[object]) -> Any:
     """Build a sample of ``space`` from a value for each space in it that is no container, in the order of the walk."""
     if not isinstance(space, CONTAINERS):
         return next(values)

@@ -164,7 +164,9 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def _rebuild(node: Any, tensors: Mapping[Key, torch.Tensor], device: torch.device, prefix: KeyPath) -> Any:
+def _rebuild(
+    node: TensorDictBase, tensors: Mapping[Key, torch.Tensor], device: torch.device, prefix: KeyPath
+) -> TensorDictBase:
     if type(node) is not TensorDict:
         try:
             return node.to(device, non_blocking=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -12,6 +12,7 @@ from torchrl.data import NonTensor
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.dtypes import marked_rows, to_array
 from torchrl_devicekit.core.flat import Flat, as_tensor
 from torchrl_devicekit.core.keys import Key
@@ -31,11 +32,21 @@ class BaseSteps:
     reset: Callable[[Flat], Flat]
     #: The keys that a step looks at; ``None`` for the fallback, which is handed all.
     reads: Sequence[Key] | None = None
-    #: Whether what it was built from is still as it was.
+    #: Returns ``False`` once the env has changed so that these steps must be built anew.
     is_current: Callable[[], bool] = lambda: True
 
 
-FastPath = Callable[[Any, Placement], BaseSteps | None]
+class ArraySteps(Protocol):
+    """Steps a base env over NumPy arrays, as ``BatchRunner`` and ``StockEnv`` do."""
+
+    def step(self, inputs: Arrays, /) -> Arrays:
+        """Take a step with these actions, and return the entries of ``"next"``."""
+
+    def reset(self, mask: Array | None, /) -> Arrays:
+        """Reset the envs that ``mask`` marks, or all, and return the first entries."""
+
+
+FastPath = Callable[[EnvBase, Placement], BaseSteps | None]
 
 _FAST_PATHS: dict[type, FastPath] = {}
 
@@ -72,9 +83,10 @@ def build_fallback(env: EnvBase, placement: Placement) -> BaseSteps:
     return BaseSteps(step, reset)
 
 
-def build_array_steps(env: Any, placement: Placement, arrays: Any = None) -> BaseSteps | None:
-    """Fast path for an env whose runner, or ``arrays``, has ``step(inputs)`` and ``reset(mask)`` over NumPy arrays."""
-    arrays, actions, count = arrays or env.runner, list(env.action_keys), placement.batch_size.numel()
+def build_array_steps(env: EnvBase, placement: Placement, arrays: ArraySteps | None = None) -> BaseSteps | None:
+    """Fast path for an env that ``arrays`` can step. The default is the ``runner`` of a ``HostEnv``."""
+    runner: ArraySteps = arrays or env.runner
+    actions, count = list(env.action_keys), placement.batch_size.numel()
     specs = leaf_specs(env.full_observation_spec, env.full_action_spec)
     if any(isinstance(spec, NonTensor) for spec in specs.values()):
         return None
@@ -85,11 +97,11 @@ def build_array_steps(env: Any, placement: Placement, arrays: Any = None) -> Bas
         for key in actions:
             if type(inputs.get(key)) is not np.ndarray:
                 inputs = {**inputs, key: to_array(require_input(inputs, key))}
-        return placement.run(arrays.step, inputs)
+        return placement.run(runner.step, inputs)
 
     def reset(inputs: Flat) -> Flat:
         mask = inputs.get("_reset")
-        return placement.run(arrays.reset, None if mask is None else marked_rows(as_tensor(mask), count))
+        return placement.run(runner.reset, None if mask is None else marked_rows(as_tensor(mask), count))
 
     return BaseSteps(step, reset, actions)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ import torch
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.core.keys import Key, as_path
+from torchrl_devicekit.engine.arithmetic import Operand
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.errors import DeviceKitError
 
 
 class _Within(dict[Key, bool]):
-    """Whether a key is one of some keys, lies below one, or is a node above one."""
+    """Maps a key to whether it is one of ``keys`` or lies below one. With ``above``, a node above one counts too."""
 
-    def __init__(self, keys: Any, above: bool) -> None:
+    def __init__(self, keys: Iterable[Key], above: bool) -> None:
         self._paths, self._above = [as_path(key) for key in keys], above
 
     def __missing__(self, key: Key) -> bool:
@@ -34,9 +35,11 @@ class Episodes:
 
     def __init__(self, placement: Placement, base_placement: Placement, plain: bool) -> None:
         env, self._plain = placement.env, plain
-        #: The keys of the latest step; those of them that do not go on, and the outputs that do not replace an input.
+        #: The input and output keys of the latest step. The next two lists are worked out anew when they change.
         self._keys: tuple[Key | None, ...] = ()
+        #: The keys that the next step does not get.
         self._gone: list[Key] = []
+        #: The keys for which the next step gets this step's input, and not its output.
         self._kept: list[Key] = []
         self._placement, self._base_placement = placement, base_placement
         rewards = set(env.reward_keys) - set(env.state_keys)
@@ -124,14 +127,14 @@ class Episodes:
 
 
 class _EndedAtReset(DeviceKitError, RuntimeError):
-    """Also what TorchRL raises for it."""
+    """It is a ``RuntimeError`` too, since TorchRL raises that here."""
 
 
-def _on_host(value: Any) -> bool:
+def _on_host(value: object) -> bool:
     return not isinstance(value, torch.Tensor) or value.is_cpu
 
 
-def _where(mask: Any, new: Any, old: Any) -> Any:
+def _where(mask: Operand, new: Operand, old: Operand) -> Operand:
     some = old if new is None else new
     mask = mask.reshape(*mask.shape, *[1] * (some.ndim - mask.ndim))
     if isinstance(new, torch.Tensor) or isinstance(old, torch.Tensor):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,9 +20,11 @@ from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import numpy_dtype
-from torchrl_devicekit.core.flat import Flat, Groups, as_value, flatten, nest
+from torchrl_devicekit.core.flat import Flat, Groups, Value, as_value, flatten, nest
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.transfer import UploadCache, move_tensordict
+
+T = TypeVar("T")
 
 #: The one key of a flat dict that stands for a tensordict which cannot be taken apart, such as a lazy stack.
 WHOLE: Key = ()
@@ -32,7 +34,7 @@ Hook = Callable[..., None]
 #: Makes the fallback's hook for a part at a placement.
 HookMaker = Callable[[Any, "Placement"], Hook]
 #: Wraps a hook of a part of the CPU copy. It takes the part, the hook's name, the hook, its maker and the placement.
-Guard = Callable[[Any, str, Hook, HookMaker, "Placement"], Hook]
+Guard = Callable[[object, str, Hook, HookMaker, "Placement"], Hook]
 #: Runs the reset that it is given, with what must happen before and after it, and returns its result.
 AroundReset = Callable[[Callable[[], Flat]], Flat]
 
@@ -53,14 +55,14 @@ class Placement:
         placement.device, placement.on_host = device, is_host(device)
         return placement
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
         """Call code of the user's: on the host, a default device must not capture its tensors."""
         if self.on_host and torch_compat.default_device_may_be_set():
             with HOST:
                 return function(*arguments)
         return function(*arguments)
 
-    def full(self, shape: Shape, value: float, dtype: torch.dtype) -> Any:
+    def full(self, shape: Shape, value: float, dtype: torch.dtype) -> Value:
         """Return a new array or tensor that is filled with ``value``."""
         if self.on_host:
             return np.full(shape, value, numpy_dtype(dtype)) if value else np.zeros(shape, numpy_dtype(dtype))
@@ -102,7 +104,7 @@ class Placement:
         plain = tensordict if type(tensordict) is TensorDict else tensordict.to_tensordict()
         return {key: as_value(value) for key, value in flatten(plain, self.groups).items()}
 
-    def call(self, function: Callable[..., Any], *flats: Flat) -> None:
+    def call(self, function: Callable[..., TensorDictBase | None], *flats: Flat) -> None:
         """Call ``function`` with a tensordict for each flat dict, and keep all that it changes in them.
 
         A tensordict that it returns takes the place of the last.

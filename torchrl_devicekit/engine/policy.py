@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tensordict import TensorDictBase
-from tensordict.nn import skip_existing
+from tensordict.nn import TensorDictModuleBase, skip_existing
 from torch import nn
 from torchrl.data import Composite
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
@@ -26,9 +27,10 @@ from torchrl_devicekit.transforms.chain import leaf_specs
 
 @dataclass
 class Step:
-    """One module. It may hold the module's weights and settings of the moment: a change builds the steps anew."""
+    """Runs one module on the step data. It may hold the module's present settings, as a change builds it anew."""
 
-    module: Any
+    #: ``None`` for a step that stands for no module of its own.
+    module: Policy | None
     run: Hook
     #: The keys that it looks at; ``None`` for the fallback, which is handed all.
     reads: Sequence[Key] | None = None
@@ -41,6 +43,7 @@ F = TypeVar("F", bound=FastPath)
 Formula = Callable[..., Flat | None]
 #: The keys of a module's inputs, and the formula that takes their values.
 KeyedFormula = tuple[Sequence[Key], Formula]
+FormulaBuilder = Callable[[Any, Arithmetic], KeyedFormula | None]
 
 _FAST_PATHS: dict[type, FastPath] = {}
 
@@ -50,15 +53,15 @@ def policy_fast_path(*kinds: type) -> Callable[[F], F]:
     return register(_FAST_PATHS, kinds)
 
 
-def formula_fast_path(*kinds: type) -> Callable[[Any], Any]:
+def formula_fast_path(*kinds: type) -> Callable[[FormulaBuilder], FormulaBuilder]:
     """As :func:`policy_fast_path`, for a function that takes a module and returns its input keys and its formula.
 
     The fallback takes the inputs that the formula declines.
     """
 
-    def register(make: Callable[[Any, Arithmetic], KeyedFormula | None]) -> Any:
+    def register(make: FormulaBuilder) -> FormulaBuilder:
         @policy_fast_path(*kinds)
-        def fast_path(module: Any, placement: Placement) -> list[Step] | None:
+        def fast_path(module: Policy, placement: Placement) -> list[Step] | None:
             arithmetic = Arithmetic.of(placement)
             made = None if arithmetic is None else make(module, arithmetic)
             if made is None:
@@ -87,7 +90,7 @@ def build_steps(module: Any, placement: Placement) -> list[Step]:
     return [Step(module, build_fallback(module, placement))] if steps is None else steps
 
 
-def build_fallback(module: Any, placement: Placement) -> Hook:
+def build_fallback(module: Policy, placement: Placement) -> Hook:
     """Return a step that calls any module or function with a TensorDict."""
 
     def act(tensordict: TensorDictBase) -> None:
@@ -106,8 +109,8 @@ def build_fallback(module: Any, placement: Placement) -> Hook:
     return run
 
 
-def _projection(module: Any, arithmetic: Arithmetic) -> Step:
-    """What ``safe=True`` adds to a module."""
+def _projection(module: TensorDictModuleBase, arithmetic: Arithmetic) -> Step:
+    """Return the step that ``safe=True`` adds after a module: it projects the outputs on their specs."""
     specs = leaf_specs(module.spec) if isinstance(module.spec, Composite) else {module.out_keys[0]: module.spec}
     projectors = {key: arithmetic.projector(spec) for key, spec in specs.items()}
 
@@ -127,7 +130,7 @@ class PolicySteps:
 
     def __init__(
         self,
-        policy: Any,
+        policy: Policy,
         placement: Placement,
         stepper: Stepper | StockStepper,
         whole: bool = False,

@@ -24,7 +24,7 @@ class _Columns:
 
     def __init__(self, first: Flat, axis: int, capacity: int) -> None:
         self._count, self._axis = len(first), axis
-        self._arrays: list[tuple[Key, Array, Shape, Any]] = []
+        self._arrays: list[tuple[Key, Array, Shape, np.dtype]] = []
         #: For each key a first value, the values that are stacked already, and the latest.
         self._others: list[tuple[Key, Any, list[Any], list[Any]]] = []
         for key, value in first.items():
@@ -137,5 +137,5 @@ def _time_in_place(column: Array, axis: int) -> Array:
     return np.moveaxis(column, 0, axis) if axis > 1 else _time_first(column, axis)
 
 
-def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device

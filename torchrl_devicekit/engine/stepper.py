@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import nn
 from torchrl.data import Composite, Stacked, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value, flatten
-from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.engine import stages
 from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.episodes import Episodes
@@ -58,10 +59,14 @@ class _Side:
 
 
 class Stepper:
-    """Steps ``base`` under the host-side transforms ``before`` and the device-side ones ``after``, which run at
-    ``outer``, whose env has the specs of the whole. Outputs stay where the last stage left them.
+    """Steps a base env and its transforms. Outputs stay on the device where the last stage left them.
 
-    The CPU copy of an env passes a ``guard``, which wraps each transform's hooks.
+    Args:
+        outer: Where the device side runs. Its env is the whole env, and has the final specs.
+        base: The base env.
+        before: The host-side transforms.
+        after: The device-side transforms.
+        guard: Wraps each transform's hooks. Only the CPU copy of an env passes one.
     """
 
     def __init__(
@@ -75,35 +80,36 @@ class Stepper:
         self.placement, env = outer, outer.env
         inner = outer.at(base.device or HOST)
         self._base = build_base_steps(base, inner)
-        own = [build_stage(transform, inner) for transform in before]
-        far = [build_stage(transform, outer) for transform in after]
+        host_stages = [build_stage(transform, inner) for transform in before]
+        device_stages = [build_stage(transform, outer) for transform in after]
+        pairs = list(zip([*before, *after], host_stages + device_stages, strict=True))
         #: The base env and the transforms that have no fast path.
-        self.fallbacks = [t for t, stage in zip([*before, *after], own + far, strict=True) if not stage.is_fast]
-        self._watched = [(t, _read_settings(t, stage)) for t, stage in zip([*before, *after], own + far, strict=True)]
+        self.fallbacks = [transform for transform, stage in pairs if not stage.is_fast]
+        self._watched = [(transform, _read_settings(transform, stage)) for transform, stage in pairs]
         self._watched.append((base, _read_settings(base, Stage(is_fast=False))))
         if self._base.reads is None:
             self.fallbacks.insert(0, base)
 
         # TorchRL hands every such hook the outermost data.
-        late = [
-            stages.build_fallback(t, outer) if stage.after_step_mdp else stage
-            for t, stage in zip(before, own, strict=True)
-        ]
+        late = [stages.build_fallback(t, outer) if stage.after_step_mdp else stage for t, stage in pairs[: len(before)]]
         if guard is not None:
-            own = [_guard_stage(stage, transform, inner, guard) for stage, transform in zip(own, before, strict=True)]
-            far = [_guard_stage(stage, transform, outer, guard) for stage, transform in zip(far, after, strict=True)]
-        self._after_step_mdp = [stage.after_step_mdp for stage in late + far if stage.after_step_mdp]
+            host_stages = [_guard_stage(stage, t, inner, guard) for t, stage in pairs[: len(before)]]
+            device_stages = [_guard_stage(stage, t, outer, guard) for t, stage in pairs[len(before) :]]
+        self._after_step_mdp = [stage.after_step_mdp for stage in late + device_stages if stage.after_step_mdp]
         if base_hook := torchrl_compat.after_step_mdp_hook(base):
             self._after_step_mdp.append(partial(stages.after_step_mdp, outer, base_hook))
 
-        self._sides = [_Side(inner, own, self._base.reads)]
-        near: list[Stage] = []
-        while inner.on_host and len(near) < len(far) and (outer.on_host or far[len(near)].runs_anywhere):
-            near.append(far[len(near)] if outer.on_host else build_stage(after[len(near)], inner))
-        if near:
-            self._sides.append(_Side(outer if outer.on_host else inner, near, self._sides[0].reads))
-        if far[len(near) :]:
-            self._sides.append(_Side(outer, far[len(near) :], ()))
+        self._sides = [_Side(inner, host_stages, self._base.reads)]
+        # The first device-side stages run on the host if they can, so that their outputs share the one transfer.
+        early: list[Stage] = []
+        for transform, stage in zip(after, device_stages, strict=True):
+            if not (inner.on_host and (outer.on_host or stage.runs_anywhere)):
+                break
+            early.append(stage if outer.on_host else build_stage(transform, inner))
+        if early:
+            self._sides.append(_Side(outer if outer.on_host else inner, early, self._sides[0].reads))
+        if rest := device_stages[len(early) :]:
+            self._sides.append(_Side(outer, rest, ()))
         self._inward = self._sides[::-1]
         #: Where a step's outputs are left.
         self.outlet = self._sides[-1].placement
@@ -112,7 +118,7 @@ class Stepper:
         #: Whether any of it is off the host.
         self.uses_device = not (inner.on_host and outer.on_host)
         #: The inputs that a step adds to its data.
-        self.derived = [key for stage in own + far for key in stage.derived]
+        self.derived = [key for stage in host_stages + device_stages for key in stage.derived]
         self._needs = [key for side in self._sides for key in side.needs]
         self._episodes = Episodes(outer, inner, plain=not self.fallbacks)
         self._reward_shapes = {
@@ -288,7 +294,7 @@ def _is_stacked(spec: TensorSpec | None) -> bool:
     return isinstance(spec, Composite) and any(map(_is_stacked, spec.values()))
 
 
-def _list_next_keys(flat: Flat) -> Sequence[Any]:
+def _list_next_keys(flat: Flat) -> Sequence[KeyPath]:
     return [key for key in flat if type(key) is tuple and key[0] == "next"] if tuple in map(type, flat) else ()
 
 
@@ -311,6 +317,6 @@ def _guard_stage(stage: Stage, transform: Transform, placement: Placement, guard
     return replace(stage, **guarded)
 
 
-def _read_settings(part: Any, stage: Stage) -> tuple[Any, Callable[[Any], Any]]:
+def _read_settings(part: nn.Module, stage: Stage) -> tuple[list[object], Callable[[nn.Module], list[object]]]:
     read = torch_compat.attribute_values if stage.is_fast else torchrl_compat.hook_choices
     return read(part), read

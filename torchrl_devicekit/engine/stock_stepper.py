@@ -20,7 +20,7 @@ class StockStepper:
         self.fallbacks = [env]
 
     def is_current(self) -> bool:
-        """It reads nothing ahead."""
+        """Return ``True``: it keeps nothing of the env that could go out of date."""
         return True
 
     def admit(self, data: Flat) -> Flat:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -36,7 +36,7 @@ class Watch:
         self._values = list(chain.from_iterable(self._views))
 
     def has_changed(self) -> bool:
-        """Return whether any has."""
+        """Return whether any holder has changed since this watch was made."""
         values = list(chain.from_iterable(self._views))
         return len(values) != len(self._values) or not all(map(operator.is_, values, self._values))
 
@@ -66,7 +66,7 @@ class PolicyWatch:
         versions, addresses = map(torch_compat.version, self._constants), map(torch.Tensor.data_ptr, self._tensors)
         return [_read_modes(self._device_type), *versions, *addresses]
 
-    def _add(self, value: Any) -> None:
+    def _add(self, value: object) -> None:
         if id(value) in self._holders:
             return
         if isinstance(value, torch.Tensor):
@@ -80,13 +80,13 @@ class PolicyWatch:
         elif isinstance(value, (nn.Module, RandomPolicy, list)) or (isinstance(value, dict) and not _is_idle(value)):
             self._holders[id(value)] = value
             if isinstance(value, nn.Module):
-                self._holders.update({id(table): table for table in torch_compat.get_forward_hook_tables(value)})
+                self._holders.update({id(hooks): hooks for hooks in torch_compat.get_forward_hook_tables(value)})
             for item in list(_view(value)):
                 self._add(item)
 
 
-def _is_idle(value: dict[Any, Any]) -> bool:
-    """Most of a module's attributes are empty tables of hooks that no call runs."""
+def _is_idle(value: dict[object, object]) -> bool:
+    """Most of a module's attributes are empty dicts of hooks that no call runs."""
     return isinstance(value, OrderedDict) and not value
 
 
@@ -104,7 +104,7 @@ class _Slots:
     def __init__(self, holder: Any) -> None:
         self._holder = holder
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[object]:
         return (getattr(self._holder, field.name) for field in dataclasses.fields(self._holder))
 
 

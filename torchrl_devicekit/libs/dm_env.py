@@ -13,9 +13,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import assign, find_owner
 

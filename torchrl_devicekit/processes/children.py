@@ -66,7 +66,7 @@ class Processes:
             self._receive(len(makers))
         self._exchange(pickled)
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         """Call ``method`` in the children that ``arguments`` lists, all at once, and return their answers."""
         if not self._stop.still_active():
             raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
@@ -74,7 +74,7 @@ class Processes:
             {i: pickling.dumps((method, given)) if given else _pickle_call(method) for i, given in arguments.items()}
         )
 
-    def call_all(self, method: str, *arguments: Any) -> list[Any]:
+    def call_all(self, method: str, *arguments: object) -> list[Any]:
         """Make the same call in every child."""
         return list(self.call(method, dict.fromkeys(range(len(self._pipes)), arguments)).values())
 

@@ -26,7 +26,7 @@ class Process(multiprocessing.context.SpawnProcess):
     """A spawned process to the program: it imports the main module, and inherits none of the parent's objects."""
 
     @staticmethod
-    def _Popen(process_obj: Any) -> Any:
+    def _Popen(process_obj: multiprocessing.process.BaseProcess) -> Any:
         if sys.platform == "linux":  # Forking is unsafe on macOS.
             try:
                 return _Fork(process_obj)
@@ -47,7 +47,7 @@ class _Context(multiprocessing.context.SpawnContext):
 
 
 class _StartMethod(str):
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return register_start_method, ()  # The process that unpickles the name must know it too.
 
 

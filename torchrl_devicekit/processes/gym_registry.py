@@ -56,7 +56,7 @@ class _LazyEntryPoint:
     def __getstate__(self) -> dict[str, bytes]:
         return {"_pickled": self._pickled}
 
-    def __call__(self, **kwargs: Any) -> object:
+    def __call__(self, **kwargs: object) -> object:
         return self._entry_point(**kwargs)
 
     @property

@@ -40,7 +40,7 @@ class Call:
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._call = function, arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._call
 
 

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class SharedArrays:
     """A file of arrays, and the offset, shape and dtype of each. It can be sent to another process."""
 
     path: str
-    places: dict[Key, tuple[int, Shape, np.dtype[Any]]]
+    places: dict[Key, tuple[int, Shape, np.dtype]]
 
     def map(self) -> Arrays:
         """Return the arrays. Their memory lasts until the last of them, in any process, is gone."""

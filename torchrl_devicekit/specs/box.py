@@ -12,7 +12,7 @@ from torchrl.data.tensor_specs import BoundedDiscrete
 
 from torchrl_devicekit.compat.torchrl_compat import TORCHRL
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, to_action
-from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.devices import HOST, DeviceLike
 from torchrl_devicekit.core.dtypes import to_array
 
 _STOCK_SAMPLES_INTEGERS = TORCHRL >= (0, 15)
@@ -40,7 +40,7 @@ class OpenBounded(BoundedContinuous, metaclass=_KeepClass):
         value = torch.where(has_low & has_high, low * (1 - uniform) + high * uniform, one_sided)
         return torch.minimum(torch.maximum(value, low), high)
 
-    def to(self, dest: Any) -> TensorSpec:
+    def to(self, dest: torch.dtype | DeviceLike) -> TensorSpec:
         moved = super().to(dest)
         if moved is self or not moved.dtype.is_floating_point:
             return moved
@@ -56,7 +56,7 @@ class IntegerBounded(BoundedDiscrete, metaclass=_KeepClass):
         value = np.asarray((low - 0.5) * (1 - uniform) + (high + 0.5) * uniform)
         return torch.from_numpy(to_action(value, low, high, "the sample")).to(self.device)
 
-    def to(self, dest: Any) -> TensorSpec:
+    def to(self, dest: torch.dtype | DeviceLike) -> TensorSpec:
         moved = super().to(dest)
         if moved is self or moved.dtype.is_floating_point:
             return moved

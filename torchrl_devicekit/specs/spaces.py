@@ -6,22 +6,14 @@ import copy
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, NonTensor, OneHot, TensorSpec
 
 from torchrl_devicekit.core.arrays import choose_host_dtype, signed_bounds
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, resolve_device
 from torchrl_devicekit.core.dtypes import PORTABLE
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
-from torchrl_devicekit.core.spaces import (
-    CONTAINERS,
-    RAGGED,
-    Space,
-    is_text,
-    make_space_error,
-    require_settable,
-    walk_space,
-)
+from torchrl_devicekit.core.spaces import CONTAINERS, RAGGED, is_text, make_space_error, require_settable, walk_space
 from torchrl_devicekit.specs.box import box_spec
 from torchrl_devicekit.specs.convert import downcast_spec
 

@@ -47,13 +47,13 @@ class PlannedTransform(Transform, Generic[T]):
     def _make_plan(self, parent: EnvBase) -> T:
         raise NotImplementedError
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state, holder = _drop_caches(super().__getstate__()), torchrl_compat.holder(self)
         if isinstance(holder, Compose) and isinstance(holder.transforms, TransformList):
             state[torchrl_compat.HOLDER] = None
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(_drop_caches(state))  # Earlier releases pickled the caches too.
 
 
@@ -63,7 +63,7 @@ class TransformList(nn.ModuleList):
     So they can leave that link out of their own state. With it, pickling one transform would pickle its whole env.
     """
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         holders = [torchrl_compat.holder(part) if isinstance(part, PlannedTransform) else None for part in self]
         return {**vars(self), "holders": holders}
 
@@ -75,7 +75,7 @@ class TransformList(nn.ModuleList):
                 vars(part)[torchrl_compat.HOLDER] = weakref.ref(holder)
 
 
-def _drop_caches(state: dict[str, Any]) -> dict[str, Any]:
+def _drop_caches(state: dict[str, object]) -> dict[str, object]:
     """Both our plan and TorchRL's cached ``parent`` refer to the base env, and would keep it alive."""
     return {name: value for name, value in state.items() if name not in CACHE_ATTRIBUTES} | {"_parent": None}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
 import torchrl.envs as stock
@@ -93,7 +92,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         )
         #: Whether it moves the whole env, as opposed to some keys.
         self.whole = is_env_cast(self)
-        #: Whether float64 state after it becomes float32 even on a device that could hold it.
+        #: Whether float64 state after it becomes float32 even on a device that could hold it. Pickles have this name.
         self.narrows_state = False
         self.empty_cache()
 
@@ -203,10 +202,10 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         moved = self._move_spec(output_spec, "in_keys")
         return super().transform_output_spec(output_spec) if moved is None else moved
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in super().__getstate__().items() if name not in _UNPICKLED}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name not in _UNPICKLED})
         self.empty_cache()
 

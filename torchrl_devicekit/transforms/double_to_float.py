@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +26,7 @@ from torchrl_devicekit.transforms.exact_state import ROUNDED_DTYPES, ExactState
 _DOUBLE = {torch.float64: torch.float32}
 #: The torch dtype of each array dtype that may have to be downcast. NumPy has no bfloat16.
 _TORCH_DTYPES = {numpy_dtype(dtype): dtype for dtype in PORTABLE if dtype is not torch.bfloat16}
-_ARRAY_TARGETS: dict[object, np.dtype[Any]] = {dtype: numpy_dtype(target) for dtype, target in PORTABLE.items()}
+_ARRAY_TARGETS: dict[object, np.dtype] = {dtype: numpy_dtype(target) for dtype, target in PORTABLE.items()}
 
 
 @dataclass
@@ -259,7 +258,7 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
                 result = convert_tensor(value, self.dtypes[value.dtype], (*path, *as_path(key)) if path else key)
                 set_entry(outputs, key, result, like=value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__({"exact": ExactState(), **state})  # The first release had no such attribute.
 
     def __repr__(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +38,7 @@ class ExactState:
         """Return the live dicts of the values that it has kept."""
         return {"latest": self._latest, "previous": self._previous}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_owner": None}
 
     def keep(self, keys: Iterable[Key], outputs: Entries, reset_inputs: Entries | None = None) -> None:

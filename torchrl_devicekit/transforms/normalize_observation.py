@@ -242,21 +242,21 @@ class NormalizeObservation(Normalizer):
         sample_dims = specs[self.padding[key]].ndim if key in self.padding else parent.ndim
         return Moments(tuple(specs[key].shape[sample_dims:]))
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, torch.Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # For a normaliser that loads them with no env to ask. The mask stands at that depth of the key.
         for key in filter(self.padding.__contains__, self.targets):
             depth = len(as_path(self.padding[key])) - 1
             destination[f"{prefix}{format_key(key)}{_MASK_DEPTH}"] = torch.tensor(depth, device="cpu")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, torch.Tensor], prefix: str, *args: Any) -> None:
         for entry in [entry for entry in state_dict if entry.startswith(prefix) and entry.endswith(_MASK_DEPTH)]:
             path, depth = entry[len(prefix) : -len(_MASK_DEPTH)].split("."), int(state_dict.pop(entry))
             if self.parent is None:
                 self.padding[as_key(tuple(path))] = as_key((*path[:depth], "mask"))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__({"padding": {}, **state})  # Earlier releases had no such attribute.
 
     def _choose_keys_to_load(self, names: Collection[str]) -> list[Key]:

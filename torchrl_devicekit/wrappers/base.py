@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any, SupportsFloat
 
 import gymnasium
+from gymnasium import Env
 
 from torchrl_devicekit.errors import DeviceKitError
 
-Env = gymnasium.Env[Any, Any]
 
-
-class Converter(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
+class Converter(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
     """A wrapper that passes each value through a method. ``arguments`` let ``env.spec`` build the wrapper again."""
 
     def __init__(self, env: Env, **arguments: object) -> None:

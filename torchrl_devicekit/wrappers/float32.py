@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, Space, spaces
 
 from torchrl_devicekit.core.arrays import (
     FLOAT32,
@@ -18,11 +18,11 @@ from torchrl_devicekit.core.arrays import (
     signed_bounds,
     to_action,
 )
-from torchrl_devicekit.core.spaces import Space, replace_parts
+from torchrl_devicekit.core.spaces import replace_parts
 from torchrl_devicekit.errors import ACTION_FIX
 from torchrl_devicekit.libs.common.codecs import BoxCodec, Codec, TextCodec, as_array, fit
 from torchrl_devicekit.libs.common.space_codec import SpaceCodec
-from torchrl_devicekit.wrappers.base import Converter, Env
+from torchrl_devicekit.wrappers.base import Converter
 
 _RESCALE = "Rescale it in the env, or in a wrapper under this one."
 

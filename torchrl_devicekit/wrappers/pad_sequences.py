@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from torchrl_devicekit.core.arguments import require_count
@@ -17,7 +17,6 @@ from torchrl_devicekit.core.spaces import (
     MASK,
     VALUES,
     PaddedSequence,
-    Space,
     get_root_path,
     join_parts,
     replace_parts,
@@ -26,7 +25,7 @@ from torchrl_devicekit.core.spaces import (
 )
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
-from torchrl_devicekit.wrappers.base import Converter, Env
+from torchrl_devicekit.wrappers.base import Converter
 
 
 class PadSequences(Converter):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from gymnasium import Space
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
@@ -19,7 +20,6 @@ from torchrl_devicekit.check.observe.structure import Branch
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.core.spaces import Space
 
 #: Hands an event to its rules.
 Emit = Callable[[object], None]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.keys import Key, as_key
-from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, Space, get_parts, get_root_path, walk_space
+from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, get_parts, get_root_path, walk_space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import as_array
 
@@ -30,7 +30,7 @@ def find_leaf_spaces(space: Space, name: str) -> dict[Key, Space]:
     return {key: leaf for key, leaf, _ in _iter_leaves(space, name)}
 
 
-def find_env_spaces(env: Any) -> dict[Key, Space]:
+def find_env_spaces(env: gymnasium.Env) -> dict[Key, Space]:
     """Return the numeric observation and action spaces of a Gymnasium env, by their tensordict keys."""
     return {**find_leaf_spaces(env.observation_space, "observation"), **find_leaf_spaces(env.action_space, "action")}
 
@@ -45,7 +45,7 @@ def find_typed_keys(space: Space, name: str, value: object) -> set[Key]:
     return {key for key, _, item in _iter_leaves(space, name, value) if hasattr(item, "dtype")}
 
 
-def copy_outcome(env: gymnasium.Env[Any, Any], key: str, value: object) -> Array:
+def copy_outcome(env: gymnasium.Env, key: str, value: object) -> Array:
     """Return a copy of a reward or a done flag. It must be one number, unless the env has a ``reward_space``."""
     array = copy_numbers(value, key)
     has_space = key == "reward" and env.has_wrapper_attr("reward_space")

@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, ParallelEnv, SerialEnv
@@ -22,7 +23,6 @@ from torchrl_devicekit.check.observe.structure import Branch, copy_to_arrays, fi
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 
 # A reused buffer is noticed if the env writes to it again within this many observations.
@@ -88,7 +88,7 @@ class GymMonitor(Monitor):
             self._latest = self._observe(result[0], locate_gym_method(self.env, "reset"))
         return result
 
-    def _step(self, original: Callable[..., Any], action: Any) -> Any:
+    def _step(self, original: Callable[..., Any], action: object) -> Any:
         def read() -> Arrays:
             return gym_values.copy_leaves(self.env.action_space, "action", action)
 
@@ -103,7 +103,7 @@ class GymMonitor(Monitor):
             )
         return result
 
-    def _observe(self, observation: Any, location: str | None) -> Arrays:
+    def _observe(self, observation: object, location: str | None) -> Arrays:
         space = self.env.observation_space
         try:
             values = gym_values.copy_leaves(space, "observation", observation)
@@ -115,7 +115,7 @@ class GymMonitor(Monitor):
         self._watch(lambda: gym_values.copy_leaves(space, "observation", observation), values)
         return values
 
-    def _observe_outcome(self, reward: Any, terminated: Any, truncated: Any) -> Arrays:
+    def _observe_outcome(self, reward: object, terminated: object, truncated: object) -> Arrays:
         outcome: Arrays = {}
         for key, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             try:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
 
 from torchrl_devicekit.core.arrays import Array, locate
-from torchrl_devicekit.core.spaces import Space
 
 NAN_FIX = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."
 

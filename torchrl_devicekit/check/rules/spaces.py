@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from torchrl_devicekit.check.observe.events import GymEnvMismatched, GymEnvReceived, GymEnvReturned, SpacesDeclared
 from torchrl_devicekit.check.observe.gym_values import find_leaf_spaces
@@ -12,7 +12,6 @@ from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_space, is
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.arrays import REDECLARE, Array, locate
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import SPACE_FIX
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torchrl.envs import DTypeCastTransform, Transform
 
 from torchrl_devicekit.check.observe.events import RunEnded
@@ -12,7 +12,6 @@ from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.arrays import Array, locate
 from torchrl_devicekit.core.keys import Key, as_path
-from torchrl_devicekit.core.spaces import Space
 
 # A finding with one of these codes already says why a stored value differs.
 _CAUSES = ("reused-buffer", "action-mutated", "illegal-action", "overflow", "dtype-mismatch", "non-finite")

@@ -45,7 +45,7 @@ class PolicyCaller:
         return tensordict.update(result.to("cpu") if moves else result) if result is not tensordict else result
 
     @mark_as_policy
-    def run_policy(self, tensordict: TensorDictBase) -> Any:
+    def run_policy(self, tensordict: TensorDictBase) -> object:
         """Call the policy. A crash is blamed on the policy if this method is in its traceback."""
         return self.policy(tensordict)  # type: ignore[misc]
 

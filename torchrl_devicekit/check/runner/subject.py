@@ -71,7 +71,7 @@ class Subject:
         self._built.append(env)
         return env
 
-    def wrap(self, env: Any, device: torch.device) -> EnvBase:
+    def wrap(self, env: object, device: torch.device) -> EnvBase:
         """Return ``make_env(env)``. If ``make_env`` knows no such kind of env, the call was bad."""
         try:
             return make_env(env, device=device)

@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -60,7 +60,7 @@ def write_contents(holder: Any, contents: Contents) -> None:
     entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
     for key in changed:
         if entries is None:  # A dataclass with slots.
-            object.__setattr__(holder, key, contents[key])
+            object.__setattr__(holder, str(key), contents[key])
         elif key in contents:
             entries[key] = contents[key]
         else:
@@ -72,7 +72,7 @@ def rebuild_tuple(original: tuple[object, ...], contents: Contents) -> tuple[obj
     return tuple.__new__(type(original), contents.values())
 
 
-def find_changes(now: Contents, before: Contents) -> list[Any]:
+def find_changes(now: Contents, before: Contents) -> list[Hashable]:
     """Return the keys that were added, removed or bound to another object."""
     changed = [key for key, value in now.items() if key not in before or before[key] is not value]
     return changed + [key for key in before if key not in now]

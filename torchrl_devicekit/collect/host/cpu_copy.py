@@ -10,7 +10,7 @@ import copy
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -57,15 +57,15 @@ class Origin:
     in_library: bool = True
     in_spec: bool = False
     #: For the dicts in which a module keeps its parameters, buffers and submodules: which of them it is.
-    table: str | None = None
+    registry: str | None = None
 
 
 @dataclass
 class Holder:
     """An object or a container, and its twin. A container that holds nothing of the device is its own twin."""
 
-    original: Any
-    twin: Any
+    original: object
+    twin: object
     origin: Origin
     #: What each of the two held when they last agreed.
     original_contents: Contents
@@ -147,7 +147,7 @@ class CpuCopy:
             if holder.twin is holder.original:
                 if any(self._holds_new_tensor(now.get(key)) for key in keys):
                     self._object(f"{holder.origin.path} keeps a new tensor outside a buffer")
-            elif not holder.origin.in_library and holder.origin.table != torch_compat.BUFFER_TABLE:
+            elif not holder.origin.in_library and holder.origin.registry != torch_compat.BUFFER_TABLE:
                 self._object(f"{holder.describe(keys[0])} is rebound or changed by a call")
         for pair in self.tensors.values():
             if pair.twin.grad is not None:
@@ -173,7 +173,7 @@ class CpuCopy:
         self._live_containers = Watch(holder.original for holder in self.holders if holder.twin is holder.original)
         self._watch_twins()
 
-    def _convert(self, value: Any, origin: Origin) -> Any:
+    def _convert(self, value: Any, origin: Origin) -> object:
         """Return what the twin holds in place of ``value``."""
         if type(value) in _ATOMS:
             return value
@@ -237,7 +237,7 @@ class CpuCopy:
     def _add_container(self, original: Any, origin: Origin) -> None:
         contents = read_contents(original)
         converted = {key: self._convert(value, _locate(original, key, origin)) for key, value in contents.items()}
-        needs_twin = bool(find_changes(converted, contents) or origin.table)
+        needs_twin = bool(find_changes(converted, contents) or origin.registry)
         if isinstance(original, tuple):
             self._twins[id(original)] = original, rebuild_tuple(original, converted) if needs_twin else original
             return
@@ -261,7 +261,7 @@ class CpuCopy:
         ]
         self._twin_attributes = Watch(holder.twin for holder in self._changeable)
 
-    def _find_changed_twins(self) -> list[tuple[Holder, Contents, list[Any]]]:
+    def _find_changed_twins(self) -> list[tuple[Holder, Contents, list[Hashable]]]:
         """Return each holder whose twin has changed, with the twin's contents and the keys that changed."""
         if not self._twin_attributes.has_changed():
             return []
@@ -291,13 +291,13 @@ class CpuCopy:
             self._needs_build = True
             self._watch_twins()
 
-    def _list_changed_keys(self, holder: Holder, contents: Contents) -> list[Any]:
+    def _list_changed_keys(self, holder: Holder, contents: Contents) -> list[Hashable]:
         """Return the keys of an original that were rebound, or whose tensor was written to. There the original wins."""
         pairs = {key: self.tensors.get(id(value)) for key, value in contents.items()}
         written = [key for key, pair in pairs.items() if pair and pair.has_original_changed()]
         return find_changes(contents, holder.original_contents) + written
 
-    def _convert_back(self, value: Any, path: str) -> Any:
+    def _convert_back(self, value: Any, path: str) -> object:
         """Return what the original holds in place of ``value``. A new tensor goes to the device, if it fits there."""
         if id(value) in self._originals:
             return self._originals[id(value)]
@@ -326,9 +326,9 @@ class CpuCopy:
 
 
 def _locate(holder: object, key: object, origin: Origin) -> Origin:
-    """Return the origin of what ``holder`` holds under ``key``. A module's own tables add nothing to the path."""
+    """Return the origin of what ``holder`` holds under ``key``. A module's own dicts add nothing to the path."""
     if isinstance(holder, nn.Module) and key in torch_compat.MEMBER_TABLES:
-        return replace(origin, table=str(key))
-    if isinstance(holder, nn.Module) or origin.table:
+        return replace(origin, registry=str(key))
+    if isinstance(holder, nn.Module) or origin.registry:
         return Origin(f"{origin.path}.{key}", origin.in_library, origin.in_spec)
     return origin

@@ -38,7 +38,7 @@ _LONG = 1000
 def is_library_module(module: nn.Module) -> bool:
     """Return whether a call of ``module`` runs none of the user's code, but for that of its submodules."""
     kind = parametrize.type_before_parametrizations(module)
-    hooks = [hook for table in torch_compat.get_forward_hook_tables(module) for hook in table.values()]
+    hooks = [hook for by_id in torch_compat.get_forward_hook_tables(module) for hook in by_id.values()]
     return all(map(is_from_library, [kind, *hooks]))
 
 

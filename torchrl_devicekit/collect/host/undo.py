@@ -53,7 +53,7 @@ class Savepoint:
             restore()
 
 
-def _clone(value: Any) -> Any:
+def _clone(value: object) -> object:
     return value.clone() if isinstance(value, (torch.Tensor, TensorDictBase)) else copy.copy(value)
 
 

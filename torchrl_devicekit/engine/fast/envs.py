@@ -1,8 +1,6 @@
-"""Stock ``GymEnv``, ``GymWrapper`` and ``SerialEnv``, stepped past their TensorDicts. All else stays theirs."""
+"""Stock ``GymEnv``, ``GymWrapper`` and ``SerialEnv``, stepped without TensorDicts. They are not changed."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ from torchrl_devicekit.compat.gymnasium_compat import has_members, members, rese
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
-from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.flat import Flat, Value
 from torchrl_devicekit.engine.base_envs import BaseSteps, build_array_steps, build_fallback, register_env_fast_path
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stepper import Stepper
@@ -95,7 +93,7 @@ def _store(latest: Arrays, index: int, outputs: Flat) -> None:
             latest[key][index] = to_array(value) if isinstance(value, torch.Tensor) else value
 
 
-def _select(value: Any, index: int) -> Any:
+def _select(value: Value, index: int) -> Value:
     return value[index, ...] if type(value) is np.ndarray else value[index]
 
 

@@ -15,9 +15,12 @@ from torchrl_devicekit.libs.common.parallel import ParallelBatch
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, EnvBatch
 from torchrl_devicekit.libs.common.serial import SerialBatch
 
+#: A function that builds one env, of any library.
+Maker = Callable[[], Any]
+
 
 def open_batch(
-    makers: Sequence[Callable[[], Any]],
+    makers: Sequence[Maker],
     parallel: bool | int,
     adapt: Callable[[Any], ArrayEnv] | None = None,
     seed: Seed = None,
@@ -37,7 +40,7 @@ def open_batch(
     return SerialBatch([make() for make in makers])
 
 
-def list_makers(source: Any, is_built: bool, num_envs: int | None, parallel: bool | int) -> list[Callable[[], Any]]:
+def list_makers(source: Any, is_built: bool, num_envs: int | None, parallel: bool | int) -> list[Maker]:
     """Return a function for each env, given a function for all, a list of functions, or one env that ``is_built``."""
     if is_built:
         refuse_more_envs(source, 1, num_envs, parallel)

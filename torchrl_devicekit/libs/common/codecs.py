@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
+from numpy.typing import DTypeLike
 
 from torchrl_devicekit.core.arrays import FLOAT64, Array, Shape, convert, locate, refuse_nan
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
 _REWARD_FIX = "Return one number, or declare the shape of a vector reward in the env's reward_space."
@@ -24,7 +24,7 @@ _MOST_DECODED = 256
 _SHORT = 32
 
 
-def as_array(value: Any, key: Key) -> Array:
+def as_array(value: object, key: Key) -> Array:
     """Return whatever an env returned as an array that may share its memory."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value
@@ -62,7 +62,7 @@ def fit(array: Array, shape: Shape, key: Key, fix: str) -> Array:
     return array.reshape(shape)
 
 
-def as_number(value: Any, key: str) -> float:
+def as_number(value: object, key: str) -> float:
     """Return a reward or flag of any numeric type as a float."""
     if isinstance(value, (float, int, np.bool_, np.floating, np.integer)):
         return float(value)
@@ -84,7 +84,7 @@ class Codec:
     #: The Gymnasium space that describes the values, if any does.
     space: Space | None = None
 
-    def __init__(self, key: Key, shape: Shape, dtype: Any, fix: str | None = None) -> None:
+    def __init__(self, key: Key, shape: Shape, dtype: DTypeLike, fix: str | None = None) -> None:
         self.key, self.shape, self.dtype, self.fix = key, shape, np.dtype(dtype), fix
         #: The dtype and shape in which the env takes it as an action.
         self.declared, self.declared_shape = self.dtype, self.shape
@@ -94,7 +94,7 @@ class Codec:
         """What two codecs must have in common for their values to stack."""
         return self.key, self.shape, self.dtype.name, isinstance(self.space, spaces.MultiBinary)
 
-    def encode(self, value: Any, batch: Shape = ()) -> Any:
+    def encode(self, value: object, batch: Shape = ()) -> Any:
         """Return ``value``, or a ``batch`` of them, in this shape and dtype. It may share memory with ``value``."""
         shape = batch + self.shape
         if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == shape:
@@ -129,7 +129,7 @@ class RewardCodec(Codec):
     def __init__(self, shape: Shape = ()) -> None:
         super().__init__("reward", shape, FLOAT64, _REWARD_FIX)
 
-    def encode(self, value: Any, batch: Shape = ()) -> Any:
+    def encode(self, value: object, batch: Shape = ()) -> Any:
         if batch or self.shape:
             return super().encode(value, batch)
         return value if isinstance(value, float) else as_number(value, "reward")
@@ -141,7 +141,7 @@ class FlagCodec(Codec):
     def __init__(self, key: Key, shape: Shape = (), fix: str | None = None) -> None:
         super().__init__(key, shape, bool, fix)
 
-    def encode(self, value: Any, batch: Shape = ()) -> Any:
+    def encode(self, value: object, batch: Shape = ()) -> Any:
         if batch or self.shape:
             return super().encode(value, batch)
         return value if type(value) is bool else bool(as_number(value, str(self.key)))
@@ -150,7 +150,7 @@ class FlagCodec(Codec):
 class BoxCodec(Codec):
     """A Box or a MultiBinary."""
 
-    def __init__(self, key: Key, space: spaces.Box | spaces.MultiBinary, dtype: Any) -> None:
+    def __init__(self, key: Key, space: spaces.Box | spaces.MultiBinary, dtype: DTypeLike) -> None:
         super().__init__(key, space.shape, dtype)
         self.space, self.declared = space, np.dtype(space.dtype)
         self.binary = isinstance(space, spaces.MultiBinary)
@@ -180,7 +180,7 @@ class BoxCodec(Codec):
 class DiscreteCodec(Codec):
     """A Discrete or a MultiDiscrete, as one-hot vectors end to end or as indices counted from 0."""
 
-    def __init__(self, key: Key, space: spaces.Discrete[Any] | spaces.MultiDiscrete[Any], one_hot: bool) -> None:
+    def __init__(self, key: Key, space: spaces.Discrete | spaces.MultiDiscrete, one_hot: bool) -> None:
         self.scalar = isinstance(space, spaces.Discrete)
         self.sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, dtype=_INT64)
         super().__init__(key, (int(self.sizes.sum()),) if one_hot else self.sizes.shape, _INT64)
@@ -191,7 +191,7 @@ class DiscreteCodec(Codec):
         # A Discrete's own values, as Python integers: NumPy takes ten times as long over one number.
         self._values = range(int(self.start), int(self.start) + int(self.sizes)) if self.scalar else range(0)
         # For the same reason, the value of each action that it has been given.
-        self._decoded: dict[tuple[Any, ...], Any] = {}
+        self._decoded: dict[tuple[object, ...], Any] = {}
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -240,7 +240,7 @@ class DiscreteCodec(Codec):
     def unbatch(self, actions: Array) -> list[Any]:
         return list(actions) if self.scalar else super().unbatch(actions)
 
-    def _find_hot_index(self, vectors: Array) -> Any:
+    def _find_hot_index(self, vectors: Array) -> Array:
         marked = vectors.any(-1)
         if np.count_nonzero(marked) < marked.size:
             raise DeviceKitError(

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
 from torchrl_devicekit.core.dtypes import marked_rows, numpy_dtype, to_array
-from torchrl_devicekit.core.flat import Groups, nest
+from torchrl_devicekit.core.flat import Entries, Groups, nest
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version
@@ -90,7 +90,7 @@ class HostEnv(EnvBase):
         """
         return self.runner.batch.sub_envs.get_attr(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set an attribute in every env, on the wrapper or env that has it.
 
         Args:
@@ -171,7 +171,7 @@ class HostEnv(EnvBase):
         return specs.expand(*self.batch_size) if self.batch_size else specs
 
 
-def require_input(tensordict: Any, key: Key) -> Any:
+def require_input(tensordict: Entries, key: Key) -> Any:
     """Return the entry that a step needs, from a tensordict or a flat dict."""
     value = tensordict.get(key, None)
     if value is None:
@@ -184,7 +184,7 @@ def require_input(tensordict: Any, key: Key) -> Any:
     return value
 
 
-def _as_entry(array: Array) -> Any:
+def _as_entry(array: Array) -> torch.Tensor | NonTensorData | NonTensorStack:
     """Return what a tensordict holds for an array of numbers or of text."""
     if array.dtype != object:
         return torch.from_numpy(array)
@@ -193,5 +193,5 @@ def _as_entry(array: Array) -> Any:
     return NonTensorStack(*(_as_entry(array[index, ...]) for index in range(len(array))))
 
 
-def _as_array(value: Any) -> Array:
+def _as_array(value: torch.Tensor | NonTensorStack) -> Array:
     return np.array(value.tolist(), dtype=object) if is_non_tensor(value) else to_array(value)

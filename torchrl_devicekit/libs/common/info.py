@@ -21,7 +21,7 @@ ParsedInfoKeys = list[Key] | dict[Key, Any]
 class InfoEntry:
     """One entry, shaped like ``example``. If it is ``optional``, the example stands in for it when it is absent."""
 
-    def __init__(self, path: KeyPath, example: Any, optional: bool) -> None:
+    def __init__(self, path: KeyPath, example: object, optional: bool) -> None:
         self.path, self.codec = path, _make_codec(path, example)
         self.default = copy.copy(self.codec.encode(example)) if optional else None
 
@@ -62,7 +62,7 @@ def make_info_entries(info_keys: ParsedInfoKeys, first_info: Callable[[], Mappin
     return entries
 
 
-def _iter_entries(path: KeyPath, example: Any, optional: bool) -> Iterator[InfoEntry]:
+def _iter_entries(path: KeyPath, example: object, optional: bool) -> Iterator[InfoEntry]:
     if isinstance(example, Mapping):
         for name, value in example.items():
             yield from _iter_entries((*path, name), value, optional)
@@ -70,7 +70,7 @@ def _iter_entries(path: KeyPath, example: Any, optional: bool) -> Iterator[InfoE
         yield InfoEntry(path, example, optional)
 
 
-def _make_codec(path: KeyPath, example: Any) -> Codec:
+def _make_codec(path: KeyPath, example: object) -> Codec:
     key = as_key(path)
     if isinstance(example, str):
         return TextCodec(key, example=example)
@@ -90,7 +90,7 @@ def _make_codec(path: KeyPath, example: Any) -> Codec:
     return Codec(key, array.shape, FLOAT64 if dtype.kind == "f" else dtype, fix)
 
 
-def _look_up(info: Any, path: KeyPath) -> Any:
+def _look_up(info: object, path: KeyPath) -> Any:
     for name in path:
         if not isinstance(info, Mapping) or name not in info:
             return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.seeds import mix_seeds
@@ -23,6 +23,7 @@ from torchrl_devicekit.processes.children import Processes, shares
 from torchrl_devicekit.processes.global_generators import seed_global_generators
 from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
 
+T = TypeVar("T")
 Makers = Sequence[Callable[[], ArrayEnv]]
 
 
@@ -51,7 +52,7 @@ class ParallelBatch(SubEnvs):
         self.rows = {key: shared.get(key, array) for key, array in rows.items()}
         self._actions = [shared.get(key) for key in actions]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         dumps = [dump for share in self._call_all("dump") for dump in share]
         return _restore, (dumps, len(self._shares), self.rows)
 
@@ -88,7 +89,7 @@ class ParallelBatch(SubEnvs):
         owns = self._by_child({index: place for place, index in enumerate(indices)}).items()
         self._advance("step", {child: (list(own), [text[list(own.values())] for text in texts]) for child, own in owns})
 
-    def render(self) -> Any:
+    def render(self) -> tuple[object, ...]:
         return tuple(frame for frames in self._call_all("render") for frame in frames)
 
     def close(self) -> None:
@@ -99,27 +100,27 @@ class ParallelBatch(SubEnvs):
         given = {child: (method, _copy_out(tasks[s.start : s.stop])) for child, s in enumerate(self._shares)}
         return [result for answer in self._call("run_tasks", given).values() for result in _copy_in(answer)]
 
-    def _by_child(self, values: Mapping[int, Any]) -> dict[int, dict[int, Any]]:
+    def _by_child(self, values: Mapping[int, T]) -> dict[int, dict[int, T]]:
         """Sort a value for each of some envs by child, and by the index that the env has there."""
-        groups: dict[int, dict[int, Any]] = {}
+        groups: dict[int, dict[int, T]] = {}
         for index, value in values.items():
             child, place = self._places[index]
             groups.setdefault(child, {})[place] = value
         return groups
 
-    def _advance(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+    def _advance(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> None:
         for child, texts in self._call(method, arguments).items():
             for key, (places, values) in texts.items() if texts else ():
                 self.rows[key][self._shares[child].start :][places] = values
 
-    def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         answers = self._children.call(method, arguments)
         for answer in answers.values():
             if isinstance(answer, DeviceKitError):
                 raise answer
         return answers
 
-    def _call_all(self, method: str, *arguments: Any) -> list[Any]:
+    def _call_all(self, method: str, *arguments: object) -> list[Any]:
         return list(self._call(method, dict.fromkeys(range(len(self._shares)), arguments)).values())
 
 
@@ -179,7 +180,7 @@ class _Child:
     def run_tasks(self, method: str, tasks: bytes) -> bytes:
         return _copy_out(getattr(self.batch, method)(_copy_in(tasks)))
 
-    def render(self) -> Any:
+    def render(self) -> tuple[object, ...]:
         return self.batch.render()
 
     def dump(self) -> list[bytes]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from gymnasium.vector import VectorWrapper
+
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.libs.common.attributes import SubEnvs
 from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.schema import Schema, Values
 
 #: The ``options`` of a reset, which go to the env as they are.
-Options = Mapping[str, Any] | None
+Options = dict[str, Any] | None
 #: The envs to reset, by index, each with its seed or ``None``.
 Seeds = Mapping[int, int | None]
 
@@ -56,7 +58,7 @@ class EnvBatch(Protocol):
         """What reaches the attributes of each env."""
 
     @property
-    def wrappers(self) -> list[Any] | None:
+    def wrappers(self) -> Sequence[VectorWrapper] | None:
         """If the batch is a Gymnasium vector env, the vector wrappers around it."""
 
     def reset(self, seeds: Seeds, options: Options, fresh: bool) -> None:

@@ -27,7 +27,7 @@ class BatchRunner:
     All actions are checked before any env is stepped, so a bad one changes nothing.
     """
 
-    def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: np.dtype[Any]) -> None:
+    def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: np.dtype) -> None:
         self.batch, self.schema, self.reward_dtype = batch, batch.schema, reward_dtype
         self.batch_size: Shape = (batch.size,) if batched else ()
         #: What the last reset or step returned. It is empty before the first reset.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +42,7 @@ class Schema:
     rewards: Sequence[Codec] = (RewardCodec(),)
     info_keys: Sequence[Key] = ()
     action_masks: Mapping[Key, Key] = field(default_factory=dict)
-    groups: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    groups: Mapping[str, Sequence[Hashable]] = field(default_factory=dict)
     agent_flags: Sequence[Codec] = ()
     signature: object = None
 
@@ -62,7 +62,7 @@ class Schema:
     def decode_actions(self, inputs: Mapping[Key, Array], rows: Arrays, indices: Sequence[int]) -> list[Array]:
         """Check the actions of the envs at ``indices``, and return an array for each of ``action_columns``."""
         size, columns = len(rows["terminated"]), []
-        chosen: Any = slice(None) if len(indices) == size else indices
+        chosen: slice | Sequence[int] = slice(None) if len(indices) == size else indices
         for codec in self.actions:
             action = codec.fit_action(inputs[codec.key], (size,))[chosen]
             if isinstance(codec, GroupCodec):

@@ -52,7 +52,7 @@ class SerialBatch(SubEnvs):
             for key, encode, rows in targets:
                 rows[index] = encode(values[key])
 
-    def render(self) -> Any:
+    def render(self) -> tuple[object, ...]:
         return tuple(env.env.render() for env in self.envs)
 
     def close(self) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from torchrl_devicekit.core.arrays import FLOAT32, choose_host_dtype
 from torchrl_devicekit.core.keys import Key, as_key
 from torchrl_devicekit.core.spaces import (
     CONTAINERS,
-    Space,
     get_parts,
     get_root_path,
     is_text,
@@ -46,7 +45,7 @@ class SpaceCodec:
         is_flat = isinstance(space, spaces.Dict) and not any(isinstance(part, CONTAINERS) for part in space.values())
         self._keys = dict(zip(get_parts(space), (codec.key for codec in self.codecs), strict=True)) if is_flat else None
 
-    def split(self, value: Any) -> dict[Key, Any]:
+    def split(self, value: object) -> dict[Key, Any]:
         """Return the part of an observation that each codec takes, by key."""
         if self._only_key is not None:
             return {self._only_key: value}

@@ -6,9 +6,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium
+from gymnasium import Env, Space
 
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.protocol import Options
@@ -16,7 +15,6 @@ from torchrl_devicekit.libs.common.schema import Values
 from torchrl_devicekit.libs.gymnasium.rewards import find_reward_shape
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
 
-Env = gymnasium.Env[Any, Any]
 Reset = tuple[Any, Mapping[str, Any]]
 
 OLD_API_FIX = (
@@ -58,11 +56,11 @@ class GymArrayEnv:
         values["reward"], values["terminated"], values["truncated"] = reward, terminated, truncated
         return values
 
-    def _sample_reward(self) -> Any:
+    def _sample_reward(self) -> object:
         self._reset_env(None, None)
         return self.env.step(*sample_actions(self.env.action_space, 1))[1]
 
-    def _reset_env(self, seed: int | None, options: Any) -> Reset:
+    def _reset_env(self, seed: int | None, options: Options) -> Reset:
         env = self.env
         try:
             result = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=copy.copy(options))

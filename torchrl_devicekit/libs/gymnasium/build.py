@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+from gymnasium import Env
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from torchrl_devicekit.core.arguments import require_flag
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys
-from torchrl_devicekit.libs.gymnasium.array_env import OLD_API_FIX, Env, GymArrayEnv
+from torchrl_devicekit.libs.gymnasium.array_env import OLD_API_FIX, GymArrayEnv
 from torchrl_devicekit.libs.gymnasium.wrappers import RepeatAction, add_pixels
 
 _EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import torch
+from gymnasium import Env
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
@@ -16,6 +16,7 @@ from torchrl_devicekit.core.devices import HOST, host_default
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.batches import (
+    Maker,
     count_functions,
     list_makers,
     open_batch,
@@ -25,11 +26,10 @@ from torchrl_devicekit.libs.common.batches import (
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.common.info import InfoKeys, parse_info_keys
 from torchrl_devicekit.libs.common.protocol import EnvBatch
-from torchrl_devicekit.libs.gymnasium.array_env import Env
 from torchrl_devicekit.libs.gymnasium.build import EnvBuilder, refuse_make_kwargs
 from torchrl_devicekit.libs.gymnasium.vector.batch import VectorBatch
 
-GymSource = str | EnvSpec | Env | VectorEnv[Any, Any, Any] | Callable[[], Any] | list[Callable[[], Any]]
+GymSource = str | EnvSpec | Env | VectorEnv | Maker | list[Maker]
 
 
 class GymnasiumEnv(HostEnv):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium
+from gymnasium import Env
 
 from torchrl_devicekit.libs.common.episode_log import EpisodeLog
 from torchrl_devicekit.libs.common.protocol import Options
-from torchrl_devicekit.libs.gymnasium.array_env import Env
 
 
-class LoggedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+class LoggedEnv(gymnasium.Wrapper):
     """Changes nothing, and keeps the running episode in ``log``."""
 
     def __init__(self, env: Env) -> None:
@@ -26,7 +26,7 @@ class LoggedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Options = None) -> Any:
         return self.log.reset(seed, options)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         return self.log.step(action)
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorRewardWrapper
+from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 
 from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.libs.common.codecs import as_array
@@ -16,7 +15,7 @@ from torchrl_devicekit.libs.common.layers import list_gym_layers
 _KNOWN = ("gymnasium", "mo_gymnasium", "torchrl_devicekit")
 
 
-def find_reward_shape(env: object, sample_reward: Callable[[], Any]) -> Shape:
+def find_reward_shape(env: object, sample_reward: Callable[[], object]) -> Shape:
     """Return the shape of the rewards of an Env or VectorEnv, which is ``()`` for one number.
 
     A wrapper seldom says that it has changed the shape. Where one may have, ``sample_reward`` takes a step to see.
@@ -34,13 +33,13 @@ def find_reward_shape(env: object, sample_reward: Callable[[], Any]) -> Shape:
     return ()
 
 
-def _is_linear_reward(wrapper: Any) -> bool:
+def _is_linear_reward(wrapper: gymnasium.Wrapper | VectorWrapper) -> bool:
     return type(wrapper).step.__qualname__ == "LinearReward.step" and _get_library(wrapper) == "mo_gymnasium"
 
 
-def _may_change_rewards(wrapper: Any) -> bool:
+def _may_change_rewards(wrapper: gymnasium.Wrapper | VectorWrapper) -> bool:
     return isinstance(wrapper, (gymnasium.RewardWrapper, VectorRewardWrapper)) or _get_library(wrapper) not in _KNOWN
 
 
-def _get_library(wrapper: Any) -> str:
+def _get_library(wrapper: gymnasium.Wrapper | VectorWrapper) -> str:
     return str(type(wrapper).step.__module__).partition(".")[0]

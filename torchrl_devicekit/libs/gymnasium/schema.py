@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium import Space
+
 from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.mask_keys import match_action_masks
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.libs.common.codecs import DiscreteCodec, RewardCodec
 from torchrl_devicekit.libs.common.info import InfoEntry
 from torchrl_devicekit.libs.common.schema import Schema, refuse_collisions
@@ -34,7 +35,7 @@ class GymSchema(Schema):
         observed = [codec.key for codec in self.observation_codec.codecs]
         refuse_collisions({"action": [c.key for c in self.actions], "observation": observed, "info": self.info_keys})
 
-    def split(self, observation: Any, info: Mapping[str, Any]) -> dict[Key, Any]:
+    def split(self, observation: object, info: Mapping[str, Any]) -> dict[Key, Any]:
         """Return the value of each output in one env's observation and info."""
         values = self.observation_codec.split(observation)
         for entry in self.infos:

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
 from torchrl.data import Categorical, Composite, MultiOneHot, NonTensor, OneHot, TensorSpec
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
@@ -22,7 +22,7 @@ from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
 from torchrl_devicekit.core.flat import flatten, nest
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
-from torchrl_devicekit.core.spaces import NUMERIC, Space, get_parts, walk_space
+from torchrl_devicekit.core.spaces import NUMERIC, get_parts, walk_space
 from torchrl_devicekit.libs.common.codecs import Codec
 from torchrl_devicekit.libs.common.schema import FLAGS
 
@@ -30,7 +30,7 @@ _NUMBERS = (np.ndarray, np.generic, float, int)
 
 
 class StockEnv:
-    """Steps over arrays a stock env that :func:`can_step_directly` takes.
+    """Steps a stock env over arrays. Use it only where :func:`can_step_directly` allows.
 
     >>> arrays = StockEnv(GymEnv("CartPole-v1"))
     >>> arrays.reset()["observation"].shape, arrays.step({"action": np.array([0, 1])})["reward"]
@@ -82,7 +82,7 @@ class StockEnv:
             result[key] = encode(value)
         return result
 
-    def _add_info(self, result: Arrays, info: Any) -> Arrays:
+    def _add_info(self, result: Arrays, info: object) -> Arrays:
         readers = self.env.info_dict_reader
         if not readers or not isinstance(info, dict):
             return result
@@ -160,14 +160,14 @@ def _locate_observations(env: GymWrapper) -> list[tuple[KeyPath, Key]]:
     return [(path, as_key((names.get(path[0], path[0]), *path[1:]))) for path in paths]
 
 
-def _make_encoder(spec: TensorSpec) -> Callable[[Any], Array]:
+def _make_encoder(spec: TensorSpec) -> Callable[[object], Array]:
     """Return ``spec.encode`` for arrays. Like TorchRL, and unlike ``GymnasiumEnv``, it casts without a check."""
     shape, dtype, least = tuple(spec.shape), numpy_dtype(spec.dtype), min(1, len(spec.shape))
 
-    def stock(value: Any) -> Array:
+    def stock(value: object) -> Array:
         return to_array(spec.encode(value, ignore_device=True)).astype(dtype).reshape(shape)
 
-    def cast(value: Any) -> Array:
+    def cast(value: object) -> Array:
         if not isinstance(value, _NUMBERS):
             return stock(value)
         array = np.array(value, dtype, order="C", ndmin=least)

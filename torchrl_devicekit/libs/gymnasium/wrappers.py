@@ -7,22 +7,20 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, Space, spaces
 
-from torchrl_devicekit.core.spaces import Space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import as_array, as_number
-from torchrl_devicekit.libs.gymnasium.array_env import Env
 
 
-class RepeatAction(gymnasium.Wrapper[Any, Any, Any, Any]):
+class RepeatAction(gymnasium.Wrapper):
     """Repeats each action and sums the rewards, stopping where the episode ends."""
 
     def __init__(self, env: Env, repeats: int) -> None:
         super().__init__(env)
         self.repeats = repeats
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         total: Any = 0.0
         for _ in range(self.repeats):
             observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
@@ -32,7 +30,7 @@ class RepeatAction(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, total, terminated, truncated, info
 
 
-class Pixels(gymnasium.ObservationWrapper[Any, Any, Any]):
+class Pixels(gymnasium.ObservationWrapper):
     """Observes frames under ``"pixels"``: the env's own observation if that is a frame, or else what it renders.
 
     Gymnasium's AddRenderObservation cannot be pickled, and a copy of it renders the original.
@@ -76,7 +74,7 @@ def add_pixels(env: Env, only: bool) -> Env:
     return Pixels(env, only)
 
 
-def _as_summand(reward: Any) -> Any:
+def _as_summand(reward: object) -> Any:
     if isinstance(reward, float) or (array := as_array(reward, "reward")).size == 1 or array.dtype.kind not in "biuf":
         return as_number(reward, "reward")
     return array.astype(np.float64)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import as_number
+from torchrl_devicekit.libs.common.protocol import Options
 
 Agent = Hashable
 
@@ -18,7 +19,7 @@ Agent = Hashable
 class Frame:
     """What an env shows after a reset or a step, by agent. It may share memory with the env."""
 
-    observations: Mapping[Agent, Any]
+    observations: Mapping[Agent, object]
     infos: Mapping[Agent, Any]
     #: The agents whose actions the next step takes.
     acting: list[Agent]
@@ -44,12 +45,12 @@ class ParallelGame:
     def __init__(self, env: Any) -> None:
         self.env = env
 
-    def reset(self, seed: int | None, options: Any) -> Frame:
+    def reset(self, seed: int | None, options: Options) -> Frame:
         result = _reset(self.env.reset, seed, options)
         observations, infos = _require_dicts(result, "reset", ("observations", "infos"))
         return Frame(observations, infos, list(self.env.agents), {}, {})
 
-    def step(self, actions: dict[Agent, Any]) -> Frame:
+    def step(self, actions: dict[Agent, object]) -> Frame:
         names = "observations", "rewards", "terminations", "truncations", "infos"
         observations, rewards, terminations, truncations, infos = _require_dicts(self.env.step(actions), "step", names)
         return Frame(
@@ -63,12 +64,12 @@ class TurnGame:
     def __init__(self, env: Any) -> None:
         self.env = env
 
-    def reset(self, seed: int | None, options: Any) -> Frame:
+    def reset(self, seed: int | None, options: Options) -> Frame:
         env = self.env
         _reset(env.reset, seed, options)
         return Frame(self._observe(), env.infos, [env.agent_selection], {}, {})
 
-    def step(self, actions: dict[Agent, Any]) -> Frame:
+    def step(self, actions: dict[Agent, object]) -> Frame:
         env = self.env
         env.step(actions[env.agent_selection])
         rewards, ends = _read_rewards(env.rewards), _read_ends(env.terminations, env.truncations)
@@ -81,16 +82,16 @@ class TurnGame:
             observations, infos = observations | self._observe(), infos | env.infos
         return Frame(observations, infos, [env.agent_selection] if env.agents else [], rewards, ends)
 
-    def _observe(self) -> dict[Agent, Any]:
+    def _observe(self) -> dict[Agent, object]:
         # Copies, since an env may draw each agent's view in one buffer.
         return {agent: copy.deepcopy(self.env.observe(agent)) for agent in self.env.agents}
 
 
-def _reset(reset: Callable[..., Any], seed: int | None, options: Any) -> Any:
+def _reset(reset: Callable[..., Any], seed: int | None, options: Options) -> Any:
     return reset(seed=seed) if options is None else reset(seed=seed, options=copy.copy(options))
 
 
-def _require_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
+def _require_dicts(result: object, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
     if not isinstance(result, tuple) or len(result) != len(names) or not all(isinstance(r, Mapping) for r in result):
         raise DeviceKitError(
             f"The env's {method} returned {result!r:.60}, expected ({', '.join(names)}), each a dict by agent. "
@@ -99,11 +100,13 @@ def _require_dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[An
     return result
 
 
-def _read_rewards(rewards: Mapping[Agent, Any]) -> dict[Agent, float]:
+def _read_rewards(rewards: Mapping[Agent, object]) -> dict[Agent, float]:
     return {agent: as_number(reward, "reward") for agent, reward in rewards.items()}
 
 
-def _read_ends(terminations: Mapping[Agent, Any], truncations: Mapping[Agent, Any]) -> dict[Agent, tuple[bool, bool]]:
+def _read_ends(
+    terminations: Mapping[Agent, object], truncations: Mapping[Agent, object]
+) -> dict[Agent, tuple[bool, bool]]:
     if terminations.keys() != truncations.keys():
         raise DeviceKitError(
             f"The env has terminations for {list(terminations)} and truncations for {list(truncations)}, "

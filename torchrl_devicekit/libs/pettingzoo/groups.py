@@ -41,7 +41,7 @@ class AgentRow:
         #: Agents with equal signatures can share a group.
         self.signature = [c.signature for c in (*self.observations.codecs, *self.actions.codecs, self.mask) if c]
 
-    def observe(self, result: Arrays, observation: Any, info: Mapping[str, Any], acts: bool) -> None:
+    def observe(self, result: Arrays, observation: object, info: Mapping[str, Any], acts: bool) -> None:
         """Copy the agent's observation into ``result``, and its legal actions if it ``acts`` next."""
         legal = info.get(ACTION_MASK)
         if self.mask_is_observed and isinstance(observation, Mapping):
@@ -138,7 +138,7 @@ def _make_group_infos(group: str, infos: Sequence[Any], info_keys: ParsedInfoKey
     return entries
 
 
-def _make_default(name: Any, value: Any) -> Array | None:
+def _make_default(name: object, value: object) -> Array | None:
     """Return the default of a numeric entry. It is a float, since a first 0 may be followed by 0.5."""
     if not isinstance(name, str) or name.startswith("_"):
         return None

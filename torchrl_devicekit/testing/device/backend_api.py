@@ -25,7 +25,7 @@ def _make_constant(value: Any) -> Callable[..., Any]:
 
 
 def _make_refusal(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         __tracebackhide__ = True
         raise DeviceKitError(
             f"{what} cannot be simulated. Run this code without it, or on real hardware.", code="not-simulated"
@@ -35,7 +35,7 @@ def _make_refusal(what: str) -> Callable[..., NoReturn]:
 
 
 def _wrap_compile(original: Callable[..., Any]) -> Callable[..., Any]:
-    def compile(model: Any = None, **kwargs: Any) -> Any:
+    def compile(model: object = None, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if kwargs.get("disable"):
             return original(model, **kwargs)

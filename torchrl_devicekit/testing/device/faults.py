@@ -76,7 +76,7 @@ class FaultLog:
         self.folder = folder
         self._pid: int | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return FaultLog, (self.folder,)
 
     def add(self, fault: Fault) -> None:

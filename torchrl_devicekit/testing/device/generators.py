@@ -12,7 +12,7 @@ _Generator: Any = torch._C.Generator
 
 
 class _ReplacementType(type(_Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _Generator)
 
 
@@ -36,7 +36,7 @@ class Generator(_Generator, metaclass=_ReplacementType):
     def clone_state(self) -> Generator:
         return _rebuild(self._device, self.get_state())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, (self._device, self.get_state())
 
 

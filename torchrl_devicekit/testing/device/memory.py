@@ -51,7 +51,7 @@ def on_device(tensor: torch.Tensor) -> bool:
     return device == CARRIER or (state.current is not None and device == state.current.device)
 
 
-def adopt_storage(host: torch.Tensor) -> Any:
+def adopt_storage(host: torch.Tensor) -> torch.UntypedStorage:
     """Return a device storage over the memory of ``host``."""
     __tracebackhide__ = True
     sim = state.current

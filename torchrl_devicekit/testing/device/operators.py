@@ -66,10 +66,10 @@ def parse_missing(native_functions: str) -> dict[str, str]:
         return bool(keys[name]) and not any(key == "MPS" or is_composite(key) for key in keys[name])
 
     found = {}
-    for members in families.values():
-        kernels = [name for name in members if "CPU" in keys[name] and lacks(name)]
-        has_none = kernels and not any("MPS" in keys[name] for name in members)
-        for name in members:
+    for overloads in families.values():
+        kernels = [name for name in overloads if "CPU" in keys[name] and lacks(name)]
+        has_none = kernels and not any("MPS" in keys[name] for name in overloads)
+        for name in overloads:
             if name in delegates and (not keys[name] or lacks(name)):
                 if lacks(delegates[name]):
                     found[name] = delegates[name]

@@ -12,7 +12,7 @@ _ABSENT = object()
 class Patches(ExitStack):
     """Undoes its changes, last first, when it is closed."""
 
-    def set(self, owner: Any, **values: Any) -> None:
+    def set(self, owner: object, **values: object) -> None:
         """Set attributes of a module or class. One that was inherited is inherited again afterwards."""
         for name, value in values.items():
             previous = vars(owner).get(name, _ABSENT)
@@ -22,7 +22,7 @@ class Patches(ExitStack):
             else:
                 self.callback(setattr, owner, name, previous)
 
-    def replace(self, owner: Any, **values: Any) -> None:
+    def replace(self, owner: object, **values: object) -> None:
         """Like ``set``, but leave out the names that this release of ``owner`` lacks."""
         self.set(owner, **{name: value for name, value in values.items() if hasattr(owner, name)})
 

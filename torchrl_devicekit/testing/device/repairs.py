@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,10 +38,10 @@ def _redirect_cuda(patches: Patches, sim: state.Simulation) -> None:
         memory.to_carrier("cuda")
         return 0
 
-    def set_device(device: Any) -> None:
+    def set_device(device: object) -> None:
         memory.to_carrier("cuda")
 
-    def synchronize(device: Any = None) -> None:
+    def synchronize(device: object = None) -> None:
         memory.to_carrier("cuda")
         torch.mps.synchronize()
 
@@ -70,7 +71,7 @@ class _MoveAndRetry(TorchFunctionMode):
         super().__init__()
         self.sim = sim
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         try:
             return func(*args, **(kwargs or {}))

@@ -13,29 +13,29 @@ from torchrl_devicekit.testing.device.patches import Patches
 _Storage: Any = torch.UntypedStorage
 
 
-def _on_device(storage: Any) -> bool:
+def _on_device(storage: torch.UntypedStorage) -> bool:
     return true_storage_device(storage) == CARRIER
 
 
 def install(patches: Patches, sim: state.Simulation) -> None:
     original = {name: getattr(_Storage, name) for name in ("to", "clone", "is_shared", "_write_file", "_set_from_file")}
 
-    def to(self: Any, *, device: Any, non_blocking: bool = False) -> Any:
+    def to(self: torch.UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
         __tracebackhide__ = True
         if memory.to_carrier(device) != CARRIER:
             return original["to"](self, device=device, non_blocking=non_blocking)
         return self if _on_device(self) else view_bytes(self).to(CARRIER, non_blocking=non_blocking).untyped_storage()
 
-    def to_simulated(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    def to_simulated(self: torch.UntypedStorage, device: Any = None, non_blocking: bool = False) -> Any:
         return to(self, device=sim.device if device is None else device, non_blocking=non_blocking)
 
-    def clone(self: Any) -> Any:
+    def clone(self: torch.UntypedStorage) -> Any:
         return memory.adopt_storage(view_bytes(self).clone()) if _on_device(self) else original["clone"](self)
 
-    def is_shared(self: Any) -> bool:
+    def is_shared(self: torch.UntypedStorage) -> bool:
         return sim.kind == "cuda" if _on_device(self) else original["is_shared"](self)
 
-    def write_file(self: Any, *args: Any) -> Any:
+    def write_file(self: torch.UntypedStorage, *args: Any) -> Any:
         return original["_write_file"](self.cpu() if _on_device(self) else self, *args)
 
     def set_from_file(self: Any, *args: Any) -> Any:

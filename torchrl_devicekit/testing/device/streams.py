@@ -8,7 +8,7 @@ from typing import Any
 from torchrl_devicekit.testing.device import state
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: object = None) -> None:
     """Replace each device-wide ``synchronize``. TorchRL keeps this function, so it is not tied to one simulation."""
     __tracebackhide__ = True
     if state.current is not None:
@@ -18,7 +18,7 @@ def synchronize(device: Any = None) -> None:
 class Event:
     """Marks a position in the queue."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self._position = 0
         self._time = 0.0
 
@@ -48,7 +48,7 @@ class Event:
 class Stream:
     """A stream. Every one is the device's single queue."""
 
-    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+    def __init__(self, device: object = None, priority: int = 0, **kwargs: Any) -> None:
         self.device = state.current.device if state.current is not None else device
         self.device_index = self.stream_id = 0
         self.priority = priority

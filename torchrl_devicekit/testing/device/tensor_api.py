@@ -151,7 +151,9 @@ def install(patches: Patches, sim: state.Simulation) -> None:
 
     with_default_device = DeviceContext.__torch_function__
 
-    def with_default_carrier(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def with_default_carrier(
+        self: Any, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         __tracebackhide__ = True
         if func in _device_constructors() and (not kwargs or kwargs.get("device") is None):
             kwargs = {**(kwargs or {}), "device": to_carrier(self.device)}

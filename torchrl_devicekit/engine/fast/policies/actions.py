@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from torchrl.modules import (
 
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.core.keys import as_path
-from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
 from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 from torchrl_devicekit.transforms.chain import leaf_specs
 
@@ -49,7 +48,7 @@ def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula |
     spec, group = module.spec.get(keys[0], None), as_path(keys[0])[:-1]
     shape = None if spec is None else spec.shape[(module.spec[group] if group else module.spec).ndim :]
 
-    def formula(values: Any, *mask: Any) -> Flat | None:
+    def formula(values: Operand, *mask: Operand) -> Flat | None:
         if not arithmetic.is_float32(values) or shape not in (None, values.shape[-1:] if one_hot else ()):
             return None
         if mask:
@@ -77,7 +76,7 @@ def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> KeyedFormula | Non
         return None
     limit = 1 - _FLOAT32.resolution
 
-    def formula(value: Any) -> Flat | None:
+    def formula(value: Operand) -> Flat | None:
         if not arithmetic.is_float32(value):
             return None
         unit = arithmetic.xp.tanh(value)
@@ -98,7 +97,7 @@ def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Keyed
     placement, samplers = arithmetic.placement, {}
     batch_shape = tuple(placement.groups.get(as_path(key)[:-1], placement.batch_size))
 
-    def formula(action: Any, *mask: Any) -> Flat | None:
+    def formula(action: Operand, *mask: Operand) -> Flat | None:
         if type(action) is not arithmetic.kind or (mask and type(mask[0]) is not arithmetic.kind):
             return None
         shape = tuple(action.shape)
@@ -135,7 +134,7 @@ def build_gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic)
         return None
     project = arithmetic.projector(module.spec[key])
 
-    def formula(action: Any) -> Flat | None:
+    def formula(action: Operand) -> Flat | None:
         if not arithmetic.is_float32(action):
             return None
         return {key: project(action + (arithmetic.draw("normal_", action.shape) * std + mean) * sigma)}
@@ -155,7 +154,7 @@ def build_correlated_noise(module: OrnsteinUhlenbeckProcessModule, arithmetic: A
     (start, theta, mu, dt, slope, sigma, least), placement = numbers, arithmetic.placement
     batch_shape = tuple(placement.batch_size)
 
-    def formula(action: Any, is_init: Any, noise: Any, steps: Any) -> Flat | None:
+    def formula(action: Operand, is_init: Operand, noise: Operand, steps: Operand) -> Flat | None:
         has_flags = type(is_init) is arithmetic.kind and is_init.shape == (*batch_shape, 1)
         if not has_flags or not arithmetic.is_float32(action):
             return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from tensordict.nn import InteractionType, ProbabilisticTensorDictModule
@@ -13,11 +12,13 @@ from torchrl.envs.utils import exploration_type
 
 from torchrl_devicekit.compat import tensordict_compat, torchrl_compat
 from torchrl_devicekit.core.flat import Flat
-from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
 from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 
-#: From a distribution's parameters to a sample and a function for its log-probability; ``None`` for odd parameters.
-Sampler = Callable[..., tuple[Any, Callable[[], Any]] | None]
+#: What was drawn, and a function that returns its log-probability.
+Sample = tuple[Operand, Callable[[], Operand]]
+#: Takes a distribution's parameters. Returns ``None``, before it draws, for parameters that it cannot handle.
+Sampler = Callable[..., Sample | None]
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 # TorchRL keeps tanh this far from 1.
@@ -42,7 +43,7 @@ def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) ->
         return None
     log_prob_key, wrap = module.log_prob_key if module.return_log_prob else None, arithmetic.xp.asarray
 
-    def formula(*parameters: Any) -> Flat | None:
+    def formula(*parameters: Operand) -> Flat | None:
         drawn = sampler(*parameters)
         if drawn is None:
             return None
@@ -52,16 +53,16 @@ def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) ->
 
 
 def _normal(
-    arithmetic: Arithmetic, kind: InteractionType, event_dim: int = 1, tanh_loc: bool = False, upscale: Any = None
+    arithmetic: Arithmetic, kind: InteractionType, event_dim: int = 1, tanh_loc: bool = False, upscale: object = None
 ) -> Sampler | None:
     xp, axes = arithmetic.xp, tuple(range(-event_dim, 0))
 
-    def sample(loc: Any, scale: Any) -> tuple[Any, Callable[[], Any]] | None:
+    def sample(loc: Operand, scale: Operand) -> Sample | None:
         if not _are_normal(arithmetic, loc, scale, event_dim):
             return None
         value = loc + arithmetic.draw("normal_", loc.shape) * scale if kind is InteractionType.RANDOM else loc + 0
 
-        def log_prob() -> Any:
+        def log_prob() -> Operand:
             standard = (value - loc) / scale
             return -(0.5 * standard * standard + xp.log(scale * _ROOT_TWO_PI)).sum(axes)
 
@@ -73,11 +74,11 @@ def _normal(
 def _tanh_normal(
     arithmetic: Arithmetic,
     kind: InteractionType,
-    low: Any = -1.0,
-    high: Any = 1.0,
+    low: float | torch.Tensor = -1.0,
+    high: float | torch.Tensor = 1.0,
     event_dims: int | None = None,
     tanh_loc: bool = False,
-    upscale: Any = 5.0,
+    upscale: float | torch.Tensor = 5.0,
     safe_tanh: bool = True,
 ) -> Sampler | None:
     xp, dims = arithmetic.xp, 1 if event_dims is None else event_dims
@@ -91,7 +92,7 @@ def _tanh_normal(
     width, shape = half * (4 * _ROOT_TWO_PI), tuple(half.shape)
     scores_draw = kind is InteractionType.RANDOM and torchrl_compat.TORCHRL >= (0, 15)
 
-    def sample(loc: Any, scale: Any) -> tuple[Any, Callable[[], Any]] | None:
+    def sample(loc: Operand, scale: Operand) -> Sample | None:
         if not _are_normal(arithmetic, loc, scale, dims) or (len(shape) > 1 and loc.shape[-len(shape) :] != shape):
             return None
         if tanh_loc:
@@ -99,12 +100,12 @@ def _tanh_normal(
         drawn = loc + arithmetic.draw("normal_", loc.shape) * scale if kind is InteractionType.RANDOM else loc
         value = middle + half * arithmetic.clip(arithmetic.exact_tanh(drawn), -_TANH_LIMIT, _TANH_LIMIT)
 
-        def density(point: Any) -> Any:
+        def density(point: Operand) -> Operand:
             """Return the log-density, without the terms that are the same at every point."""
             standard = (point - loc) / scale
             return 2 * xp.logaddexp(point, -point) - 0.5 * standard * standard
 
-        def log_prob() -> Any:
+        def log_prob() -> Operand:
             found = density(xp.arctanh(arithmetic.clip((value - middle) / half, -_TANH_LIMIT, _TANH_LIMIT)))
             if scores_draw:  # TorchRL's own value, unless a saturated tanh has lost the draw.
                 own = density(drawn)
@@ -120,7 +121,7 @@ def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
     def build_sampler(arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
         xp, at_random = arithmetic.xp, kind is InteractionType.RANDOM
 
-        def sample(logits: Any, *mask: Any) -> tuple[Any, Callable[[], Any]] | None:
+        def sample(logits: Operand, *mask: Operand) -> Sample | None:
             if not arithmetic.is_float32(logits) or logits.shape[-1] < 2:
                 return None
             if mask:
@@ -138,7 +139,7 @@ def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
             else:
                 index = torch.multinomial(weights.reshape(-1, logits.shape[-1]), 1, True).reshape(logits.shape[:-1])
 
-            def log_prob() -> Any:
+            def log_prob() -> Operand:
                 return (arithmetic.pick(logits, index) - top)[..., 0] - xp.log(weights.sum(-1))
 
             if not one_hot:
@@ -152,13 +153,13 @@ def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
     return build_sampler
 
 
-def _are_normal(arithmetic: Arithmetic, loc: Any, scale: Any, dims: int) -> bool:
+def _are_normal(arithmetic: Arithmetic, loc: Operand, scale: Operand, dims: int) -> bool:
     plain = arithmetic.is_float32(loc) and arithmetic.is_float32(scale)
     return plain and loc.shape == scale.shape and loc.ndim >= dims
 
 
 #: For each distribution, what builds its sampler, the parameters that come from the data, and its known options.
-_DISTRIBUTIONS: dict[type, tuple[Any, tuple[str, ...], tuple[str, ...]]] = {
+_DISTRIBUTIONS: dict[type, tuple[Callable[..., Sampler | None], tuple[str, ...], tuple[str, ...]]] = {
     modules.IndependentNormal: (_normal, ("loc", "scale"), ("event_dim", "tanh_loc", "upscale")),
     modules.TanhNormal: (
         _tanh_normal,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from torchrl import modules
 from torchrl.envs.utils import exploration_type
 
 from torchrl_devicekit.compat import tensordict_compat
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.fast.policies.networks import build_function
@@ -89,7 +89,7 @@ def build_plain_module(module: TensorDictModule, placement: Placement) -> list[S
     return [Step(module, run, in_keys)]
 
 
-def _parts(policy: TensorDictSequential) -> list[Any] | None:
+def _parts(policy: TensorDictSequential) -> list[Policy] | None:
     parts = list(policy.module.values() if isinstance(policy.module, nn.ModuleDict) else policy.module)
     in_place = all(getattr(part, "__dict__", {}).get("inplace") not in (False, "empty") for part in parts)
     return parts if in_place and tensordict_compat.only_runs_its_modules(policy) else None

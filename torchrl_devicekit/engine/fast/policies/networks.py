@@ -15,11 +15,11 @@ from torchrl.modules import MLP, ConvNet, MultiAgentMLP
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
 from torchrl_devicekit.core.flat import as_tensor, as_value
-from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
 from torchrl_devicekit.engine.registry import register
 
 #: Takes and gives arrays or tensors.
-Function = Callable[..., Any]
+Function = Callable[..., Operand]
 FastPath = Callable[[Any, Arithmetic | None], Function | None]
 
 # Beyond this many multiplications NumPy's BLAS starts threads, which fight with torch's.
@@ -41,7 +41,7 @@ def network_fast_path(*kinds: type) -> Callable[[FastPath], FastPath]:
     return register(_FAST_PATHS, kinds)
 
 
-def build_function(network: Any, arithmetic: Arithmetic | None) -> Function:
+def build_function(network: Function, arithmetic: Arithmetic | None) -> Function:
     """Return a network's fast path, or else a plain call of it. Without ``arithmetic``, torch does all the work."""
     if not isinstance(network, nn.Module) or not torch_compat.only_calls_forward(network):
         return _wrap_torch(network)
@@ -52,7 +52,7 @@ def build_function(network: Any, arithmetic: Arithmetic | None) -> Function:
 def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
     """Return ``nn.functional.linear`` with these weights. Small inputs on the host are multiplied in NumPy."""
 
-    def large(x: Any) -> Any:
+    def large(x: Operand) -> Operand:
         return nn.functional.linear(as_tensor(x), weight, bias)
 
     if arithmetic is None or not arithmetic.on_host or weight.ndim != 2:
@@ -62,7 +62,7 @@ def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmet
         return large
     matrix, width, most = matrix.T, matrix.shape[1:], _SMALL // max(len(matrix), 1)
 
-    def small(x: Any) -> Any:
+    def small(x: Operand) -> Operand:
         if type(x) is not np.ndarray or x.dtype != FLOAT32 or x.shape[-1:] != width or x.size > most:
             return large(x)
         result = x.dot(matrix) if x.ndim < 3 else x @ matrix
@@ -81,7 +81,7 @@ def _linear(layer: nn.Linear, arithmetic: Arithmetic | None) -> Function:
 def _activation(layer: nn.Module, arithmetic: Arithmetic | None) -> Function | None:
     formula, in_place = _ACTIVATIONS[type(layer)], vars(layer).get("inplace")
 
-    def activate(x: Any) -> Any:
+    def activate(x: Operand) -> Operand:
         if type(x) is not np.ndarray or x.dtype != FLOAT32 or not x.ndim:
             return layer.forward(as_tensor(x))
         if in_place:
@@ -101,7 +101,7 @@ def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
     layers = _chain([build_function(layer, arithmetic) for layer in network])
     shape = tuple(network.out_features) if isinstance(network.out_features, Sequence) else None
 
-    def forward(x: Any, *others: Any) -> Any:
+    def forward(x: Operand, *others: Operand) -> Operand:
         y = layers(_concatenate(x, *others) if others else x)
         return y if shape is None else y.reshape(*y.shape[:-1], *shape)
 
@@ -112,7 +112,7 @@ def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
 def _convolutions(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
     layers = _chain([build_function(layer, arithmetic) for layer in network])
 
-    def forward(x: Any) -> Any:
+    def forward(x: Operand) -> Operand:
         if x.ndim < 5:
             return layers(x)
         y = layers(x.reshape(-1, *x.shape[-3:]))
@@ -138,7 +138,7 @@ def _agents(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function |
 
     layers = _chain([layer(str(index), module) for index, module in enumerate(template)])
 
-    def forward(*inputs: Any) -> Any:
+    def forward(*inputs: Operand) -> Operand:
         x = _concatenate(*inputs)
         if x.ndim < 2 or x.shape[-2] != network.n_agents:
             return network(*map(as_tensor, inputs))
@@ -155,7 +155,7 @@ def _normal_parameters(layer: NormalParamExtractor, arithmetic: Arithmetic | Non
         return None
     bias, floor, least = float(mapping.bias), mapping.min_val, layer.scale_lb
 
-    def split(x: Any, *others: Any) -> Any:
+    def split(x: Operand, *others: Operand) -> Operand:
         if others or type(x) is not np.ndarray or x.dtype != FLOAT32 or not x.ndim or x.shape[-1] % 2:
             return layer.forward(as_tensor(x), *map(as_tensor, others))
         half = x.shape[-1] // 2
@@ -170,7 +170,7 @@ def _fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic |
     weights = None if arithmetic is None else arithmetic.constant(layer.state_independent_scale)
     key, scale = None, None
 
-    def add_scale(loc: Any, *others: Any) -> Any:
+    def add_scale(loc: Operand, *others: Operand) -> Operand:
         nonlocal key, scale
         if others or type(loc) is not np.ndarray or type(weights) is not np.ndarray:
             return layer.forward(as_tensor(loc), *map(as_tensor, others))
@@ -182,10 +182,10 @@ def _fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic |
 
 
 def _stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
-    tensors: Any = weight.mT, 0 if bias is None else bias
+    tensors: tuple[Operand, Operand] = weight.mT, 0 if bias is None else bias
     arrays = [arithmetic.constant(part) for part in tensors] if arithmetic and arithmetic.on_host else [None]
 
-    def apply(x: Any) -> Any:
+    def apply(x: Operand) -> Operand:
         small = type(x) is np.ndarray and x.dtype == FLOAT32 and all(part is not None for part in arrays)
         x, (matrix, offset) = (x, arrays) if small and x.size * weight.shape[1] <= _SMALL else (as_tensor(x), tensors)
         return (x[..., None, :] @ matrix)[..., 0, :] + offset
@@ -194,7 +194,7 @@ def _stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic:
 
 
 def _chain(layers: Sequence[Function]) -> Function:
-    def forward(value: Any) -> Any:
+    def forward(value: Operand) -> Operand:
         for layer in layers:
             value = layer(value)
         return value
@@ -202,12 +202,12 @@ def _chain(layers: Sequence[Function]) -> Function:
     return forward
 
 
-def _concatenate(*inputs: Any) -> Any:
+def _concatenate(*inputs: Operand) -> Operand:
     return inputs[0] if len(inputs) == 1 else as_value(torch.cat([as_tensor(value) for value in inputs], -1))
 
 
 def _wrap_torch(function: Function) -> Function:
-    def to_tensors(value: Any) -> Any:
+    def to_tensors(value: Operand) -> Operand:
         if type(value) is np.ndarray:
             return torch.from_numpy(value)
         return tuple(map(as_tensor, value)) if type(value) is tuple else value

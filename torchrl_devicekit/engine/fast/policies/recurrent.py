@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from tensordict import unravel_key
 from torch import nn
@@ -11,7 +9,7 @@ from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.flat import Flat, as_value
-from torchrl_devicekit.engine.arithmetic import Arithmetic
+from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
 from torchrl_devicekit.engine.fast.policies.networks import linear
 from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 
@@ -32,7 +30,7 @@ def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> K
     batch_shape, out_keys = tuple(placement.batch_size), [unravel_key(key) for key in module.out_keys]
     shape = (*batch_shape, len(layers), size)
 
-    def formula(x: Any, is_init: Any, *states: Any) -> Flat | None:
+    def formula(x: Operand, is_init: Operand, *states: Operand) -> Flat | None:
         if not arithmetic.is_float32(x) or x.shape[:-1] != batch_shape or type(is_init) is not arithmetic.kind:
             return None
         if all(state is None for state in states):
@@ -55,14 +53,18 @@ def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> K
     return [value_key, "is_init", *state_keys], formula
 
 
-def _lstm(arithmetic: Arithmetic, size: int, from_input: Any, from_hidden: Any, memory: Any) -> tuple[Any, ...]:
+def _lstm(
+    arithmetic: Arithmetic, size: int, from_input: Operand, from_hidden: Operand, memory: Operand
+) -> tuple[Operand, ...]:
     sums, tanh = from_input + from_hidden, arithmetic.xp.tanh
     gates = arithmetic.sigmoid(sums)
     memory = gates[..., size : 2 * size] * memory + gates[..., :size] * tanh(sums[..., 2 * size : 3 * size])
     return gates[..., 3 * size :] * tanh(memory), memory
 
 
-def _gru(arithmetic: Arithmetic, size: int, from_input: Any, from_hidden: Any, hidden: Any) -> tuple[Any, ...]:
+def _gru(
+    arithmetic: Arithmetic, size: int, from_input: Operand, from_hidden: Operand, hidden: Operand
+) -> tuple[Operand, ...]:
     gates = arithmetic.sigmoid(from_input[..., : 2 * size] + from_hidden[..., : 2 * size])
     candidate = arithmetic.xp.tanh(from_input[..., 2 * size :] + gates[..., :size] * from_hidden[..., 2 * size :])
     return (candidate + gates[..., size:] * (hidden - candidate),)

@@ -6,14 +6,15 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.protocol import Seeds
+from torchrl_devicekit.libs.common.protocol import Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
-from torchrl_devicekit.libs.gymnasium.array_env import Env, Reset, sample_actions
+from torchrl_devicekit.libs.gymnasium.array_env import Reset, sample_actions
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
 from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, same_values
 
@@ -24,7 +25,7 @@ class AsyncDriver(Driver):
     resets_chosen = casts_infos = True
     _trusts_final_values = False
 
-    def reset(self, seeds: Seeds, options: Any, ended: set[int] | None) -> tuple[Any, Any]:
+    def reset(self, seeds: Seeds, options: Options, ended: set[int] | None) -> Reset:
         settled = {index: self._settle(index) for index in self._pending(ended) if index in seeds}
         with self._answering({i: made for i, made in settled.items() if seeds[i] is None and options is None}):
             return super().reset(seeds, options, ended)
@@ -51,13 +52,13 @@ class AsyncDriver(Driver):
         names = () if self.core.closed else ("obs_rms", "return_rms")
         return any(any(self.core.call("has_wrapper_attr", name)) for name in names)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         try:
             self.core.set_attr(name, values)
         except ValueError as error:
             raise DeviceKitError(f"set_attr cannot set {name!r}: {error}") from error
 
-    def _seed(self, seeds: Seeds) -> Any:
+    def _seed(self, seeds: Seeds) -> list[int | None]:
         return [seeds.get(index) for index in range(self.size)]
 
     def _pending(self, ended: set[int] | None) -> set[int]:
@@ -94,7 +95,7 @@ class _Answered:
     def __init__(self, result: Reset) -> None:
         self.result = result
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         pass
 
     def recv(self) -> tuple[Reset, bool]:

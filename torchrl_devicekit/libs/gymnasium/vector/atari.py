@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 from torch.torch_version import TorchVersion
 
+from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.protocol import Seeds
 from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver
@@ -27,11 +27,11 @@ class AtariDriver(Driver):
     resets_chosen = True
     keeps_final_info = False
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
         self._require_whole_batches(self.core.batch_size)
 
-    def _seed(self, seeds: Seeds) -> Any:
+    def _seed(self, seeds: Seeds) -> Array:
         # One for each sub-env that is reset, as a C int.
         return np.array([_NO_SEED if seed is None else seed % 2**31 for _, seed in sorted(seeds.items())])
 

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays
 from torchrl_devicekit.core.keys import Key
@@ -42,7 +42,7 @@ _DRIVERS = [
 class VectorBatch:
     """Presents a VectorEnv in any autoreset mode as envs that reset only when they are told to."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], categorical: bool, info_keys: ParsedInfoKeys) -> None:
+    def __init__(self, env: VectorEnv, categorical: bool, info_keys: ParsedInfoKeys) -> None:
         self._driver: Driver = next((driver for knows, driver in _DRIVERS if knows(env.unwrapped)), Driver)(env)
         self._guard = WrapperGuard(env)
         self.size, self.mode, self.sub_envs = env.num_envs, self._driver.mode, self._driver
@@ -52,7 +52,7 @@ class VectorBatch:
         self.schema, self.rows = schema, allocate_rows(schema.step_outputs, self.size)
         self._ended: set[int] = set()
         self._autoresets: dict[int, Arrays] = {}
-        # Whether those that have ended have been stepped since, with fillers.
+        # Whether the sub-envs that have ended have since been stepped with filler actions.
         self._filled = False
         self._info_names = {entry.path[0] for entry in schema.infos}
         at_risk = schema.infos if self._driver.casts_infos and self.size > 1 else []
@@ -64,12 +64,12 @@ class VectorBatch:
             )
 
     @property
-    def env(self) -> VectorEnv[Any, Any, Any]:
+    def env(self) -> VectorEnv:
         """The vector env that runs."""
         return self._driver.env
 
     @property
-    def wrappers(self) -> list[Any]:
+    def wrappers(self) -> list[VectorWrapper]:
         return list_gym_layers(self.env)[:-1]
 
     def reset(self, seeds: Seeds, options: Options, fresh: bool) -> None:
@@ -142,7 +142,7 @@ class VectorBatch:
     def _reset_for_info(self) -> Mapping[str, Any]:
         return _take_info(self._driver.reset(dict.fromkeys(range(self.size)), None, None)[1], 0)
 
-    def _sample_reward(self) -> Any:
+    def _sample_reward(self) -> object:
         self._reset_for_info()
         return self._driver.step(*sample_actions(self.env.action_space, 1))[1][0]
 
@@ -162,7 +162,7 @@ class VectorBatch:
         places[list(indices)] = range(len(indices))
         return [action[places] for action in actions]
 
-    def _take_row(self, observations: Any, index: int) -> dict[Key, Any]:
+    def _take_row(self, observations: object, index: int) -> dict[Key, Any]:
         return {key: part[index] for key, part in self.schema.observation_codec.split(observations).items()}
 
     def _store(self, rows: Arrays, index: int, parts: dict[Key, Any], info: Mapping[str, Any]) -> None:
@@ -182,7 +182,7 @@ class VectorBatch:
                 )
         return info
 
-    def _keep_autoreset(self, index: int, observations: Any, infos: Any) -> None:
+    def _keep_autoreset(self, index: int, observations: object, infos: Any) -> None:
         """Put the last observation and info in the sub-env's row, and keep the first of its new episode."""
         info = _take_info(infos, index)
         if info.get("final_obs") is None:
@@ -198,7 +198,7 @@ class VectorBatch:
         if any(same_values(first[key][0], self.rows[key][index]) for key in first):
             self._driver.check_final_values(index, self.schema)
 
-    def _require_unchanged(self, observations: Any, running: set[int]) -> None:
+    def _require_unchanged(self, observations: object, running: set[int]) -> None:
         """Raise if a reset of other sub-envs gave these a new observation. It may leave their rows blank."""
         for index in () if len(list_gym_layers(self.env)) > 1 else running:
             parts = self._take_row(observations, index).values()
@@ -223,5 +223,5 @@ def _take_info(infos: Any, index: int, names: Container[str] | None = None) -> d
     }
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: object) -> bool:
     return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy.typing import ArrayLike
 
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
 from torchrl_devicekit.libs.common.episode_log import EpisodeLog
-from torchrl_devicekit.libs.common.protocol import CannotReplay, Seeds
+from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
+from torchrl_devicekit.libs.gymnasium.array_env import Reset
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
+
+#: Observations, rewards, terminations, truncations and infos, each for all sub-envs.
+VectorStep = tuple[Any, Array, Array, Array, Mapping[str, Any]]
 
 ONE_LINE_FIX = 'Pass vectorization_mode="sync" to gymnasium.make_vec, or call make_env(id, num_envs=N).'
 
@@ -53,7 +58,7 @@ class Driver(SubEnvs):
     #: Whether SAME_STEP autoreset gives the last info of an episode.
     keeps_final_info = True
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv) -> None:
         self.env, self.size = env, env.num_envs
         mode = getattr(self.core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -64,11 +69,11 @@ class Driver(SubEnvs):
     def core(self) -> Any:
         return self.env.unwrapped
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, actions: object) -> VectorStep:
         """What the vector env's ``step`` returns."""
         return self.env.step(actions)
 
-    def reset(self, seeds: Seeds, options: Any, ended: set[int] | None) -> tuple[Any, Any]:
+    def reset(self, seeds: Seeds, options: Options, ended: set[int] | None) -> Reset:
         """Observations and infos with a row for every sub-env, of which those in ``seeds`` are new.
 
         ``ended`` has those whose episode is over, or is ``None`` if someone else may have stepped the env.
@@ -105,7 +110,7 @@ class Driver(SubEnvs):
             )
         return first
 
-    def _options(self, seeds: Seeds, options: Any) -> Any:
+    def _options(self, seeds: Seeds, options: Options) -> Options:
         if len(seeds) == self.size:
             return options
         self._require_partial_resets()
@@ -126,12 +131,12 @@ class Driver(SubEnvs):
             )
 
 
-def same_values(left: Any, right: Any) -> bool:
+def same_values(left: ArrayLike, right: ArrayLike) -> bool:
     """Whether two arrays are equal, with NaN equal to NaN."""
     return np.array_equal(left, right, equal_nan=all(np.asarray(side).dtype.kind in "fc" for side in (left, right)))
 
 
-def mark_rows(size: int, indices: Any) -> Array:
+def mark_rows(size: int, indices: Iterable[int]) -> Array:
     """A flag for each of ``size`` sub-envs, set for these."""
     mask = np.zeros(size, bool)
     mask[list(indices)] = True

@@ -12,14 +12,15 @@ from gymnasium.vector.utils import create_empty_array
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import list_gym_layers
-from torchrl_devicekit.libs.common.protocol import Seeds
-from torchrl_devicekit.libs.gymnasium.vector.driver import Driver
+from torchrl_devicekit.libs.common.protocol import Options, Seeds
+from torchrl_devicekit.libs.gymnasium.array_env import Reset
+from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, VectorStep
 
 
 class EnvPoolDriver(Driver):
     resets_chosen = True
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
         config = self.core.config
         self._require_whole_batches(config["batch_size"])
@@ -35,7 +36,7 @@ class EnvPoolDriver(Driver):
         #: Whether each env's episode is over as the pool sees it.
         self._done = np.zeros(self.size, bool)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, actions: object) -> VectorStep:
         if not isinstance(self.env, VectorWrapper):
             result = self.env.step(actions)
             self._done = result[2] | result[3]
@@ -47,7 +48,7 @@ class EnvPoolDriver(Driver):
             self._done = rows.done
             self._put_back()
 
-    def reset(self, seeds: Seeds, options: Any, ended: set[int] | None) -> tuple[Any, Any]:
+    def reset(self, seeds: Seeds, options: Options, ended: set[int] | None) -> Reset:
         given = {index: seed for index, seed in seeds.items() if seed is not None}
         for index, seed in given.items():
             if self._unused.get(index) != seed:
@@ -80,7 +81,7 @@ class EnvPoolDriver(Driver):
         self._put_under_wrappers(new)
         self._unused = seeds
 
-    def _put_under_wrappers(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def _put_under_wrappers(self, env: VectorEnv) -> None:
         if layers := [layer for layer in list_gym_layers(self.env)[:-1] if not isinstance(layer, _AllRows)]:
             layers[-1].env = env
         else:
@@ -94,18 +95,18 @@ class _AllRows(VectorWrapper):
     and are left to the pool's autoreset: after a lost life that goes on with the game, which a reset would start anew.
     """
 
-    def __init__(self, latest: VectorEnv[Any, Any, Any], pools: list[Any], pending: Collection[int]) -> None:
+    def __init__(self, latest: VectorEnv, pools: list[Any], pending: Collection[int]) -> None:
         super().__init__(latest)
         self._pools, self._pending = pools, pending
         self.done = np.zeros(len(pools), bool)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    def reset(self, *, seed: Any = None, options: Options = None) -> Any:
         if unknown := set(options or ()) - {"reset_mask"}:
             raise DeviceKitError(f"reset got the options {sorted(unknown)}, but EnvPool takes none. Leave them out.")
         chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
         return self._gather(np.flatnonzero(chosen), self._restart)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> Any:
         if all(pool is self.env for pool in self._pools):
             result = self.env.step(actions)
         else:

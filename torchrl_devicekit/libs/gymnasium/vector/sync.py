@@ -6,20 +6,20 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 
 from torchrl_devicekit.libs.common.attributes import Task
 from torchrl_devicekit.libs.common.episode_log import EpisodeLog
 from torchrl_devicekit.libs.common.protocol import Seeds
-from torchrl_devicekit.libs.gymnasium.array_env import Env
 from torchrl_devicekit.libs.gymnasium.logged import add_log
-from torchrl_devicekit.libs.gymnasium.vector.driver import Driver
+from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, VectorStep
 
 
 class SyncDriver(Driver):
     resets_chosen = casts_infos = True
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, actions: object) -> VectorStep:
         if self.mode != AutoresetMode.SAME_STEP:
             return self.env.step(actions)
         core = self.core
@@ -36,7 +36,7 @@ class SyncDriver(Driver):
         self.core.envs = [add_log(env) for env in self.core.envs]
         return [env.log for env in self.core.envs]
 
-    def _seed(self, seeds: Seeds) -> Any:
+    def _seed(self, seeds: Seeds) -> list[int | None]:
         return [seeds.get(index) for index in range(self.size)]
 
 
@@ -49,7 +49,7 @@ class _FinalCopy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: object) -> tuple[Any, ...]:
         observation, reward, terminated, truncated, info = self._env.step(action)
         kept = copy.deepcopy(observation) if terminated or truncated else observation
         return kept, reward, terminated, truncated, info

@@ -29,6 +29,10 @@ _DEPTH, _ITEMS = 4, 64
 _NO_STATE = (VectorEnv, gymnasium.Env, gymnasium.Space, ModuleType, type)
 
 
+#: The index of a wrapper, the name of its attribute, and then the keys that lead into that attribute.
+_Path = tuple[Any, ...]
+
+
 class _Value(NamedTuple):
     array: Array
     #: The sub-env that it may belong to, if it was found in a container with an item for each.
@@ -38,7 +42,7 @@ class _Value(NamedTuple):
 class WrapperGuard:
     """Repairs the state of Gymnasium's wrappers, and watches that of any other."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: VectorEnv) -> None:
         layers, self._size = list_gym_layers(env)[:-1], env.num_envs
         if self._size > 1 and any(isinstance(layer, NormalizeObservation) for layer in layers):
             raise DeviceKitError(
@@ -67,14 +71,14 @@ class WrapperGuard:
                     "rows in options['reset_mask'], or wrap each sub-env in its place."
                 )
 
-    def _state(self) -> dict[tuple[Any, ...], _Value]:
-        found: dict[tuple[Any, ...], _Value] = {}
+    def _state(self) -> dict[_Path, _Value]:
+        found: dict[_Path, _Value] = {}
         for index, layer in enumerate(self.unknown):
             for name, value in vars(layer).items():
                 found.update(self._values(value, (index, name), None))
         return found
 
-    def _values(self, value: Any, path: tuple[Any, ...], row: int | None) -> Iterator[tuple[tuple[Any, ...], _Value]]:
+    def _values(self, value: Any, path: _Path, row: int | None) -> Iterator[tuple[_Path, _Value]]:
         if isinstance(value, (np.ndarray, np.generic, torch.Tensor, int, float)):
             yield path, _Value(np.array(to_array(value) if isinstance(value, torch.Tensor) else value), row)
         elif len(path) <= _DEPTH and not isinstance(value, _NO_STATE):
