@@ -82,7 +82,7 @@ def test_it_prints_a_table_and_the_command_to_use_and_hides_the_scripts_output(d
 
 
 def test_every_real_device_is_tried_by_default(devicekit, write, monkeypatch):
-    monkeypatch.setattr(compare, "available_devices", lambda: ["mps", "cpu"])
+    monkeypatch.setattr(compare, "list_available_devices", lambda: ["mps", "cpu"])
     monkeypatch.setattr(compare, "is_present", lambda kind: True)
     monkeypatch.setenv("TORCHRL_DEVICEKIT_DEVICE", "cpu")
     write("train.py", FAKE + "run(7)")

@@ -52,7 +52,7 @@ def test_operations_are_counted_without_a_hook_on_all_modules():
 
 def test_an_unchecked_tensordict_is_like_a_checked_one():
     value, device = torch.zeros(2), torch.device("cpu")
-    made = tensordict_compat.new_tensordict({"a": value}, torch.Size([2]), device, ["time"])
+    made = tensordict_compat.make_unchecked({"a": value}, torch.Size([2]), device, ["time"])
     assert (made["a"] is value, made.batch_size, made.device, made.names) == (True, (2,), device, ["time"])
     assert made.set("b", torch.ones(2)).clone()[1]["b"] == 1
 
@@ -151,8 +151,8 @@ def test_what_vmap_leaves_behind_is_known():
 def test_a_module_s_tables_and_compiled_forms():
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
     module.register_forward_pre_hook(print), module.register_forward_hook(repr)
-    assert [list(table.values()) for table in torch_compat.get_forward_hook_tables(module)] == [[print], [repr]]
-    assert [len(vars(module[0])[name]) for name in torch_compat.MEMBER_TABLES] == [2, 3, 0]
+    assert [list(table.values()) for table in torch_compat.get_forward_hooks(module)] == [[print], [repr]]
+    assert [len(vars(module[0])[name]) for name in torch_compat.REGISTERED_DICTS] == [2, 3, 0]
     assert not torch_compat.is_scripted_or_compiled(module)
     assert torch_compat.is_scripted_or_compiled(torch.compile(module, backend="eager"))
     module.compile(backend="eager")
@@ -165,7 +165,7 @@ def test_every_kind_of_hook_is_seen(register):
     assert torch_compat.only_calls_forward(module)
     getattr(module, register)(lambda *arguments: None)
     assert not torch_compat.only_calls_forward(module)
-    assert any(vars(module)[name] for name in torch_compat.HOOK_TABLES)
+    assert any(vars(module)[name] for name in torch_compat.HOOK_DICTS)
 
 
 def test_the_hook_of_safe_is_told_from_others():
@@ -190,9 +190,12 @@ def test_a_transform_has_no_hook_that_we_do_not_know():
 
 def test_new_keys_show_among_a_transform_s_attributes():
     transform = Transform()
-    before = torchrl_compat.hook_choices(transform), torch_compat.attribute_values(transform)
+    before = torchrl_compat.hook_choices(transform), torch_compat.list_attribute_values(transform)
     transform.in_keys = ["a"]
-    assert torchrl_compat.hook_choices(transform) != before[0] and torch_compat.attribute_values(transform) != before[1]
+    assert (
+        torchrl_compat.hook_choices(transform) != before[0]
+        and torch_compat.list_attribute_values(transform) != before[1]
+    )
     assert torchrl_compat.only_maps_values(transform)
 
 

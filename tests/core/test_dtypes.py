@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torchrl_devicekit import DeviceKitError
-from torchrl_devicekit.core.arrays import FLOAT32, convert, float32_bounds, to_action
+from torchrl_devicekit.core.arrays import FLOAT32, convert, round_bounds, to_action
 from torchrl_devicekit.core.dtypes import convert_tensor
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
@@ -50,7 +50,7 @@ def test_infinities_and_nans_pass_but_a_finite_overflow_does_not():
 
 @pytest.mark.parametrize("bound", [0.1, 1 / 3, 1e-50, 1e30, 2**24 + 1, 2**31 - 1, 2**63 - 1])
 def test_inward_bounds_are_the_widest_float32_ones_inside(bound):
-    low, high = (side.item() for side in float32_bounds(np.array(-bound), np.array(bound), inward=True))
+    low, high = (side.item() for side in round_bounds(np.array(-bound), np.array(bound), inward=True))
     assert -bound <= low == -high
     assert high <= bound < np.nextafter(np.float32(high), np.float32(math.inf)).item()
 

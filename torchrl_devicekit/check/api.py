@@ -5,13 +5,15 @@ from __future__ import annotations
 from torchrl_devicekit.check.report import Report, ReportBuilder
 from torchrl_devicekit.check.runner.checker import Checker
 from torchrl_devicekit.check.runner.isolation import isolate
-from torchrl_devicekit.check.runner.policy import Policy, require_policy
+from torchrl_devicekit.check.runner.policy import GivenPolicy, require_policy
 from torchrl_devicekit.check.runner.subject import BadCall, Subject
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.devices import DeviceLike
 
 
-def check_env(env: object, *, device: DeviceLike = "mps", policy: Policy | None = None, steps: int = 200) -> Report:
+def check_env(
+    env: object, *, device: DeviceLike = "mps", policy: GivenPolicy | None = None, steps: int = 200
+) -> Report:
     """Run an env on a device, and report every fault that shows.
 
     A device that the machine lacks is simulated. A crash in the env or the policy becomes a finding, and is not raised.

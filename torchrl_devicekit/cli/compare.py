@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from torchrl_devicekit.cli.trial import Trial, run_trial
-from torchrl_devicekit.core.devices import DEVICE_VARIABLE, available_devices, resolve_device
+from torchrl_devicekit.core.devices import DEVICE_VARIABLE, list_available_devices, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing import is_present
 
@@ -76,7 +76,7 @@ def format_table(rows: list[Row], argv: list[str]) -> str:
 
 def _list_devices(asked: list[str] | None) -> list[str]:
     """Return the devices to time. A device that is only simulated is none of them, since its speed means nothing."""
-    real = [kind for kind in available_devices() if kind == "cpu" or is_present(kind)]
+    real = [kind for kind in list_available_devices() if kind == "cpu" or is_present(kind)]
     for name in asked or ():
         if name.partition(":")[0] not in real:
             raise DeviceKitError(

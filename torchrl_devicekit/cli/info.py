@@ -12,9 +12,9 @@ import torch
 from torchrl_devicekit import __version__
 from torchrl_devicekit.core.devices import (
     DEVICE_VARIABLE,
-    available_devices,
     detect_device,
-    mps_failure,
+    find_mps_failure,
+    list_available_devices,
     supported_dtypes,
 )
 
@@ -32,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
             rows[package] = "not installed"
     _show(rows)  # First, as they are wanted most when the rest fails.
     _show({"prioritised replay": _try_prioritized_replay(rows["torchrl"], rows["torch"])})
-    device, present = detect_device(), available_devices()
+    device, present = detect_device(), list_available_devices()
     built = {
         "cuda": torch.backends.cuda.is_built(),
         "mps": torch.backends.mps.is_built(),
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     for kind, in_build in built.items():
         why = "torch finds no such device" if in_build else "this torch is built without it"
         if kind == "mps" and kind not in present and torch.backends.mps.is_available():
-            why = f"torch reports it, but cannot allocate on it ({mps_failure()})"
+            why = f"torch reports it, but cannot allocate on it ({find_mps_failure()})"
         rows[kind] = "available" if kind in present else f"absent: {why}" + "; can be simulated" * (kind != "xpu")
     held = supported_dtypes(device)
     rows["dtypes"] = _format_dtypes(held)

@@ -47,12 +47,12 @@ def members(env: SerialEnv) -> list[EnvBase]:
     return env._envs
 
 
-def has_members(env: SerialEnv, envs: list[EnvBase]) -> bool:
+def has_sub_envs(env: SerialEnv, envs: list[EnvBase]) -> bool:
     """Whether :func:`members` would still give ``envs``."""
     return not env.is_closed and env._envs is envs
 
 
-def reset_buffer(env: SerialEnv) -> TensorDict | None:
+def get_reset_buffer(env: SerialEnv) -> TensorDict | None:
     """Where a started ``SerialEnv`` keeps what each env's latest reset gave, if that is one plain TensorDict.
 
     Without buffers it keeps nothing, and gives zeros for the envs that it does not reset.
@@ -61,7 +61,7 @@ def reset_buffer(env: SerialEnv) -> TensorDict | None:
     return buffer if type(buffer) is TensorDict else None
 
 
-def pending_autoresets(vector: AsyncVectorEnv) -> set[int]:
+def find_pending_autoresets(vector: AsyncVectorEnv) -> set[int]:
     """The workers of an ``AsyncVectorEnv`` that will answer their next step with a reset."""
     vector.set_attr(_worker_will_reset.__name__, _worker_will_reset)
     return {index for index, pending in enumerate(vector.call(_worker_will_reset.__name__)) if pending}

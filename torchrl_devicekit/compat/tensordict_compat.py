@@ -15,7 +15,7 @@ from tensordict.nn import (
 )
 
 
-def new_tensordict(
+def make_unchecked(
     entries: dict[str, Any], batch_size: torch.Size, device: torch.device | None, names: list[str | None] | None = None
 ) -> TensorDict:
     """A TensorDict over entries that are known to fit: validating them costs more than a step of most envs."""

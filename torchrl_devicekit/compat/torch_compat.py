@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils import flop_counter
 
 #: The attributes in which a module keeps its buffers, and in which it keeps its parameters, buffers and submodules.
-BUFFER_TABLE = "_buffers"
-MEMBER_TABLES = ("_parameters", BUFFER_TABLE, "_modules")
+BUFFER_DICT = "_buffers"
+REGISTERED_DICTS = ("_parameters", BUFFER_DICT, "_modules")
 #: The attributes in which a module keeps its hooks.
-HOOK_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
+HOOK_DICTS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
 
 
 def default_device_may_be_set() -> bool:
@@ -32,7 +32,7 @@ def is_vmapped(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def get_forward_hook_tables(module: nn.Module) -> tuple[dict[int, object], dict[int, object]]:
+def get_forward_hooks(module: nn.Module) -> tuple[dict[int, object], dict[int, object]]:
     """Return the live dicts of the hooks that run before and after ``module.forward``."""
     return vars(module)["_forward_pre_hooks"], vars(module)["_forward_hooks"]
 
@@ -89,7 +89,7 @@ def has_global_hooks() -> bool:
     )
 
 
-def attribute_values(part: nn.Module) -> list[object]:
+def list_attribute_values(part: nn.Module) -> list[object]:
     """All of a module's attributes but its tensors."""
     return [*vars(part).values(), *part._modules.values()]
 

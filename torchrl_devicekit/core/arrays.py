@@ -44,7 +44,7 @@ def choose_portable_dtype(host_dtype: np.dtype) -> np.dtype:
     return {"f": FLOAT32, "c": np.dtype(np.complex64)}.get(host_dtype.kind, host_dtype)
 
 
-def signed_bounds(low: Array, high: Array) -> tuple[Array, Array]:
+def make_bounds_signed(low: Array, high: Array) -> tuple[Array, Array]:
     """Return bounds in the dtype of :func:`choose_host_dtype`. Unsigned ones end where that dtype does."""
     dtype = choose_host_dtype(low.dtype)
     if low.dtype.kind == "u":
@@ -82,7 +82,7 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
             lost, verb = (result.astype(source) != array) | ((result < 0) != (array < 0)), "overflows"
     if lost.any():
         raise DeviceKitError(
-            f"{key!r} holds {locate(array, lost)}, which {verb} {dtype}. {fix or REDECLARE}",
+            f"{key!r} holds {describe_first(array, lost)}, which {verb} {dtype}. {fix or REDECLARE}",
             code="overflow" if verb == "overflows" else "bad-value",
             key=key,
         )
@@ -93,8 +93,8 @@ def refuse_nan(action: Array, key: Key) -> None:
     """Raise if a floating action holds a NaN."""
     if math.isnan(np.vdot(action, action)):
         raise DeviceKitError(
-            f"{key!r} holds {locate(action, np.isnan(action))}, expected a number. The policy has diverged or was "
-            "given a NaN: check the observations, the loss and the learning rate.",
+            f"{key!r} holds {describe_first(action, np.isnan(action))}, expected a number. The policy has diverged "
+            "or was given a NaN: check the observations, the loss and the learning rate.",
             code="bad-action",
             key=key,
         )
@@ -122,7 +122,7 @@ def to_action(action: Array, low: Array, high: Array, key: Key) -> Array:
     return np.where(below, low, np.where(above, high, inside))
 
 
-def float32_bounds(low: Array, high: Array, *, inward: bool) -> tuple[Array, Array]:
+def round_bounds(low: Array, high: Array, *, inward: bool) -> tuple[Array, Array]:
     """Round bounds to float32. One that float32 cannot reach becomes infinite.
 
     Actions round ``inward``, so that all of the result is legal. Observations round to nearest, as their data does.
@@ -143,7 +143,7 @@ def float32_bounds(low: Array, high: Array, *, inward: bool) -> tuple[Array, Arr
     )
 
 
-def locate(array: Array, where: Array) -> str:
+def describe_first(array: Array, where: Array) -> str:
     """Describe, for an error message, the first value of ``array`` that ``where`` marks and its index."""
     index = tuple(int(i) for i in np.argwhere(np.broadcast_to(where, array.shape))[0])
     place = "" if not index else f" at index {index[0] if len(index) == 1 else index}"

@@ -23,7 +23,7 @@ DeviceLike = torch.device | str | int
 # In order of preference. Each probe asks about the machine, not the build. Only that of MPS starts its device.
 _PROBES: dict[str, Callable[[], bool]] = {
     "cuda": lambda: torch.cuda.is_available(),
-    "mps": lambda: torch.backends.mps.is_available() and mps_failure() is None,
+    "mps": lambda: torch.backends.mps.is_available() and find_mps_failure() is None,
     "xpu": lambda: torch.xpu.is_available(),
 }
 _DOUBLES = frozenset({torch.float64, torch.complex128})
@@ -59,7 +59,7 @@ def detect_device() -> torch.device:
     return _require(kind, kind)
 
 
-def mps_failure() -> str | None:
+def find_mps_failure() -> str | None:
     """Why MPS cannot hold a tensor, if it cannot. A virtual Mac, such as a hosted CI runner, may only report it."""
     try:
         torch.empty(1, dtype=torch.float32, device="mps")
@@ -68,7 +68,7 @@ def mps_failure() -> str | None:
     return None
 
 
-def available_devices() -> list[str]:
+def list_available_devices() -> list[str]:
     """The device types that this machine has, best first."""
     return [kind for kind, present in _PROBES.items() if present()] + ["cpu"]
 
@@ -114,7 +114,7 @@ def host_default() -> AbstractContextManager[object]:
 
 
 def _explain_mps_failure() -> str:
-    failure = mps_failure() if torch.backends.mps.is_available() else None
+    failure = find_mps_failure() if torch.backends.mps.is_available() else None
     return "" if failure is None else f" Torch reports MPS, but cannot allocate on it ({failure})."
 
 
@@ -123,7 +123,8 @@ def _parse(device: DeviceLike, asked: str) -> torch.device:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError):
         raise DeviceKitError(
-            f"{asked} is not a device. Expected 'auto' or one that this machine has: {', '.join(available_devices())}."
+            f"{asked} is not a device. Expected 'auto' or one that this machine has: "
+            f"{', '.join(list_available_devices())}."
         ) from None
 
 
@@ -131,7 +132,7 @@ def _require(device: DeviceLike, asked: str) -> torch.device:
     device = _parse(device, asked)
     if device.type in ("cpu", "meta"):
         return device
-    present = available_devices()
+    present = list_available_devices()
     if device.type not in present:
         raise DeviceKitError(
             f"{asked} is not available: this machine has {', '.join(present)}. Name one of those or 'auto'; "

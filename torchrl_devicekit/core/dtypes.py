@@ -20,12 +20,12 @@ _TO_TORCH: dict[np.dtype, torch.dtype] = {np.dtype(name): getattr(torch, name) f
 _TO_NUMPY = {value: key for key, value in _TO_TORCH.items()}
 
 
-def torch_dtype(dtype: np.dtype) -> torch.dtype | None:
+def to_torch_dtype(dtype: np.dtype) -> torch.dtype | None:
     """Return the torch dtype for a NumPy one of any byte order; ``None`` if it is not a number."""
     return torch.float64 if dtype.kind == "f" and dtype.itemsize > 8 else _TO_TORCH.get(dtype.newbyteorder("="))
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+def to_numpy_dtype(dtype: torch.dtype) -> np.dtype:
     """Return the NumPy dtype that holds every value of a torch one."""
     return _TO_NUMPY.get(dtype, FLOAT32)
 
@@ -33,7 +33,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 def to_array(tensor: torch.Tensor) -> Array:
     """Return a tensor's values, sharing its memory where it is on the host."""
     if not tensor.is_cpu:
-        tensor = downloadable(tensor.detach()).cpu()
+        tensor = make_downloadable(tensor.detach()).cpu()
     return (tensor if tensor.dtype in _TO_NUMPY else tensor.float()).numpy(force=True)
 
 
@@ -42,7 +42,7 @@ def marked_rows(mask: torch.Tensor, rows: int) -> Array:
     return np.asarray(to_array(mask).reshape(rows, -1).any(-1))
 
 
-def downloadable(tensor: torch.Tensor) -> torch.Tensor:
+def make_downloadable(tensor: torch.Tensor) -> torch.Tensor:
     """Return ``tensor`` without offset or gaps: copies from MPS through such views have come out wrong."""
     if tensor.storage_offset() or not tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -54,8 +54,8 @@ def convert_tensor(tensor: torch.Tensor, dtype: torch.dtype, key: Key) -> torch.
     if tensor.dtype == dtype:
         return tensor
     if tensor.is_cpu and not tensor.requires_grad and dtype in _TO_NUMPY:
-        return torch.from_numpy(convert(to_array(tensor), numpy_dtype(dtype), key))
+        return torch.from_numpy(convert(to_array(tensor), to_numpy_dtype(dtype), key))
     result = tensor.to(dtype)
     if dtype.itemsize <= tensor.dtype.itemsize and (not dtype.is_floating_point or result.isinf().any()):
-        convert(to_array(tensor), numpy_dtype(dtype), key)
+        convert(to_array(tensor), to_numpy_dtype(dtype), key)
     return result

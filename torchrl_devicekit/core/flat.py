@@ -73,7 +73,7 @@ def flatten(tensordict: TensorDict, groups: Groups, path: KeyPath = ()) -> Flat:
     flat: Flat = {}
     for name, value in entries.items():
         if type(value) is TensorDict and tensordict_compat.entries(value):
-            if inner := _below(path, name):
+            if inner := _extend_path(path, name):
                 groups[inner] = value.batch_size
             flat.update({(name, *as_path(key)): leaf for key, leaf in flatten(value, groups, inner).items()})
         else:
@@ -90,7 +90,7 @@ def nest(
 ) -> TensorDict:
     """A TensorDict over values that have this batch size and device already. ``time`` is the dimension of that name."""
     if time is None and tuple not in map(type, flat):
-        return tensordict_compat.new_tensordict(flat, batch_size, device)
+        return tensordict_compat.make_unchecked(flat, batch_size, device)
     return _fill(_lay_out(tuple(flat)), flat, batch_size, device, groups or {}, time)
 
 
@@ -110,7 +110,7 @@ def _lay_out(keys: tuple[Key, ...], depth: int = 0, path: KeyPath = ()) -> _Layo
             nodes[name].append(key)
         else:
             leaves.append((name, key))
-    paths = {name: _below(path, name) for name in nodes}
+    paths = {name: _extend_path(path, name) for name in nodes}
     return _Layout(leaves, [(name, at, _lay_out(tuple(nodes[name]), depth + 1, at)) for name, at in paths.items()])
 
 
@@ -121,8 +121,8 @@ def _fill(
     for name, path, inner in layout.nodes:
         entries[name] = _fill(inner, flat, groups.get(path, size), device, groups, time)
     names = None if time is None else [None] * time + ["time"] + [None] * (len(size) - time - 1)
-    return tensordict_compat.new_tensordict(entries, size, device, names)
+    return tensordict_compat.make_unchecked(entries, size, device, names)
 
 
-def _below(path: KeyPath, name: str) -> KeyPath:
+def _extend_path(path: KeyPath, name: str) -> KeyPath:
     return (*path, name) if path or name != "next" else ()

@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 
 from torchrl_devicekit.compat import tensordict_compat
-from torchrl_devicekit.core.dtypes import downloadable
+from torchrl_devicekit.core.dtypes import make_downloadable
 from torchrl_devicekit.errors import DeviceKitError
 
 
@@ -26,7 +26,7 @@ def copy_state(value: Any, device: torch.device, *, plain: bool = False, share: 
     def copy_item(item: Any) -> Any:
         if isinstance(item, torch.Tensor) and not is_lazy(item) and not item.is_meta:
             dense = item.layout == torch.strided and not item.is_nested
-            return (downloadable(item.detach()) if dense else item.detach()).to(device, copy=not share)
+            return (make_downloadable(item.detach()) if dense else item.detach()).to(device, copy=not share)
         if isinstance(item, TensorDictBase):
             item = item.to_dict()
         if isinstance(item, Mapping):

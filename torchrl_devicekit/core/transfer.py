@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from torchrl_devicekit.compat import tensordict_compat, torch_compat
 from torchrl_devicekit.core.devices import HOST, supported_dtypes
-from torchrl_devicekit.core.dtypes import downloadable
+from torchrl_devicekit.core.dtypes import make_downloadable
 from torchrl_devicekit.core.keys import Key, KeyPath
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -156,7 +156,7 @@ def _unpack(pack: torch.Tensor, like: Mapping[K, torch.Tensor]) -> dict[K, torch
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not tensor.is_cpu:
         # Blocking: a non-blocking download is garbage until a sync, and this waits for one stream only.
-        return (tensor if tensor.is_nested or tensor.is_sparse else downloadable(tensor)).to(device)
+        return (tensor if tensor.is_nested or tensor.is_sparse else make_downloadable(tensor)).to(device)
     if device.type == "cuda" and not _goes_alone(tensor) and not tensor.is_pinned():
         # Nobody else can write to this pinned copy, and torch keeps its memory until the upload is done.
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
@@ -180,4 +180,4 @@ def _rebuild(
         for name, value in tensordict_compat.entries(node).items()
     }
     names = node.names
-    return tensordict_compat.new_tensordict(entries, node.batch_size, device, names if any(names) else None)
+    return tensordict_compat.make_unchecked(entries, node.batch_size, device, names if any(names) else None)

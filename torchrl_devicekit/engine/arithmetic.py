@@ -15,7 +15,7 @@ from torchrl.data import BoundedContinuous, Categorical, OneHot, TensorSpec
 
 from torchrl_devicekit.core.arrays import FLOAT32, Array, Shape
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.dtypes import numpy_dtype
+from torchrl_devicekit.core.dtypes import to_numpy_dtype
 from torchrl_devicekit.core.flat import as_tensor, as_value
 from torchrl_devicekit.engine.placement import Placement
 
@@ -56,7 +56,7 @@ class Arithmetic:
 
     def cast(self, value: Operand, dtype: torch.dtype) -> Operand:
         """Convert ``value`` to ``dtype``."""
-        return np.asarray(value, numpy_dtype(dtype)) if self.on_host else value.to(dtype)
+        return np.asarray(value, to_numpy_dtype(dtype)) if self.on_host else value.to(dtype)
 
     def clip(self, value: Operand, low: Operand, high: Operand) -> Operand:
         """Clip ``value``, and keep its NaNs."""
@@ -79,7 +79,7 @@ class Arithmetic:
     def one_hot(self, index: Operand, size: int, dtype: torch.dtype = torch.int64) -> Operand:
         """Encode ``index`` in a new last dimension of ``size``."""
         if self.on_host and not index.ndim:
-            result = np.zeros(size, numpy_dtype(dtype))
+            result = np.zeros(size, to_numpy_dtype(dtype))
             result[index] = 1
             return result
         choices = np.arange(size) if self.on_host else torch.arange(size, device=self.device)

@@ -60,10 +60,10 @@ def build_base_steps(env: EnvBase, placement: Placement) -> BaseSteps:
     """Return the fast path of ``env``, or else its fallback."""
     fast_path = _FAST_PATHS.get(type(env))
     steps = fast_path(env, placement) if fast_path and not torchrl_compat.has_own_hooks(env) else None
-    return steps or build_fallback(env, placement)
+    return steps or build_env_fallback(env, placement)
 
 
-def build_fallback(env: EnvBase, placement: Placement) -> BaseSteps:
+def build_env_fallback(env: EnvBase, placement: Placement) -> BaseSteps:
     """Step any TorchRL env through its own ``_step`` and ``_reset``."""
     shapes = {key: spec.shape for key, spec in leaf_specs(env.full_done_spec).items()}
 
@@ -93,7 +93,7 @@ def build_array_steps(env: EnvBase, placement: Placement, arrays: ArraySteps | N
 
     def step(inputs: Flat) -> Flat:
         if "_step" in inputs:
-            return build_fallback(env, placement).step(inputs)
+            return build_env_fallback(env, placement).step(inputs)
         for key in actions:
             if type(inputs.get(key)) is not np.ndarray:
                 inputs = {**inputs, key: to_array(require_input(inputs, key))}

@@ -15,7 +15,7 @@ from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.errors import DeviceKitError
 
 
-class _Within(dict[Key, bool]):
+class _KeyMatcher(dict[Key, bool]):
     """Maps a key to whether it is one of ``keys`` or lies below one. With ``above``, a node above one counts too."""
 
     def __init__(self, keys: Iterable[Key], above: bool) -> None:
@@ -44,8 +44,8 @@ class Episodes:
         self._placement, self._base_placement = placement, base_placement
         rewards = set(env.reward_keys) - set(env.state_keys)
         carried = [*torchrl_compat.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
-        self._carried = _Within(carried, above=True)
-        self._dropped = _Within([*rewards, *env.reset_keys, *env.done_keys], above=False)
+        self._carried = _KeyMatcher(carried, above=True)
+        self._dropped = _KeyMatcher([*rewards, *env.reset_keys, *env.done_keys], above=False)
         self._flags = list(env.done_keys)
         self._ends_at_root = {"done", "terminated"} <= set(env.done_keys)
 
@@ -111,7 +111,7 @@ class Episodes:
             )
         mask = mask.reshape(*self._placement.batch_size, -1).any(-1)
         # Each entry is merged where it was.
-        there = [key for key in merged if not all(map(_on_host, (mask, following.get(key), fresh.get(key))))]
+        there = [key for key in merged if not all(map(_is_on_host, (mask, following.get(key), fresh.get(key))))]
         if there:
             following, fresh = dict(following), {**fresh, "_reset": mask}
             self._placement.fetch(following, there)
@@ -130,7 +130,7 @@ class _EndedAtReset(DeviceKitError, RuntimeError):
     """It is a ``RuntimeError`` too, since TorchRL raises that here."""
 
 
-def _on_host(value: object) -> bool:
+def _is_on_host(value: object) -> bool:
     return not isinstance(value, torch.Tensor) or value.is_cpu
 
 

@@ -19,7 +19,7 @@ from torchrl.envs import EnvBase
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import numpy_dtype
+from torchrl_devicekit.core.dtypes import to_numpy_dtype
 from torchrl_devicekit.core.flat import Flat, Groups, Value, as_value, flatten, nest
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.transfer import UploadCache, move_tensordict
@@ -47,7 +47,7 @@ class Placement:
     def __init__(self, env: EnvBase, device: torch.device | None, upload_cache: UploadCache | None = None) -> None:
         self.env, self.device, self.on_host = env, device, is_host(device)
         self.batch_size: torch.Size = env.batch_size
-        self.groups, self.upload_cache = _groups(env), upload_cache or UploadCache()
+        self.groups, self.upload_cache = _find_groups(env), upload_cache or UploadCache()
 
     def at(self, device: torch.device | None) -> Placement:
         """Return the same env's placement on another device."""
@@ -65,7 +65,7 @@ class Placement:
     def full(self, shape: Shape, value: float, dtype: torch.dtype) -> Value:
         """Return a new array or tensor that is filled with ``value``."""
         if self.on_host:
-            return np.full(shape, value, numpy_dtype(dtype)) if value else np.zeros(shape, numpy_dtype(dtype))
+            return np.full(shape, value, to_numpy_dtype(dtype)) if value else np.zeros(shape, to_numpy_dtype(dtype))
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def fetch(self, flat: Flat, keys: Iterable[Key] | None = None, unchanged: Container[Key] = ()) -> None:
@@ -129,7 +129,7 @@ class Placement:
                 del flat[key]
 
 
-def _groups(env: EnvBase) -> Groups:
+def _find_groups(env: EnvBase) -> Groups:
     return {
         as_path(key): node.shape
         for spec in (env.full_action_spec, env.full_done_spec, env.full_reward_spec, env.full_observation_spec)

@@ -70,7 +70,7 @@ def formula_fast_path(*kinds: type) -> Callable[[FormulaBuilder], FormulaBuilder
 
             def run(data: Flat) -> None:
                 outputs = formula(*map(data.get, keys))
-                build_fallback(module, placement)(data) if outputs is None else data.update(outputs)
+                build_fallback_step(module, placement)(data) if outputs is None else data.update(outputs)
 
             return [Step(module, run, keys)]
 
@@ -86,11 +86,11 @@ def build_steps(module: Any, placement: Placement) -> list[Step]:
         steps = fast_path(module, placement)
     elif fast_path is not None and torchrl_compat.only_projects(module) and (arithmetic := Arithmetic.of(placement)):
         steps = fast_path(module, placement)
-        steps = None if steps is None else [*steps, _projection(module, arithmetic)]
-    return [Step(module, build_fallback(module, placement))] if steps is None else steps
+        steps = None if steps is None else [*steps, _build_projection(module, arithmetic)]
+    return [Step(module, build_fallback_step(module, placement))] if steps is None else steps
 
 
-def build_fallback(module: Policy, placement: Placement) -> Hook:
+def build_fallback_step(module: Policy, placement: Placement) -> Hook:
     """Return a step that calls any module or function with a TensorDict."""
 
     def act(tensordict: TensorDictBase) -> None:
@@ -109,7 +109,7 @@ def build_fallback(module: Policy, placement: Placement) -> Hook:
     return run
 
 
-def _projection(module: TensorDictModuleBase, arithmetic: Arithmetic) -> Step:
+def _build_projection(module: TensorDictModuleBase, arithmetic: Arithmetic) -> Step:
     """Return the step that ``safe=True`` adds after a module: it projects the outputs on their specs."""
     specs = leaf_specs(module.spec) if isinstance(module.spec, Composite) else {module.out_keys[0]: module.spec}
     projectors = {key: arithmetic.projector(spec) for key, spec in specs.items()}
@@ -158,11 +158,11 @@ class PolicySteps:
     def _build(self) -> None:
         policy, placement, guard = self._policy, self._placement, self._guard
         is_whole = self._whole or skip_existing()
-        steps = [Step(policy, build_fallback(policy, placement))] if is_whole else build_steps(policy, placement)
+        steps = [Step(policy, build_fallback_step(policy, placement))] if is_whole else build_steps(policy, placement)
         #: The modules that have no fast path.
         self.fallbacks = [step.module for step in steps if step.reads is None]
         runs = [
-            guard(step.module, "forward", step.run, build_fallback, placement)
+            guard(step.module, "forward", step.run, build_fallback_step, placement)
             if guard and step.module is not None
             else step.run
             for step in steps

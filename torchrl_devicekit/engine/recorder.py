@@ -30,7 +30,7 @@ class _Columns:
         for key, value in first.items():
             if type(value) is np.ndarray:
                 column = np.empty((*value.shape[:axis], capacity, *value.shape[axis:]), value.dtype)
-                self._arrays.append((key, _time_first(column, axis), value.shape, value.dtype))
+                self._arrays.append((key, _move_time_first(column, axis), value.shape, value.dtype))
             else:
                 self._others.append((key, value, [], []))
 
@@ -49,7 +49,7 @@ class _Columns:
         for key, first, chunks, latest in self._others:
             value = flat.get(key)
             if isinstance(first, torch.Tensor):
-                if not isinstance(value, torch.Tensor) or _kind(value) != _kind(first):
+                if not isinstance(value, torch.Tensor) or _get_signature(value) != _get_signature(first):
                     return False
                 if len(latest) == _CHUNK_STEPS:
                     chunks.append(torch.stack(latest, self._axis))
@@ -62,8 +62,8 @@ class _Columns:
     def grow(self) -> None:
         """Make room for as many steps again."""
         for index, (key, column, shape, dtype) in enumerate(self._arrays):
-            larger = np.concatenate([_time_in_place(column, self._axis)] * 2, self._axis)
-            self._arrays[index] = key, _time_first(larger, self._axis), shape, dtype
+            larger = np.concatenate([_move_time_back(column, self._axis)] * 2, self._axis)
+            self._arrays[index] = key, _move_time_first(larger, self._axis), shape, dtype
 
     def stack(self, length: int) -> Flat:
         """Return the first ``length`` steps, with time after the batch's dimensions."""
@@ -71,7 +71,7 @@ class _Columns:
         flat: Flat = {}
         for key, column, _, _ in self._arrays:
             full = length == len(column)
-            flat[key] = _time_in_place(column, axis) if full else _time_in_place(column[:length], axis).copy()
+            flat[key] = _move_time_back(column, axis) if full else _move_time_back(column[:length], axis).copy()
         for key, first, chunks, latest in self._others:
             if isinstance(first, torch.Tensor):
                 parts = [*chunks, torch.stack(latest, axis)] if latest else chunks
@@ -129,13 +129,13 @@ def join_step(data: Flat, outputs: Flat) -> Flat:
     return {**data, **{("next", key) if type(key) is str else ("next", *key): v for key, v in outputs.items()}}
 
 
-def _time_first(column: Array, axis: int) -> Array:
+def _move_time_first(column: Array, axis: int) -> Array:
     return np.moveaxis(column, axis, 0) if axis > 1 else column.swapaxes(0, 1) if axis else column
 
 
-def _time_in_place(column: Array, axis: int) -> Array:
-    return np.moveaxis(column, 0, axis) if axis > 1 else _time_first(column, axis)
+def _move_time_back(column: Array, axis: int) -> Array:
+    return np.moveaxis(column, 0, axis) if axis > 1 else _move_time_first(column, axis)
 
 
-def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
+def _get_signature(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device

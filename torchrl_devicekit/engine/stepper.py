@@ -25,7 +25,7 @@ from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, 
 from torchrl_devicekit.engine.recorder import join_step
 from torchrl_devicekit.engine.stages import HOOKS, Stage, build_stage
 from torchrl_devicekit.libs.common.host_env import require_input
-from torchrl_devicekit.transforms.chain import downcast, is_env_cast, leaf_specs, read_only_keys
+from torchrl_devicekit.transforms.chain import downcast, find_read_only_keys, is_env_cast, leaf_specs
 
 #: Takes a step's inputs and outputs.
 Record = Callable[[Flat, Flat], None]
@@ -124,7 +124,7 @@ class Stepper:
         self._reward_shapes = {
             key: spec.shape for key, spec in leaf_specs(env.full_reward_spec).items() if self.fallbacks
         }
-        self._read_only = read_only_keys(env, base)
+        self._read_only = find_read_only_keys(env, base)
 
     @staticmethod
     def takes(env: EnvBase, base: EnvBase, transforms: Sequence[Transform]) -> bool:
@@ -318,5 +318,5 @@ def _guard_stage(stage: Stage, transform: Transform, placement: Placement, guard
 
 
 def _read_settings(part: nn.Module, stage: Stage) -> tuple[list[object], Callable[[nn.Module], list[object]]]:
-    read = torch_compat.attribute_values if stage.is_fast else torchrl_compat.hook_choices
+    read = torch_compat.list_attribute_values if stage.is_fast else torchrl_compat.hook_choices
     return read(part), read

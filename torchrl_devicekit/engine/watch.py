@@ -80,7 +80,7 @@ class PolicyWatch:
         elif isinstance(value, (nn.Module, RandomPolicy, list)) or (isinstance(value, dict) and not _is_idle(value)):
             self._holders[id(value)] = value
             if isinstance(value, nn.Module):
-                self._holders.update({id(hooks): hooks for hooks in torch_compat.get_forward_hook_tables(value)})
+                self._holders.update({id(hooks): hooks for hooks in torch_compat.get_forward_hooks(value)})
             for item in list(_view(value)):
                 self._add(item)
 

@@ -51,7 +51,7 @@ class IntegerBounded(BoundedDiscrete, metaclass=_KeepClass):
     """An integer ``Bounded`` for TorchRL before 0.15, whose ``rand()`` overflows and never gives the upper bound."""
 
     def rand(self, shape: Sequence[int] | None = None) -> torch.Tensor:
-        low, high = bounds(self)
+        low, high = read_bounds(self)
         uniform = torch.rand((*(shape or ()), *low.shape), dtype=torch.float64, device=HOST).numpy()
         value = np.asarray((low - 0.5) * (1 - uniform) + (high + 0.5) * uniform)
         return torch.from_numpy(to_action(value, low, high, "the sample")).to(self.device)
@@ -63,7 +63,7 @@ class IntegerBounded(BoundedDiscrete, metaclass=_KeepClass):
         return IntegerBounded(moved.space.low, moved.space.high, moved.shape, moved.device, moved.dtype)
 
 
-def box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
+def make_box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
     """The host spec for these bounds, which ``dtype`` must be able to hold."""
     kind = Bounded
     if dtype.is_floating_point:
@@ -81,7 +81,7 @@ def box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dtype) 
     return kind(low_tensor, high_tensor, shape=torch.Size(shape), device=HOST, dtype=dtype)
 
 
-def bounds(spec: TensorSpec) -> tuple[Array, Array]:
+def read_bounds(spec: TensorSpec) -> tuple[Array, Array]:
     """The bounds of a ``Bounded`` or ``Unbounded`` spec, on the host."""
     low, high = to_array(spec.space.low), to_array(spec.space.high)
     if isinstance(spec, Unbounded) and spec.dtype.is_floating_point:

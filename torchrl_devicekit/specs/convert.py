@@ -19,13 +19,13 @@ from torchrl.data import (
 )
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.arrays import FLOAT32_MAX, float32_bounds, locate
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, describe_first, round_bounds
 from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device
-from torchrl_devicekit.core.dtypes import DOWNCAST, numpy_dtype
+from torchrl_devicekit.core.dtypes import DOWNCAST, to_numpy_dtype
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.transfer import require_dtype
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.specs.box import bounds, box_spec, is_box
+from torchrl_devicekit.specs.box import is_box, make_box_spec, read_bounds
 
 _OUTPUTS = {"full_observation_spec", "full_reward_spec", "full_state_spec"}
 # Not a Python float, which NumPy would cast to the float16 that it is compared with, and overflow.
@@ -105,7 +105,7 @@ def map_spec(
 
 
 def retype(leaf: TensorSpec, dtype: torch.dtype, key: Key, *, inward: bool) -> TensorSpec:
-    """``leaf`` in ``dtype``, on the device that it has. See ``float32_bounds`` for ``inward``."""
+    """``leaf`` in ``dtype``, on the device that it has. See ``round_bounds`` for ``inward``."""
     if isinstance(leaf, (NonTensor, Choice)) or (leaf.dtype == dtype and not _samples_badly(leaf)):
         return leaf
     if not is_box(leaf):
@@ -114,20 +114,20 @@ def retype(leaf: TensorSpec, dtype: torch.dtype, key: Key, *, inward: bool) -> T
         return changed
     if isinstance(leaf, Unbounded) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex):
         return Unbounded(leaf.shape, device=leaf.device, dtype=dtype, domain=leaf.domain)
-    low, high = bounds(leaf)
+    low, high = read_bounds(leaf)
     if dtype == torch.float32:
         if inward and (beyond := (low > _REACH) | (high < -_REACH)).any():
             raise DeviceKitError(
-                f"{key!r} starts at {locate(low, beyond)}, so no float32 lies within its bounds. "
+                f"{key!r} starts at {describe_first(low, beyond)}, so no float32 lies within its bounds. "
                 "Rescale it in the env.",
                 code="overflow",
                 key=key,
             )
-        low, high = float32_bounds(low, high, inward=inward)
+        low, high = round_bounds(low, high, inward=inward)
     elif not dtype.is_floating_point:
-        largest = low.dtype.type(min(np.iinfo(numpy_dtype(dtype)).max, np.iinfo(low.dtype).max))
-        low, high = (np.minimum(bound, largest).astype(numpy_dtype(dtype)) for bound in (low, high))
-    return box_spec(low, high, leaf.shape, dtype).to(leaf.device or HOST)
+        largest = low.dtype.type(min(np.iinfo(to_numpy_dtype(dtype)).max, np.iinfo(low.dtype).max))
+        low, high = (np.minimum(bound, largest).astype(to_numpy_dtype(dtype)) for bound in (low, high))
+    return make_box_spec(low, high, leaf.shape, dtype).to(leaf.device or HOST)
 
 
 def _samples_badly(leaf: TensorSpec) -> bool:

@@ -9,12 +9,12 @@ import torch
 from gymnasium import Space, spaces
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, NonTensor, OneHot, TensorSpec
 
-from torchrl_devicekit.core.arrays import choose_host_dtype, signed_bounds
+from torchrl_devicekit.core.arrays import choose_host_dtype, make_bounds_signed
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, resolve_device
 from torchrl_devicekit.core.dtypes import PORTABLE
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.core.spaces import CONTAINERS, RAGGED, is_text, make_space_error, require_settable, walk_space
-from torchrl_devicekit.specs.box import box_spec
+from torchrl_devicekit.specs.box import make_box_spec
 from torchrl_devicekit.specs.convert import downcast_spec
 
 
@@ -56,7 +56,7 @@ def spec_from_space(
 def make_leaf_spec(space: Space, categorical: bool, key: Key) -> TensorSpec:
     """Return the host spec of a space that is no container."""
     if isinstance(space, spaces.Box) and (dtype := choose_host_dtype(space.low.dtype)) is not None:
-        return box_spec(*signed_bounds(space.low, space.high), space.shape, getattr(torch, dtype.name))
+        return make_box_spec(*make_bounds_signed(space.low, space.high), space.shape, getattr(torch, dtype.name))
     if isinstance(space, spaces.Discrete):
         return (Categorical if categorical else OneHot)(int(space.n), device=HOST, dtype=torch.int64)
     if isinstance(space, spaces.MultiDiscrete):

@@ -119,7 +119,7 @@ def leaf_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
     return {key: spec for composite in present for key, spec in composite.items(True, True) if spec is not None}
 
 
-def read_only_keys(env: EnvBase, base: EnvBase) -> set[Key]:
+def find_read_only_keys(env: EnvBase, base: EnvBase) -> set[Key]:
     """Return the outputs that a step never reads back: observations and flags, but not counters or state."""
     outputs = leaf_specs(base.full_observation_spec, base.full_done_spec)
     return outputs.keys() - leaf_specs(env.full_state_spec).keys()

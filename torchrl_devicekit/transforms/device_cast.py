@@ -24,12 +24,12 @@ from torchrl_devicekit.transforms.chain import (
     TransformList,
     downcast,
     find_neighbors,
+    find_read_only_keys,
     find_root,
     is_env_cast,
     iter_transforms,
     leaf_specs,
     place,
-    read_only_keys,
     require_keys,
 )
 
@@ -231,7 +231,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         counters = [t for t in before if isinstance(t, stock.StepCounter)]
         zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
         host = parent.device or self.orig_device or HOST
-        return _Sides(host, read_only_keys(parent, parent.base_env), bool(after), zeros)
+        return _Sides(host, find_read_only_keys(parent, parent.base_env), bool(after), zeros)
 
     def _switch_input_to_device(self, tensordict: TensorDictBase, with_additions: bool) -> None:
         """Turn the host's input into the device's, in place: TorchRL gives every transform that one object."""

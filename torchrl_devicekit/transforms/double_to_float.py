@@ -13,20 +13,20 @@ from tensordict.nn import dispatch
 from torchrl.data import Bounded, Composite, Stacked, TensorSpec
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.arrays import Array, convert, float32_bounds
-from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, numpy_dtype
+from torchrl_devicekit.core.arrays import Array, convert, round_bounds
+from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, to_numpy_dtype
 from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_tensor, list_holders, set_entry
 from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
-from torchrl_devicekit.specs.box import bounds
+from torchrl_devicekit.specs.box import read_bounds
 from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
 from torchrl_devicekit.transforms.exact_state import ROUNDED_DTYPES, ExactState
 
 _DOUBLE = {torch.float64: torch.float32}
 #: The torch dtype of each array dtype that may have to be downcast. NumPy has no bfloat16.
-_TORCH_DTYPES = {numpy_dtype(dtype): dtype for dtype in PORTABLE if dtype is not torch.bfloat16}
-_ARRAY_TARGETS: dict[object, np.dtype] = {dtype: numpy_dtype(target) for dtype, target in PORTABLE.items()}
+_TORCH_DTYPES = {to_numpy_dtype(dtype): dtype for dtype in PORTABLE if dtype is not torch.bfloat16}
+_ARRAY_TARGETS: dict[object, np.dtype] = {dtype: to_numpy_dtype(target) for dtype, target in PORTABLE.items()}
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Plan:
 
 def _convert(value: Value, dtype: torch.dtype, key: Key) -> Value:
     if isinstance(value, np.ndarray) and dtype is not torch.bfloat16:
-        return convert(value, numpy_dtype(dtype), key)
+        return convert(value, to_numpy_dtype(dtype), key)
     return convert_tensor(as_tensor(value), dtype, key)
 
 
@@ -303,8 +303,8 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
         self.exact = self.exact.claim(parent.base_env)
         for key in plan.inputs.keys() & actions.keys():
             if isinstance(actions[key], Bounded) and actions[key].dtype == torch.float64:
-                low, high = bounds(actions[key])
-                shown = float32_bounds(low, high, inward=True)[0]
+                low, high = read_bounds(actions[key])
+                shown = round_bounds(low, high, inward=True)[0]
                 if (outside := np.isfinite(shown) & ((shown < low) | (shown > high))).any():
                     plan.pinned[key] = np.where(outside, shown, np.nan), low
         return plan

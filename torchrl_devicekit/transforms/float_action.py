@@ -15,7 +15,7 @@ from torchrl_devicekit.core.flat import Entries, as_array, list_holders, set_ent
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
-from torchrl_devicekit.specs.box import bounds, is_box
+from torchrl_devicekit.specs.box import is_box, read_bounds
 from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
 
 #: Each action key, with the env's bounds and spec for it, or with ``None`` if the action needs no conversion.
@@ -63,7 +63,7 @@ class FloatAction(PlannedTransform[ActionPlan]):
 
     def _make_plan(self, parent: EnvBase) -> ActionPlan:
         specs = leaf_specs(parent.full_action_spec)
-        limits = {key: (*bounds(specs[key]), specs[key]) for key in self._choose_keys(specs)}
+        limits = {key: (*read_bounds(specs[key]), specs[key]) for key in self._choose_keys(specs)}
         return {key: limits.get(key) for key in parent.action_keys}
 
     def _choose_keys(self, specs: dict[Key, TensorSpec]) -> list[Key]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Shape, convert, locate
+from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array, Shape, convert, describe_first
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -76,7 +76,7 @@ class Moments:
             m2 = self.m2 + (delta * (delta - shift)).sum(0)
         if not np.isfinite(m2).all():
             raise DeviceKitError(
-                f"{key!r} holds {locate(samples[-1], ~np.isfinite(m2))}, and its variance overflows float64; "
+                f"{key!r} holds {describe_first(samples[-1], ~np.isfinite(m2))}, and its variance overflows float64; "
                 "expected a spread below 1e150. Rescale it in the env.",
                 code="overflow",
                 key=key,

@@ -13,14 +13,14 @@ from torchrl_devicekit.core.arrays import (
     Array,
     choose_portable_dtype,
     convert,
-    float32_bounds,
+    make_bounds_signed,
     refuse_nan,
-    signed_bounds,
+    round_bounds,
     to_action,
 )
 from torchrl_devicekit.core.spaces import replace_parts
 from torchrl_devicekit.errors import ACTION_FIX
-from torchrl_devicekit.libs.common.codecs import BoxCodec, Codec, TextCodec, as_array, fit
+from torchrl_devicekit.libs.common.codecs import BoxCodec, Codec, TextCodec, fit_shape, parse_array
 from torchrl_devicekit.libs.common.space_codec import SpaceCodec
 from torchrl_devicekit.wrappers.base import Converter
 
@@ -62,7 +62,7 @@ class Float32(Converter):
         return self._actions.join([_restore(codec, parts[codec.key]) for codec in self._actions.codecs])
 
     def _convert_reward(self, reward: Any) -> Any:
-        array = as_array(reward, "reward")
+        array = parse_array(reward, "reward")
         downcast = convert(array, FLOAT32, "reward", _RESCALE)
         return downcast if array.ndim else float(array)
 
@@ -77,7 +77,7 @@ def _make_observation_box(codec: Codec, box: spaces.Box) -> spaces.Box:
     if dtype == box.dtype:
         return box
     low, high = (
-        float32_bounds(box.low, box.high, inward=False) if dtype == FLOAT32 else signed_bounds(box.low, box.high)
+        round_bounds(box.low, box.high, inward=False) if dtype == FLOAT32 else make_bounds_signed(box.low, box.high)
     )
     return spaces.Box(low, high, box.shape, dtype.type)
 
@@ -87,7 +87,7 @@ def _make_action_box(codec: Codec, box: spaces.Box) -> spaces.Box:
         return box
     # Raises if even the legal action nearest to zero is beyond float32.
     convert(to_action(np.zeros(box.shape), box.low, box.high, codec.key), FLOAT32, codec.key, _RESCALE)
-    return spaces.Box(*float32_bounds(box.low, box.high, inward=True), box.shape, np.float32)
+    return spaces.Box(*round_bounds(box.low, box.high, inward=True), box.shape, np.float32)
 
 
 def _downcast(codec: Codec, value: object) -> object:
@@ -102,7 +102,7 @@ def _restore(codec: Codec, value: object) -> object:
     """Return one part of an action in the env's own dtype."""
     if isinstance(codec, TextCodec):
         return value
-    action = fit(as_array(value, codec.key), codec.declared_shape, codec.key, ACTION_FIX)
+    action = fit_shape(parse_array(value, codec.key), codec.declared_shape, codec.key, ACTION_FIX)
     if isinstance(box := codec.space, spaces.Box):
         return to_action(action, box.low, box.high, codec.key)
     if action.dtype.kind == "f":

@@ -162,10 +162,10 @@ def test_an_async_env_that_was_stepped_before_stores_no_false_transition(options
 def test_the_workers_pending_autoresets_are_read_without_a_step_or_a_reset():
     vector = counting(1, 5, kind=piped)
     vector.reset(), vector.step(np.zeros(2, int))
-    assert gymnasium_compat.pending_autoresets(vector) == {0}
+    assert gymnasium_compat.find_pending_autoresets(vector) == {0}
     assert vector.get_attr("resets") == vector.get_attr("t") == (1, 1)
     vector.step(np.zeros(2, int))
-    assert gymnasium_compat.pending_autoresets(vector) == set()
+    assert gymnasium_compat.find_pending_autoresets(vector) == set()
     vector.close()
 
 

@@ -24,7 +24,7 @@ from torchrl_devicekit.core.keys import Key
 #: Hands an event to its rules.
 Emit = Callable[[object], None]
 #: The method of a TorchRL env that produced some data.
-Hook = Literal["_reset", "_step"]
+EnvMethod = Literal["_reset", "_step"]
 Tensors = dict[Key, torch.Tensor]
 
 
@@ -86,7 +86,7 @@ class Output:
     """A TorchRL env has returned data from a reset or a step."""
 
     run: Run
-    hook: Hook
+    hook: EnvMethod
     values: Tensors
     copies: Arrays
 

@@ -13,7 +13,7 @@ from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.keys import Key, as_key
 from torchrl_devicekit.core.spaces import CONTAINERS, NO_VALUE, NUMERIC, get_parts, get_root_path, walk_space
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.codecs import as_array
+from torchrl_devicekit.libs.common.codecs import parse_array
 
 _Code = Literal["dtype-mismatch", "shape-mismatch", "key-mismatch"]
 
@@ -25,24 +25,27 @@ class SpaceMismatch(Exception):
         self.code, self.key, self.found, self.expected = code, key, found, expected
 
 
-def find_leaf_spaces(space: Space, name: str) -> dict[Key, Space]:
+def find_numeric_spaces(space: Space, name: str) -> dict[Key, Space]:
     """Return the numeric spaces inside ``space``, by their tensordict keys."""
-    return {key: leaf for key, leaf, _ in _iter_leaves(space, name)}
+    return {key: leaf for key, leaf, _ in _iter_numeric_parts(space, name)}
 
 
 def find_env_spaces(env: gymnasium.Env) -> dict[Key, Space]:
     """Return the numeric observation and action spaces of a Gymnasium env, by their tensordict keys."""
-    return {**find_leaf_spaces(env.observation_space, "observation"), **find_leaf_spaces(env.action_space, "action")}
+    return {
+        **find_numeric_spaces(env.observation_space, "observation"),
+        **find_numeric_spaces(env.action_space, "action"),
+    }
 
 
-def copy_leaves(space: Space, name: str, value: object) -> dict[Key, Array]:
+def copy_parts(space: Space, name: str, value: object) -> dict[Key, Array]:
     """Return a copy of each numeric part of ``value`` by its key, or raise ``SpaceMismatch``."""
-    return {key: copy_numbers(item, key) for key, _, item in _iter_leaves(space, name, value)}
+    return {key: copy_numbers(item, key) for key, _, item in _iter_numeric_parts(space, name, value)}
 
 
 def find_typed_keys(space: Space, name: str, value: object) -> set[Key]:
     """Return the keys of those parts of ``value`` that have a dtype, unlike Python's numbers and lists."""
-    return {key for key, _, item in _iter_leaves(space, name, value) if hasattr(item, "dtype")}
+    return {key for key, _, item in _iter_numeric_parts(space, name, value) if hasattr(item, "dtype")}
 
 
 def copy_outcome(env: gymnasium.Env, key: str, value: object) -> Array:
@@ -59,7 +62,7 @@ def copy_outcome(env: gymnasium.Env, key: str, value: object) -> Array:
 def copy_numbers(value: object, key: Key) -> Array:
     """Return a copy of ``value`` as an array of real numbers, or raise ``SpaceMismatch``."""
     try:
-        array = np.array(as_array(value, key))
+        array = np.array(parse_array(value, key))
         if array.dtype == object and all(hasattr(item, "__float__") for item in array.flat):
             array = array.astype(float)
     except DeviceKitError:
@@ -69,7 +72,7 @@ def copy_numbers(value: object, key: Key) -> Array:
     return array
 
 
-def _iter_leaves(space: Space, name: str, value: object = NO_VALUE) -> Iterator[tuple[Key, Space, object]]:
+def _iter_numeric_parts(space: Space, name: str, value: object = NO_VALUE) -> Iterator[tuple[Key, Space, object]]:
     """Yield the key, the space and the value of each numeric part. A Dict's own names take the place of ``name``."""
     for path, part, item in walk_space(space, value, get_root_path(space, name)):
         if isinstance(part, NUMERIC):

@@ -90,7 +90,7 @@ class GymMonitor(Monitor):
 
     def _step(self, original: Callable[..., Any], action: object) -> Any:
         def read() -> Arrays:
-            return gym_values.copy_leaves(self.env.action_space, "action", action)
+            return gym_values.copy_parts(self.env.action_space, "action", action)
 
         received = _try_reading(read)  # The env may take more than its space says; if it does not, it raises.
         self.emit(events.GymEnvReceived(self.spaces, received))
@@ -106,13 +106,13 @@ class GymMonitor(Monitor):
     def _observe(self, observation: object, location: str | None) -> Arrays:
         space = self.env.observation_space
         try:
-            values = gym_values.copy_leaves(space, "observation", observation)
+            values = gym_values.copy_parts(space, "observation", observation)
         except SpaceMismatch as mismatch:
             self.emit(events.GymEnvMismatched(mismatch, location))
             return {}
         typed = gym_values.find_typed_keys(space, "observation", observation)
         self.emit(events.GymEnvReturned(self.spaces, values, typed, location))
-        self._watch(lambda: gym_values.copy_leaves(space, "observation", observation), values)
+        self._watch(lambda: gym_values.copy_parts(space, "observation", observation), values)
         return values
 
     def _observe_outcome(self, reward: object, terminated: object, truncated: object) -> Arrays:

@@ -21,7 +21,7 @@ from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.transforms import NormalizeObservation
 
 #: The hooks through which an env calls a transform. The last argument of each is the tensordict that it changes.
-HOOKS = ("_step", "_reset", "_inv_call")
+_TRANSFORM_HOOKS = ("_step", "_reset", "_inv_call")
 
 
 @dataclass
@@ -45,7 +45,7 @@ class WriteLog:
         """Record the writes of ``transforms`` inside the block."""
         with contextlib.ExitStack() as stack:
             for transform in {id(transform): transform for transform in transforms}.values():
-                for hook in HOOKS:
+                for hook in _TRANSFORM_HOOKS:
                     stack.enter_context(intercept(transform, hook, functools.partial(self._listen, transform, hook)))
             yield
 

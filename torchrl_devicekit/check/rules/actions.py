@@ -8,7 +8,7 @@ from torchrl_devicekit.check.observe.events import ActionsChosen
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.bounds import find_outside_spec, has_shape, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.arrays import locate
+from torchrl_devicekit.core.arrays import describe_first
 from torchrl_devicekit.core.keys import Key
 
 
@@ -34,7 +34,7 @@ def check_actions(report: ReportBuilder, event: ActionsChosen) -> None:
             report_illegal(key, found, expected, "Size the policy's output from env.action_spec.")
         elif not is_finite(array):
             fix = "The policy has diverged or was given a NaN: check its inputs and weights."
-            report_illegal(key, locate(array, ~np.isfinite(array)), "finite numbers", fix)
+            report_illegal(key, describe_first(array, ~np.isfinite(array)), "finite numbers", fix)
         elif problem := find_outside_spec(spec, run.bounds[key], array):
             report_illegal(
                 key, *problem, "Bound the policy's output, as TanhNormal, OneHotCategorical or safe=True do."

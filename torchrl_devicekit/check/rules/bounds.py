@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
 
-from torchrl_devicekit.core.arrays import Array, locate
+from torchrl_devicekit.core.arrays import Array, describe_first
 
 NAN_FIX = "Find the division, logarithm or diverging state that makes it; clip it or end the episode there."
 
@@ -32,7 +32,7 @@ def find_outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, arra
     problem = _find_outside(array, *bounds)
     if problem is None and not isinstance(spec, Bounded) and array.dtype.kind == "f":
         fractions = array != np.rint(array)
-        problem = (locate(array, fractions), "whole numbers") if fractions.any() else None
+        problem = (describe_first(array, fractions), "whole numbers") if fractions.any() else None
     if problem is None and isinstance(spec, OneHot) and not isinstance(spec, MultiOneHot) and not array.any(-1).all():
         return "a vector of zeros", "a one-hot vector"
     return problem
@@ -61,4 +61,4 @@ def _find_outside(value: Array, low: Array, high: Array) -> tuple[str, str] | No
     if not wrong.any():
         return None
     first, last = (np.broadcast_to(bound, wrong.shape)[wrong].flat[0] for bound in (low, high))
-    return locate(np.broadcast_to(value, wrong.shape), wrong), f"{first} to {last}"
+    return describe_first(np.broadcast_to(value, wrong.shape), wrong), f"{first} to {last}"

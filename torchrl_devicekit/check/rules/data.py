@@ -9,14 +9,14 @@ import torch
 from torchrl.data import TensorSpec
 from torchrl.envs import VecNormV2
 
-from torchrl_devicekit.check.observe.events import BatchCollected, Hook, Output
+from torchrl_devicekit.check.observe.events import BatchCollected, EnvMethod, Output
 from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import CASTS
 from torchrl_devicekit.check.report import FindingCode, ReportBuilder
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_spec, has_shape, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import report_dtype
-from torchrl_devicekit.core.arrays import Array, Arrays, locate
+from torchrl_devicekit.core.arrays import Array, Arrays, describe_first
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.keys import Key
 
@@ -69,7 +69,7 @@ def _fill_padding(run: Run, key: Key, step: Arrays) -> Array:
 class _EntryChecker:
     """Checks single entries, and blames the transform whose ``hook`` made one bad."""
 
-    def __init__(self, report: ReportBuilder, run: Run, hook: Hook) -> None:
+    def __init__(self, report: ReportBuilder, run: Run, hook: EnvMethod) -> None:
         self.report, self.run, self.hook = report, run, hook
 
     def check_form(self, key: Key, value: torch.Tensor, spec: TensorSpec) -> None:
@@ -89,7 +89,7 @@ class _EntryChecker:
         array = _fill_padding(self.run, key, step)
         if not is_finite(array):
             culprit = self.run.writes.blame(self.hook, key, lambda t: not is_finite(to_array(t)))
-            found = locate(array, ~np.isfinite(array))
+            found = describe_first(array, ~np.isfinite(array))
             if isinstance(culprit, CASTS):
                 fix = "Rescale it before the cast, as make_env(normalize_obs=True) does."
                 self.report.add("overflow", key, f"{found} after the cast", "a value that fits its dtype", fix)

@@ -8,7 +8,7 @@ from torchrl.envs import ObservationNorm
 from torchrl_devicekit.check.observe.events import StepsEnded
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.arrays import locate
+from torchrl_devicekit.core.arrays import describe_first
 from torchrl_devicekit.core.dtypes import to_array
 
 _FIX = "Use make_env(normalize_obs=True), or torchrl_devicekit.NormalizeObservation."
@@ -28,7 +28,7 @@ def check_spread(report: ReportBuilder, event: StepsEnded) -> None:
             # Only where the input kept its spread, and where that is well above any epsilon.
             wrong = (late > spread / 2) & (late > 1e-2) & (result < 0.1)
         if wrong.any():
-            found = f"a standard deviation of {locate(result.round(4), wrong)} after normalising"
+            found = f"a standard deviation of {describe_first(result.round(4), wrong)} after normalising"
             expected = "about 1: its variance is wrong for data whose mean is far from 0"
             report.add("bad-normaliser", key, found, expected, _FIX, severity="warning", transform=transform)
 
@@ -42,7 +42,7 @@ def check_gain(report: ReportBuilder, event: StepsEnded) -> None:
             with np.errstate(divide="ignore"):
                 gain = np.asarray(1 / scale if transform.standard_normal else scale)
             if (extreme := gain >= 0.99 / transform.eps).any():
-                found = f"a gain of {locate(gain, extreme)}, from an element that was constant in init_stats"
+                found = f"a gain of {describe_first(gain, extreme)}, from an element that was constant in init_stats"
                 expected = "a gain of 1 there: the first change in that element will swamp the policy"
                 key = transform.in_keys[0]
                 report.add("bad-normaliser", key, found, expected, _FIX, severity="warning", transform=transform)

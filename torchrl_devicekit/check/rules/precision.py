@@ -9,7 +9,7 @@ from torchrl_devicekit.check.observe.events import RunEnded
 from torchrl_devicekit.check.observe.structure import CASTS
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, locate
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, describe_first
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.transforms import DoubleToFloat
 
@@ -45,7 +45,7 @@ def _check_series(report: ReportBuilder, key: Key, series: Array, location: str 
         overflows = np.isinf(single) & np.isfinite(series)
         if overflows.any():
             step = int(np.argwhere(overflows)[0][0])
-            found = f"{locate(np.asarray(series[step]), overflows[step])}, which float32 turns into inf"
+            found = f"{describe_first(np.asarray(series[step]), overflows[step])}, which float32 turns into inf"
             report.add(
                 "overflow", key, found, f"at most {FLOAT32_MAX:.2g}", _format_fix(key, "Rescale"), location=location
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchrl_devicekit.check.observe.events import ActionsUsed, ArraysReread, OutputKept
 from torchrl_devicekit.check.report import FindingCode, ReportBuilder, Severity
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.arrays import Array, locate
+from torchrl_devicekit.core.arrays import Array, describe_first
 from torchrl_devicekit.core.dtypes import to_array
 
 # By code: what was found, what was expected, and the fix.
@@ -66,4 +66,4 @@ def _describe_change(old: Array, new: Array | None) -> str | None:
     if new is None or old.shape != new.shape:
         return "it is gone" if new is None else f"its shape {old.shape} became {new.shape}"
     changed = (old != new) & ((old == old) | (new == new))
-    return f"{locate(old, changed)} became {new[changed].flat[0].item()}" if changed.any() else None
+    return f"{describe_first(old, changed)} became {new[changed].flat[0].item()}" if changed.any() else None

@@ -6,11 +6,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from torchrl_devicekit.check.observe.events import GymEnvMismatched, GymEnvReceived, GymEnvReturned, SpacesDeclared
-from torchrl_devicekit.check.observe.gym_values import find_leaf_spaces
+from torchrl_devicekit.check.observe.gym_values import find_numeric_spaces
 from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_space, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.arrays import REDECLARE, Array, locate
+from torchrl_devicekit.core.arrays import REDECLARE, Array, describe_first
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import SPACE_FIX
 
@@ -19,7 +19,7 @@ from torchrl_devicekit.errors import SPACE_FIX
 def check_declared(report: ReportBuilder, event: SpacesDeclared) -> None:
     """Warn of dtypes that a float32 policy cannot use unless ``make_env`` converts them."""
     for name, space in (("action", event.actions), ("observation", event.observations)):
-        for key, leaf in find_leaf_spaces(space, name).items():
+        for key, leaf in find_numeric_spaces(space, name).items():
             dtype = np.dtype(leaf.dtype)
             if isinstance(leaf, spaces.Box) and (dtype == np.float16 or (name == "action" and dtype.kind in "iu")):
                 report.add(
@@ -79,7 +79,7 @@ def _check_observation(
         report.add(
             "dtype-mismatch",
             key,
-            f"{value.dtype}" + (f" such as {locate(value, value != np.rint(value))}" if fractional else ""),
+            f"{value.dtype}" + (f" such as {describe_first(value, value != np.rint(value))}" if fractional else ""),
             f"{dtype}, as its space declares",
             REDECLARE,
             severity="error" if fractional else "warning",
@@ -93,5 +93,7 @@ def _check_finite(report: ReportBuilder, key: Key, value: Array, location: str |
     """Report NaN and inf, and return whether there is none."""
     if is_finite(value):
         return True
-    report.add("non-finite", key, locate(value, ~np.isfinite(value)), "finite numbers", NAN_FIX, location=location)
+    report.add(
+        "non-finite", key, describe_first(value, ~np.isfinite(value)), "finite numbers", NAN_FIX, location=location
+    )
     return False

@@ -10,7 +10,7 @@ from torchrl_devicekit.check.observe.events import RunEnded
 from torchrl_devicekit.check.observe.structure import CASTS
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.core.arrays import Array, locate
+from torchrl_devicekit.core.arrays import Array, describe_first
 from torchrl_devicekit.core.keys import Key, as_path
 
 # A finding with one of these codes already says why a stored value differs.
@@ -82,4 +82,4 @@ def _find_disagreement(stored: Array, truth: Array, space: Space | None, is_acti
         floats = [np.finfo(array.dtype) for array in (stored, truth) if array.dtype.kind == "f"]
         relative, absolute = max([0, *(f.eps for f in floats)]), max([0, *(f.tiny for f in floats)])
         wrong = ~np.isclose(value, truth.astype(np.float64), rtol=float(relative), atol=float(absolute), equal_nan=True)
-    return (locate(stored, wrong), str(truth[wrong].flat[0].item())) if wrong.any() else None
+    return (describe_first(stored, wrong), str(truth[wrong].flat[0].item())) if wrong.any() else None

@@ -19,7 +19,7 @@ from torchrl_devicekit.check.observe.structure import unwrap
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.runner.isolation import Target
 from torchrl_devicekit.check.runner.loops import EnvRunner, run_plain_loop
-from torchrl_devicekit.check.runner.policy import Policy, PolicyCaller, place_policy
+from torchrl_devicekit.check.runner.policy import GivenPolicy, PolicyCaller, place_policy
 from torchrl_devicekit.check.runner.subject import GYM, Subject
 from torchrl_devicekit.core.devices import is_host
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
@@ -29,7 +29,7 @@ class Checker:
     """Runs one check from start to end. A crash in one phase becomes a finding, and the next phase still runs."""
 
     def __init__(
-        self, report: ReportBuilder, subject: Subject, target: Target, policy: Policy | None, steps: int
+        self, report: ReportBuilder, subject: Subject, target: Target, policy: GivenPolicy | None, steps: int
     ) -> None:
         self.report, self.subject, self.target, self.policy, self.steps = report, subject, target, policy, steps
         self.device = target.device
@@ -112,15 +112,15 @@ class Checker:
             with self._catch_crash(when):
                 rule(self.report, event)
 
-    def _make_runner(self, env: EnvBase, policy: Policy | None, bare: bool) -> EnvRunner:
+    def _make_runner(self, env: EnvBase, policy: GivenPolicy | None, bare: bool) -> EnvRunner:
         return EnvRunner(self.report, self.emit, env, PolicyCaller(env, self.device, policy), bare)
 
-    def _step_through(self, env: EnvBase, policy: Policy | None, bare: bool) -> list[Crash]:
+    def _step_through(self, env: EnvBase, policy: GivenPolicy | None, bare: bool) -> list[Crash]:
         with self._catch_crash("while placing the policy") as crashes, torch.no_grad():
             self._make_runner(env, policy, bare).step_through(self.steps)
         return crashes
 
-    def _collect(self, env: EnvBase, policy: Policy | None, bare: bool) -> None:
+    def _collect(self, env: EnvBase, policy: GivenPolicy | None, bare: bool) -> None:
         moves = is_host(env.device) and not is_host(self.device)
         crash = self._try_collector(env, policy, bare)
         if crash and moves:
@@ -134,7 +134,7 @@ class Checker:
             crash.moved = env
             self.emit(crash)
 
-    def _try_collector(self, env: EnvBase, policy: Policy | None, bare: bool) -> Crash | None:
+    def _try_collector(self, env: EnvBase, policy: GivenPolicy | None, bare: bool) -> Crash | None:
         self.report.when = f"under Collector(device={self.device.type!r})"
         try:
             self._make_runner(env, policy, bare).collect(self.steps, self.device)

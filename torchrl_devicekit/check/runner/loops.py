@@ -27,7 +27,7 @@ from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.keys import as_path
 
 #: While no episode has ended, stepping goes on to this many times ``steps``.
-PATIENCE = 5
+MAX_STEPS_FACTOR = 5
 _AFTER_RESET = 3
 # A rollout keeps each step's tensors, uncopied, until it stacks them. To see reuse, we keep those of this many steps.
 _KEPT = 8
@@ -59,7 +59,7 @@ class EnvRunner:
             state = env.reset()
             seen, episodes = self._emit_output(run, "_reset", state).copies, report.episodes
             taken = 0
-            while taken < steps or (report.episodes == episodes and taken < PATIENCE * steps):
+            while taken < steps or (report.episodes == episodes and taken < MAX_STEPS_FACTOR * steps):
                 taken += 1
                 report.when = f"at step {taken}"
                 state, seen = self._step(run, state, seen)
@@ -138,7 +138,7 @@ class EnvRunner:
             return following, self._emit_output(run, "_reset", following).copies
         return following, {key: array for key, array in result.items() if key in run.observations}
 
-    def _emit_output(self, run: Run, hook: events.Hook, tensordict: TensorDictBase) -> events.Output:
+    def _emit_output(self, run: Run, hook: events.EnvMethod, tensordict: TensorDictBase) -> events.Output:
         output = events.Output(run, hook, find_tensors(tensordict), copy_to_arrays(tensordict))
         self.emit(output)
         return output

@@ -24,13 +24,13 @@ from torchrl_devicekit.core.devices import is_host
 from torchrl_devicekit.errors import DeviceKitError
 
 #: A module, a function of a tensordict or an observation, or a function without arguments that returns one of those.
-Policy = Callable[..., Any]
+GivenPolicy = Callable[..., Any]
 
 
 class PolicyCaller:
     """Runs a policy on ``device`` for an env that may be on the host, or samples actions if there is no policy."""
 
-    def __init__(self, env: EnvBase, device: torch.device, policy: Policy | None = None) -> None:
+    def __init__(self, env: EnvBase, device: torch.device, policy: GivenPolicy | None = None) -> None:
         self.env, self.device, self.sampled = env, device, policy is None
         self.policy = None if policy is None else torchrl_compat.as_policy(policy, env, False)
 
@@ -60,7 +60,7 @@ def require_policy(policy: object) -> None:
 
 
 @mark_as_policy
-def place_policy(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env: EnvBase) -> Policy | None:
+def place_policy(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env: EnvBase) -> GivenPolicy | None:
     """Return the policy on the device. A builder is called, and a module that the user passed is copied first."""
     built = builds_policy(policy)
     report.policy_location = locate_policy(policy)
@@ -80,7 +80,7 @@ def place_policy(report: ReportBuilder, emit: Emit, policy: Any, target: Target,
     return policy
 
 
-def builds_policy(policy: Policy | None) -> bool:
+def builds_policy(policy: GivenPolicy | None) -> bool:
     """Whether ``policy`` builds the policy: it is a class, or a function that takes no argument."""
     if policy is None or isinstance(policy, (nn.Module, type)):
         return isinstance(policy, type)
@@ -99,7 +99,7 @@ def locate_policy(policy: object) -> str | None:
     return next(filter(None, (locate_definition(part, ("forward", "__call__")) for part in parts)), None)
 
 
-def _copy(policy: Policy, module: nn.Module) -> Policy:
+def _copy(policy: GivenPolicy, module: nn.Module) -> GivenPolicy:
     # A module that has run may hold results with a graph, which deepcopy refuses.
     memo = {id(tensor): tensor.detach().clone() for _, tensor, _ in iter_state(module) if not tensor.is_leaf}
     return copy.deepcopy(policy, memo)

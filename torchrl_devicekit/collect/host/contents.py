@@ -45,7 +45,7 @@ def read_contents(holder: Any) -> Contents:
         return dict(enumerate(holder))
     if not hasattr(holder, "__dict__"):
         return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
-    skipped = {*list_caches(holder), *(torch_compat.HOOK_TABLES if isinstance(holder, nn.Module) else ())}
+    skipped = {*list_caches(holder), *(torch_compat.HOOK_DICTS if isinstance(holder, nn.Module) else ())}
     return {name: value for name, value in vars(holder).items() if name not in skipped}
 
 
@@ -78,10 +78,10 @@ def find_changes(now: Contents, before: Contents) -> list[Hashable]:
     return changed + [key for key in before if key not in now]
 
 
-def iter_leaves(value: object, depth: int = 8) -> Iterator[object]:
+def iter_nested(value: object, depth: int = 8) -> Iterator[object]:
     """Yield ``value``, or all that it holds if it is a container. The depth ends a container that holds itself."""
     if not is_container(value):
         yield value
     elif depth:
         for item in read_contents(value).values():
-            yield from iter_leaves(item, depth - 1)
+            yield from iter_nested(item, depth - 1)

@@ -27,7 +27,7 @@ from torchrl_devicekit.collect.host.contents import (
     Contents,
     find_changes,
     is_container,
-    iter_leaves,
+    iter_nested,
     list_caches,
     read_contents,
     rebuild_tuple,
@@ -147,7 +147,7 @@ class CpuCopy:
             if holder.twin is holder.original:
                 if any(self._holds_new_tensor(now.get(key)) for key in keys):
                     self._object(f"{holder.origin.path} keeps a new tensor outside a buffer")
-            elif not holder.origin.in_library and holder.origin.registry != torch_compat.BUFFER_TABLE:
+            elif not holder.origin.in_library and holder.origin.registry != torch_compat.BUFFER_DICT:
                 self._object(f"{holder.describe(keys[0])} is rebound or changed by a call")
         for pair in self.tensors.values():
             if pair.twin.grad is not None:
@@ -321,13 +321,13 @@ class CpuCopy:
 
     def _holds_new_tensor(self, value: object) -> bool:
         """A tensor that the user has kept on the host all along is its own twin."""
-        tensors = (leaf for leaf in iter_leaves(value) if isinstance(leaf, _HOLDS_TENSORS))
+        tensors = (leaf for leaf in iter_nested(value) if isinstance(leaf, _HOLDS_TENSORS))
         return any(self._originals.get(id(leaf)) is not leaf for leaf in tensors)
 
 
 def _locate(holder: object, key: object, origin: Origin) -> Origin:
     """Return the origin of what ``holder`` holds under ``key``. A module's own dicts add nothing to the path."""
-    if isinstance(holder, nn.Module) and key in torch_compat.MEMBER_TABLES:
+    if isinstance(holder, nn.Module) and key in torch_compat.REGISTERED_DICTS:
         return replace(origin, registry=str(key))
     if isinstance(holder, nn.Module) or origin.registry:
         return Origin(f"{origin.path}.{key}", origin.in_library, origin.in_spec)

@@ -20,7 +20,7 @@ from tensordict.nn import CudaGraphModule
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchrl_devicekit.collect.host.contents import iter_leaves
+from torchrl_devicekit.collect.host.contents import iter_nested
 from torchrl_devicekit.collect.host.tensors import TensorPair
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.engine.watch import is_from_library
@@ -38,7 +38,7 @@ _LONG = 1000
 def is_library_module(module: nn.Module) -> bool:
     """Return whether a call of ``module`` runs none of the user's code, but for that of its submodules."""
     kind = parametrize.type_before_parametrizations(module)
-    hooks = [hook for by_id in torch_compat.get_forward_hook_tables(module) for hook in by_id.values()]
+    hooks = [hook for by_id in torch_compat.get_forward_hooks(module) for hook in by_id.values()]
     return all(map(is_from_library, [kind, *hooks]))
 
 
@@ -56,7 +56,7 @@ def is_long_log(value: object) -> bool:
     if not isinstance(value, (list, deque, dict)) or len(value) <= _LONG:
         return False
     last = next(reversed(value.values())) if isinstance(value, dict) else value[-1]
-    return all(isinstance(leaf, _PLAIN_DATA) for leaf in iter_leaves(last))
+    return all(isinstance(leaf, _PLAIN_DATA) for leaf in iter_nested(last))
 
 
 def check_copyable(value: object) -> str | None:

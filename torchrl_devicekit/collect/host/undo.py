@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_devicekit.collect.host.contents import iter_leaves, read_contents, write_contents
+from torchrl_devicekit.collect.host.contents import iter_nested, read_contents, write_contents
 from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
 from torchrl_devicekit.collect.host.tensors import TensorPair
 from torchrl_devicekit.compat import torch_compat
@@ -30,7 +30,7 @@ class Savepoint:
         holders = [side for holder in cpu_copy.holders for side in (holder.original, holder.twin)]
         self._contents = [(holder, read_contents(holder)) for holder in (*holders, *cpu_copy.logs)]
         held = [value for holder in cpu_copy.holders for value in holder.original_contents.values()]
-        leaves = {id(leaf): leaf for value in held for leaf in iter_leaves(value)}
+        leaves = {id(leaf): leaf for value in held for leaf in iter_nested(value)}
         self._restores = list(filter(None, map(_save, (*leaves.values(), torch.default_generator, random, np.random))))
 
     def list_changed_originals(self) -> list[TensorPair]:

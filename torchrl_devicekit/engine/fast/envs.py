@@ -7,12 +7,12 @@ import torch
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.compat.gymnasium_compat import has_members, members, reset_buffer
+from torchrl_devicekit.compat.gymnasium_compat import get_reset_buffer, has_sub_envs, members
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
+from torchrl_devicekit.core.dtypes import to_array, to_numpy_dtype
 from torchrl_devicekit.core.flat import Flat, Value
-from torchrl_devicekit.engine.base_envs import BaseSteps, build_array_steps, build_fallback, register_env_fast_path
+from torchrl_devicekit.engine.base_envs import BaseSteps, build_array_steps, build_env_fallback, register_env_fast_path
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.libs.gymnasium import stock
@@ -42,7 +42,7 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
         return None
     # As in SerialEnv, each env's latest values are kept in the specs' dtypes.
     latest: Arrays = {
-        key: np.zeros((len(envs), *shape), numpy_dtype(dtype))
+        key: np.zeros((len(envs), *shape), to_numpy_dtype(dtype))
         for key, (shape, dtype) in entries.items()
         if key in (*env.observation_keys, *env.reward_keys, *env.done_keys)
     }
@@ -52,7 +52,7 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
 
     def step(inputs: Flat) -> Flat:
         if "_step" in inputs:
-            return build_fallback(env, placement).step(inputs)
+            return build_env_fallback(env, placement).step(inputs)
         given = inputs if reads is None else {key: inputs[key] for key in reads if key in inputs}
         for index, stepper in enumerate(steppers):
             _store(latest, index, stepper.step({key: _select(value, index) for key, value in given.items()}))
@@ -60,8 +60,8 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
 
     def reset(inputs: Flat) -> Flat:
         # A later transform, such as VecNorm, also counts the envs that are not reset: they must be the stock ones.
-        if (buffer := reset_buffer(env)) is None:
-            return build_fallback(env, placement).reset(inputs)
+        if (buffer := get_reset_buffer(env)) is None:
+            return build_env_fallback(env, placement).reset(inputs)
         firsts = {key: to_array(buffer.get(key)) for key in first_keys}
         for index, stepper in enumerate(steppers):
             masks = {key: _select(value, index) for key, value in inputs.items()}
@@ -71,7 +71,7 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
         return outputs | {key: np.zeros_like(latest[key]) for key in flags}
 
     def is_current() -> bool:
-        return has_members(env, envs) and all(stepper.is_current() for stepper in steppers)
+        return has_sub_envs(env, envs) and all(stepper.is_current() for stepper in steppers)
 
     return BaseSteps(step, reset, reads, is_current) if env.reset_keys == ["_reset"] else None
 

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
-from torchrl_devicekit.core.arrays import FLOAT64, Array, Shape, convert, locate, refuse_nan
+from torchrl_devicekit.core.arrays import FLOAT64, Array, Shape, convert, describe_first, refuse_nan
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
@@ -24,7 +24,7 @@ _MOST_DECODED = 256
 _SHORT = 32
 
 
-def as_array(value: object, key: Key) -> Array:
+def parse_array(value: object, key: Key) -> Array:
     """Return whatever an env returned as an array that may share its memory."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value
@@ -34,7 +34,7 @@ def as_array(value: object, key: Key) -> Array:
 
         return to_array(value)
     if isinstance(value, (list, tuple)) and any(isinstance(item, tensor) for item in value):
-        value = [as_array(item, key) for item in value]
+        value = [parse_array(item, key) for item in value]
     if np.ma.is_masked(value):
         raise DeviceKitError(
             f"{key!r} holds masked values, expected numbers. Fill them in the env, with filled().",
@@ -52,7 +52,7 @@ def as_array(value: object, key: Key) -> Array:
         ) from error
 
 
-def fit(array: Array, shape: Shape, key: Key, fix: str) -> Array:
+def fit_shape(array: Array, shape: Shape, key: Key, fix: str) -> Array:
     """Return ``array`` in ``shape``, if the two differ only by dimensions of size one."""
     if array.shape == shape:
         return array
@@ -66,7 +66,7 @@ def as_number(value: object, key: str) -> float:
     """Return a reward or flag of any numeric type as a float."""
     if isinstance(value, (float, int, np.bool_, np.floating, np.integer)):
         return float(value)
-    array = fit(as_array(value, key), (), key, _REWARD_FIX if key == "reward" else "Return one flag.")
+    array = fit_shape(parse_array(value, key), (), key, _REWARD_FIX if key == "reward" else "Return one flag.")
     if array.dtype.kind in "biuf":
         return float(array)
     if array.dtype == object and hasattr(array.item(), "__float__"):
@@ -100,11 +100,11 @@ class Codec:
         if type(value) is np.ndarray and value.dtype == self.dtype and value.shape == shape:
             return value
         fix = self.fix or SPACE_FIX
-        return convert(fit(as_array(value, self.key), shape, self.key, fix), self.dtype, self.key, self.fix)
+        return convert(fit_shape(parse_array(value, self.key), shape, self.key, fix), self.dtype, self.key, self.fix)
 
     def fit_action(self, action: Array, batch: Shape) -> Array:
         """Return a ``batch`` of actions in this shape, or raise."""
-        return fit(action, batch + self.shape, self.key, ACTION_FIX)
+        return fit_shape(action, batch + self.shape, self.key, ACTION_FIX)
 
     def decode(self, action: Array, batch: Shape) -> Array:
         """Return what :meth:`fit_action` gave as the env declared it, in new memory."""
@@ -163,7 +163,7 @@ class BoxCodec(Codec):
             refuse_nan(action, self.key)
         if self.binary and (wrong := (action != 0) & (action != 1)).any():
             raise DeviceKitError(
-                f"{self.key!r} holds {locate(action, wrong)}, expected 0 or 1. {ACTION_FIX}",
+                f"{self.key!r} holds {describe_first(action, wrong)}, expected 0 or 1. {ACTION_FIX}",
                 code="bad-action",
                 key=self.key,
             )
@@ -204,7 +204,7 @@ class DiscreteCodec(Codec):
             result = np.zeros(self.shape, _INT64)
             result[value - self._values.start] = 1
             return result
-        array = fit(as_array(value, self.key), batch + self.sizes.shape, self.key, SPACE_FIX)
+        array = fit_shape(parse_array(value, self.key), batch + self.sizes.shape, self.key, SPACE_FIX)
         array = convert(array, _INT64, self.key)
         self._require_range(array, self.start, SPACE_FIX)
         index = np.asarray(array - self.start)
@@ -253,7 +253,7 @@ class DiscreteCodec(Codec):
         if wrong.any():
             first, last = start.tolist(), (start + self.sizes - 1).tolist()
             raise DeviceKitError(
-                f"{self.key!r} holds {locate(array, wrong)}, expected {first} to {last}. {fix}",
+                f"{self.key!r} holds {describe_first(array, wrong)}, expected {first} to {last}. {fix}",
                 code="bad-value",
                 key=self.key,
             )
@@ -268,7 +268,7 @@ class TextCodec(Codec):
 
     def encode(self, value: Any, batch: Shape = ()) -> Any:
         if batch:
-            return fit(np.array([self.encode(item) for item in value], dtype=object), batch, self.key, SPACE_FIX)
+            return fit_shape(np.array([self.encode(item) for item in value], dtype=object), batch, self.key, SPACE_FIX)
         if not isinstance(value, str):
             raise DeviceKitError(
                 f"{self.key!r} holds {value!r:.60}, expected a string. Correct the env or its space.",

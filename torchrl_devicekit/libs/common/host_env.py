@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.core.dtypes import marked_rows, numpy_dtype, to_array
+from torchrl_devicekit.core.dtypes import marked_rows, to_array, to_numpy_dtype
 from torchrl_devicekit.core.flat import Entries, Groups, nest
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.keys import Key, as_path
@@ -38,7 +38,7 @@ class HostEnv(EnvBase):
     """
 
     def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: torch.dtype = torch.float64) -> None:
-        runner, schema = BatchRunner(batch, batched, numpy_dtype(reward_dtype)), batch.schema
+        runner, schema = BatchRunner(batch, batched, to_numpy_dtype(reward_dtype)), batch.schema
         with host_default():
             super().__init__(device=HOST, batch_size=runner.batch_size)
             self.runner = runner

@@ -11,7 +11,7 @@ from torchrl_devicekit.core.arrays import FLOAT64, choose_host_dtype
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.codecs import Codec, TextCodec, as_array
+from torchrl_devicekit.libs.common.codecs import Codec, TextCodec, parse_array
 
 #: What a user passes: names, or a mapping from each name to its value for when it is absent.
 InfoKeys = str | Iterable[Key] | Mapping[Any, Any]
@@ -74,7 +74,7 @@ def _make_codec(path: KeyPath, example: object) -> Codec:
     key = as_key(path)
     if isinstance(example, str):
         return TextCodec(key, example=example)
-    array = as_array(example, key)
+    array = parse_array(example, key)
     dtype = choose_host_dtype(array.dtype)
     fix = f"Give its shape and dtype with the mapping form, as in info_keys={{{key!r}: 0.0}}."
     if dtype is None:

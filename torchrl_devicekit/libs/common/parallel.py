@@ -41,7 +41,9 @@ class ParallelBatch(SubEnvs):
             schemas = self._call_all("start", seeds)
             self.schema = merge_schemas({s.start: schema for s, schema in zip(self._shares, schemas, strict=True)})
             rows = allocate_rows(self.schema.step_outputs, self.size)
-            actions = {_action_key(i): c.allocate_actions(self.size) for i, c in enumerate(self.schema.action_columns)}
+            actions = {
+                _name_action_column(i): c.allocate_actions(self.size) for i, c in enumerate(self.schema.action_columns)
+            }
             with share_arrays({key: a for key, a in (rows | actions).items() if not a.dtype.hasobject}) as memory:
                 self._call_all("attach", self.schema, memory)
                 shared = memory.map()
@@ -155,7 +157,7 @@ class _Child:
         rows = allocate_rows(schema.step_outputs, self.batch.size)
         self.batch.schema, self.batch.rows = schema, {key: shared.get(key, array) for key, array in rows.items()}
         self.text_keys = [key for key in rows if key not in shared]
-        self.actions = [shared.get(_action_key(index)) for index in range(len(schema.action_columns))]
+        self.actions = [shared.get(_name_action_column(index)) for index in range(len(schema.action_columns))]
 
     @_returning_errors
     def reset(self, seeds: Seeds, options: Options) -> object:
@@ -194,7 +196,7 @@ class _Child:
         return {key: (indices, self.batch.rows[key][indices]) for key in self.text_keys} or None
 
 
-def _action_key(column: int) -> str:
+def _name_action_column(column: int) -> str:
     """Name an action column in shared memory. No key of an env starts with an underscore."""
     return f"_action{column}"
 

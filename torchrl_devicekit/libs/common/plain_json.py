@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit.core.plain_data import Encoded, Encoder
-from torchrl_devicekit.libs.common.codecs import as_array
+from torchrl_devicekit.libs.common.codecs import parse_array
 
 
 def dumps(value: object) -> str:
@@ -33,7 +33,7 @@ class _LenientEncoder(Encoder):
         if isinstance(value, np.ndarray):
             return ["objects", self.encode(value.tolist())]
         if hasattr(value, "__array__"):
-            return self.encode(as_array(value, "value"))
+            return self.encode(parse_array(value, "value"))
         if isinstance(value, (int, float, str)):
             return value
         if isinstance(value, Mapping):

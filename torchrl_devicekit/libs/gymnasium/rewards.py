@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 
 from torchrl_devicekit.core.arrays import Shape
-from torchrl_devicekit.libs.common.codecs import as_array
+from torchrl_devicekit.libs.common.codecs import parse_array
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 
 _KNOWN = ("gymnasium", "mo_gymnasium", "torchrl_devicekit")
@@ -28,7 +28,7 @@ def find_reward_shape(env: object, sample_reward: Callable[[], object]) -> Shape
         if math.prod(shape) == 1 or any(map(_is_linear_reward, layers[:depth])):
             return ()
         if any(map(_may_change_rewards, layers[:depth])):
-            shape = as_array(sample_reward(), "reward").shape
+            shape = parse_array(sample_reward(), "reward").shape
         return () if math.prod(shape) == 1 else tuple(shape)
     return ()
 

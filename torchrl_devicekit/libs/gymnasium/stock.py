@@ -19,7 +19,7 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.arrays import Array, Arrays, Shape
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import numpy_dtype, to_array
+from torchrl_devicekit.core.dtypes import to_array, to_numpy_dtype
 from torchrl_devicekit.core.flat import flatten, nest
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.core.spaces import NUMERIC, get_parts, walk_space
@@ -103,7 +103,7 @@ class StockEnv:
             specs = (self.env.observation_spec, self.env.full_reward_spec, self.env.full_done_spec)
             fix = "Give the info reader a spec that fits what the env reports."
             found = (
-                Codec(key, tuple(s[key].shape), numpy_dtype(s[key].dtype), fix) for s in specs if key in s.keys(True)
+                Codec(key, tuple(s[key].shape), to_numpy_dtype(s[key].dtype), fix) for s in specs if key in s.keys(True)
             )
             self._info_codecs[key] = next(found, None)
         return self._info_codecs[key]
@@ -162,7 +162,7 @@ def _locate_observations(env: GymWrapper) -> list[tuple[KeyPath, Key]]:
 
 def _make_encoder(spec: TensorSpec) -> Callable[[object], Array]:
     """Return ``spec.encode`` for arrays. Like TorchRL, and unlike ``GymnasiumEnv``, it casts without a check."""
-    shape, dtype, least = tuple(spec.shape), numpy_dtype(spec.dtype), min(1, len(spec.shape))
+    shape, dtype, least = tuple(spec.shape), to_numpy_dtype(spec.dtype), min(1, len(spec.shape))
 
     def stock(value: object) -> Array:
         return to_array(spec.encode(value, ignore_device=True)).astype(dtype).reshape(shape)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Env, Space, spaces
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.codecs import as_array, as_number
+from torchrl_devicekit.libs.common.codecs import as_number, parse_array
 
 
 class RepeatAction(gymnasium.Wrapper):
@@ -75,7 +75,11 @@ def add_pixels(env: Env, only: bool) -> Env:
 
 
 def _as_summand(reward: object) -> Any:
-    if isinstance(reward, float) or (array := as_array(reward, "reward")).size == 1 or array.dtype.kind not in "biuf":
+    if (
+        isinstance(reward, float)
+        or (array := parse_array(reward, "reward")).size == 1
+        or array.dtype.kind not in "biuf"
+    ):
         return as_number(reward, "reward")
     return array.astype(np.float64)
 

@@ -13,7 +13,7 @@ from torchrl_devicekit.core.keys import as_path
 from torchrl_devicekit.core.mask_keys import ACTION_MASK
 from torchrl_devicekit.core.spaces import require_settable
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
-from torchrl_devicekit.libs.common.codecs import Codec, DiscreteCodec, FlagCodec, GroupCodec, as_array
+from torchrl_devicekit.libs.common.codecs import Codec, DiscreteCodec, FlagCodec, GroupCodec, parse_array
 from torchrl_devicekit.libs.common.info import InfoEntry, ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.schema import FLAGS, Schema, refuse_collisions, store_row
 from torchrl_devicekit.libs.common.space_codec import SpaceCodec
@@ -143,7 +143,7 @@ def _make_default(name: object, value: object) -> Array | None:
     if not isinstance(name, str) or name.startswith("_"):
         return None
     try:
-        array = as_array(value, name)
+        array = parse_array(value, name)
     except DeviceKitError:
         return None
     return np.zeros(array.shape) if array.dtype.kind in "biuf" and array.size else None

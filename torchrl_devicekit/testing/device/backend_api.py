@@ -147,9 +147,9 @@ class _DeviceContext:
 
 
 def _install_mps(patches: Patches, sim: Simulation) -> None:
-    try_allocating = devices.mps_failure
+    try_allocating = devices.find_mps_failure
 
-    def mps_failure() -> str | None:
+    def find_mps_failure() -> str | None:
         """Finding the device is not using it."""
         used = sim.used
         try:
@@ -157,7 +157,7 @@ def _install_mps(patches: Patches, sim: Simulation) -> None:
         finally:
             sim.used = used
 
-    patches.set(devices, mps_failure=mps_failure)
+    patches.set(devices, find_mps_failure=find_mps_failure)
     patches.replace(
         torch.backends.mps,
         is_available=_make_constant(True),

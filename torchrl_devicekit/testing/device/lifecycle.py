@@ -23,7 +23,7 @@ _for_life = contextlib.ExitStack()
 _mps_is_reported = torch.backends.mps.is_available
 _PROBES: dict[str, Callable[[], bool]] = {
     # Cached: under simulated MPS the trial would succeed, and that simulation asks before it starts.
-    "mps": functools.cache(lambda: _mps_is_reported() and devices.mps_failure() is None),
+    "mps": functools.cache(lambda: _mps_is_reported() and devices.find_mps_failure() is None),
     "cuda": torch.cuda.is_available,
 }
 

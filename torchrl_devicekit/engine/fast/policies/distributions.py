@@ -52,7 +52,7 @@ def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) ->
     return [keys[name] for name in names], formula
 
 
-def _normal(
+def _build_normal(
     arithmetic: Arithmetic, kind: InteractionType, event_dim: int = 1, tanh_loc: bool = False, upscale: object = None
 ) -> Sampler | None:
     xp, axes = arithmetic.xp, tuple(range(-event_dim, 0))
@@ -71,7 +71,7 @@ def _normal(
     return None if tanh_loc or not event_dim or kind is InteractionType.MEDIAN else sample
 
 
-def _tanh_normal(
+def _build_tanh_normal(
     arithmetic: Arithmetic,
     kind: InteractionType,
     low: float | torch.Tensor = -1.0,
@@ -117,7 +117,7 @@ def _tanh_normal(
     return sample
 
 
-def _categorical(one_hot: bool) -> Callable[..., Sampler | None]:
+def _make_categorical_builder(one_hot: bool) -> Callable[..., Sampler | None]:
     def build_sampler(arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
         xp, at_random = arithmetic.xp, kind is InteractionType.RANDOM
 
@@ -160,14 +160,14 @@ def _are_normal(arithmetic: Arithmetic, loc: Operand, scale: Operand, dims: int)
 
 #: For each distribution, what builds its sampler, the parameters that come from the data, and its known options.
 _DISTRIBUTIONS: dict[type, tuple[Callable[..., Sampler | None], tuple[str, ...], tuple[str, ...]]] = {
-    modules.IndependentNormal: (_normal, ("loc", "scale"), ("event_dim", "tanh_loc", "upscale")),
+    modules.IndependentNormal: (_build_normal, ("loc", "scale"), ("event_dim", "tanh_loc", "upscale")),
     modules.TanhNormal: (
-        _tanh_normal,
+        _build_tanh_normal,
         ("loc", "scale"),
         ("low", "high", "event_dims", "tanh_loc", "upscale", "safe_tanh"),
     ),
-    torch.distributions.Categorical: (_categorical(one_hot=False), ("logits",), ()),
-    modules.OneHotCategorical: (_categorical(one_hot=True), ("logits",), ()),
-    modules.MaskedCategorical: (_categorical(one_hot=False), ("logits", "mask"), ()),
-    modules.MaskedOneHotCategorical: (_categorical(one_hot=True), ("logits", "mask"), ()),
+    torch.distributions.Categorical: (_make_categorical_builder(one_hot=False), ("logits",), ()),
+    modules.OneHotCategorical: (_make_categorical_builder(one_hot=True), ("logits",), ()),
+    modules.MaskedCategorical: (_make_categorical_builder(one_hot=False), ("logits", "mask"), ()),
+    modules.MaskedOneHotCategorical: (_make_categorical_builder(one_hot=True), ("logits", "mask"), ()),
 }

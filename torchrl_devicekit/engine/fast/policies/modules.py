@@ -23,7 +23,7 @@ from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.fast.policies.networks import build_function
 from torchrl_devicekit.engine.placement import Placement
-from torchrl_devicekit.engine.policy import Step, build_fallback, build_steps, policy_fast_path
+from torchrl_devicekit.engine.policy import Step, build_fallback_step, build_steps, policy_fast_path
 
 _VALUE_TYPES = frozenset({np.ndarray, torch.Tensor})
 _OPERATORS = (modules.ActorCriticOperator, modules.ActorCriticWrapper, modules.ActorValueOperator)
@@ -32,7 +32,7 @@ _OPERATORS = (modules.ActorCriticOperator, modules.ActorCriticWrapper, modules.A
 @policy_fast_path(TensorDictSequential, modules.SafeSequential, modules.QValueActor, *_OPERATORS)
 def build_sequence(policy: TensorDictSequential, placement: Placement) -> list[Step] | None:
     """Fast path for a sequence: the steps of its modules. Falls back unless each works in place."""
-    parts = _parts(policy)
+    parts = _list_parts(policy)
     return None if parts is None else [step for part in parts for step in build_steps(part, placement)]
 
 
@@ -41,7 +41,7 @@ def build_sequence(policy: TensorDictSequential, placement: Placement) -> list[S
 )
 def build_probabilistic_sequence(policy: ProbabilisticTensorDictSequential, placement: Placement) -> list[Step] | None:
     """Fast path for a probabilistic actor. If no exploration type is set, its body runs under its head's default."""
-    parts = _parts(policy)
+    parts = _list_parts(policy)
     if parts is None or not tensordict_compat.samples_anew(policy):
         return None
     if exploration_type() is not None or policy.return_composite:
@@ -67,7 +67,7 @@ def build_plain_module(module: TensorDictModule, placement: Placement) -> list[S
     def run(data: Flat) -> None:
         inputs = [*map(data.get, in_keys)]
         if not _VALUE_TYPES.issuperset(map(type, inputs)):
-            return build_fallback(module, placement)(data)
+            return build_fallback_step(module, placement)(data)
         result = placement.run(function, *inputs)
         if is_simple and type(value := as_value(result)) is np.ndarray and value.shape[:dims] == size:
             data[out_keys[0]] = value
@@ -83,13 +83,13 @@ def build_plain_module(module: TensorDictModule, placement: Placement) -> list[S
             if not here or len(outputs) != count or (dims and value.shape[:dims] != size):
                 # TensorDict converts such a result, or says what is wrong with it.
                 given = tuple(map(as_tensor, result)) if type(result) is tuple else as_tensor(result)
-                return build_fallback(TensorDictModule(lambda given=given: given, [], out_keys), placement)(data)
+                return build_fallback_step(TensorDictModule(lambda given=given: given, [], out_keys), placement)(data)
         return data.update(zip(out_keys, map(as_value, outputs), strict=False))
 
     return [Step(module, run, in_keys)]
 
 
-def _parts(policy: TensorDictSequential) -> list[Policy] | None:
+def _list_parts(policy: TensorDictSequential) -> list[Policy] | None:
     parts = list(policy.module.values() if isinstance(policy.module, nn.ModuleDict) else policy.module)
     in_place = all(getattr(part, "__dict__", {}).get("inplace") not in (False, "empty") for part in parts)
     return parts if in_place and tensordict_compat.only_runs_its_modules(policy) else None

@@ -49,7 +49,7 @@ def build_function(network: Function, arithmetic: Arithmetic | None) -> Function
     return (fast_path and fast_path(network, arithmetic)) or _wrap_torch(network)
 
 
-def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
+def build_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
     """Return ``nn.functional.linear`` with these weights. Small inputs on the host are multiplied in NumPy."""
 
     def large(x: Operand) -> Operand:
@@ -73,12 +73,12 @@ def linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmet
 
 
 @network_fast_path(nn.Linear)
-def _linear(layer: nn.Linear, arithmetic: Arithmetic | None) -> Function:
-    return linear(layer.weight, layer.bias, arithmetic)
+def build_linear_layer(layer: nn.Linear, arithmetic: Arithmetic | None) -> Function:
+    return build_linear(layer.weight, layer.bias, arithmetic)
 
 
 @network_fast_path(*_ACTIVATIONS)
-def _activation(layer: nn.Module, arithmetic: Arithmetic | None) -> Function | None:
+def build_activation(layer: nn.Module, arithmetic: Arithmetic | None) -> Function | None:
     formula, in_place = _ACTIVATIONS[type(layer)], vars(layer).get("inplace")
 
     def activate(x: Operand) -> Operand:
@@ -92,13 +92,13 @@ def _activation(layer: nn.Module, arithmetic: Arithmetic | None) -> Function | N
 
 
 @network_fast_path(nn.Sequential)
-def _sequential(network: nn.Sequential, arithmetic: Arithmetic | None) -> Function:
-    return _chain([build_function(layer, arithmetic) for layer in network])
+def build_sequential(network: nn.Sequential, arithmetic: Arithmetic | None) -> Function:
+    return _compose([build_function(layer, arithmetic) for layer in network])
 
 
 @network_fast_path(MLP)
-def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
-    layers = _chain([build_function(layer, arithmetic) for layer in network])
+def build_mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
+    layers = _compose([build_function(layer, arithmetic) for layer in network])
     shape = tuple(network.out_features) if isinstance(network.out_features, Sequence) else None
 
     def forward(x: Operand, *others: Operand) -> Operand:
@@ -109,8 +109,8 @@ def _mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
 
 
 @network_fast_path(ConvNet)
-def _convolutions(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
-    layers = _chain([build_function(layer, arithmetic) for layer in network])
+def build_conv_net(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
+    layers = _compose([build_function(layer, arithmetic) for layer in network])
 
     def forward(x: Operand) -> Operand:
         if x.ndim < 5:
@@ -122,7 +122,7 @@ def _convolutions(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
 
 
 @network_fast_path(MultiAgentMLP)
-def _agents(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function | None:
+def build_multi_agent_mlp(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function | None:
     """Its template has the layers, and its ``params`` the weights, stacked by agent unless they are shared."""
     template, stacked = torchrl_compat.template(network), not network.share_params
     kinds = (nn.Linear, *_ACTIVATIONS)
@@ -134,9 +134,9 @@ def _agents(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function |
         if type(module) is not nn.Linear:
             return build_function(module, arithmetic)
         weight, bias = network.params.get((name, "weight")), network.params.get((name, "bias"), None)
-        return _stacked_linear(weight, bias, arithmetic) if stacked else linear(weight, bias, arithmetic)
+        return _build_stacked_linear(weight, bias, arithmetic) if stacked else build_linear(weight, bias, arithmetic)
 
-    layers = _chain([layer(str(index), module) for index, module in enumerate(template)])
+    layers = _compose([layer(str(index), module) for index, module in enumerate(template)])
 
     def forward(*inputs: Operand) -> Operand:
         x = _concatenate(*inputs)
@@ -149,7 +149,7 @@ def _agents(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function |
 
 
 @network_fast_path(NormalParamExtractor)
-def _normal_parameters(layer: NormalParamExtractor, arithmetic: Arithmetic | None) -> Function | None:
+def build_normal_parameters(layer: NormalParamExtractor, arithmetic: Arithmetic | None) -> Function | None:
     mapping = layer.scale_mapping
     if arithmetic is None or type(mapping) is not biased_softplus or not torch_compat.only_calls_forward(mapping):
         return None
@@ -166,7 +166,7 @@ def _normal_parameters(layer: NormalParamExtractor, arithmetic: Arithmetic | Non
 
 
 @network_fast_path(AddStateIndependentNormalScale)
-def _fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic | None) -> Function | None:
+def build_fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic | None) -> Function | None:
     weights = None if arithmetic is None else arithmetic.constant(layer.state_independent_scale)
     key, scale = None, None
 
@@ -181,7 +181,7 @@ def _fixed_scale(layer: AddStateIndependentNormalScale, arithmetic: Arithmetic |
     return None if arithmetic is None else add_scale
 
 
-def _stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
+def _build_stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic: Arithmetic | None) -> Function:
     tensors: tuple[Operand, Operand] = weight.mT, 0 if bias is None else bias
     arrays = [arithmetic.constant(part) for part in tensors] if arithmetic and arithmetic.on_host else [None]
 
@@ -193,7 +193,7 @@ def _stacked_linear(weight: torch.Tensor, bias: torch.Tensor | None, arithmetic:
     return apply
 
 
-def _chain(layers: Sequence[Function]) -> Function:
+def _compose(layers: Sequence[Function]) -> Function:
     def forward(value: Operand) -> Operand:
         for layer in layers:
             value = layer(value)

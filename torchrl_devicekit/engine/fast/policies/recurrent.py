@@ -10,21 +10,21 @@ from torchrl.modules import GRU, LSTM, GRUModule, LSTMModule
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.flat import Flat, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
-from torchrl_devicekit.engine.fast.policies.networks import linear
+from torchrl_devicekit.engine.fast.policies.networks import build_linear
 from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
 
 
 @formula_fast_path(LSTMModule, GRUModule)
 def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for a recurrent module of one direction, without a projection or dropout."""
-    network, cell, count = (module.lstm, _lstm, 2) if type(module) is LSTMModule else (module.gru, _gru, 1)
+    network, cell, count = (module.lstm, _step_lstm, 2) if type(module) is LSTMModule else (module.gru, _step_gru, 1)
     if type(network) not in (nn.LSTM, nn.GRU, LSTM, GRU) or not torch_compat.only_calls_forward(network):
         return None
     if module.recurrent_mode or network.bidirectional or network.proj_size or (network.dropout and network.training):
         return None
     xp, placement, size = arithmetic.xp, arithmetic.placement, network.hidden_size
     layers = [
-        [linear(weights[index], weights[index + 2] if network.bias else None, arithmetic) for index in (0, 1)]
+        [build_linear(weights[index], weights[index + 2] if network.bias else None, arithmetic) for index in (0, 1)]
         for weights in network.all_weights
     ]
     batch_shape, out_keys = tuple(placement.batch_size), [unravel_key(key) for key in module.out_keys]
@@ -53,7 +53,7 @@ def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> K
     return [value_key, "is_init", *state_keys], formula
 
 
-def _lstm(
+def _step_lstm(
     arithmetic: Arithmetic, size: int, from_input: Operand, from_hidden: Operand, memory: Operand
 ) -> tuple[Operand, ...]:
     sums, tanh = from_input + from_hidden, arithmetic.xp.tanh
@@ -62,7 +62,7 @@ def _lstm(
     return gates[..., 3 * size :] * tanh(memory), memory
 
 
-def _gru(
+def _step_gru(
     arithmetic: Arithmetic, size: int, from_input: Operand, from_hidden: Operand, hidden: Operand
 ) -> tuple[Operand, ...]:
     gates = arithmetic.sigmoid(from_input[..., : 2 * size] + from_hidden[..., : 2 * size])

@@ -19,7 +19,7 @@ from torchrl.envs import (
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array
-from torchrl_devicekit.core.dtypes import numpy_dtype
+from torchrl_devicekit.core.dtypes import to_numpy_dtype
 from torchrl_devicekit.core.flat import Flat, Value, as_tensor, as_value
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Hook, Placement
@@ -91,7 +91,7 @@ def _build_stage(transform: Transform, forward: ValueFunction, backward: ValueFu
 
 
 def _make_cast(dtype: torch.dtype) -> ValueFunction:
-    array_dtype = numpy_dtype(dtype)
+    array_dtype = to_numpy_dtype(dtype)
     return lambda value: value.astype(array_dtype) if isinstance(value, np.ndarray) else as_value(value.to(dtype))
 
 

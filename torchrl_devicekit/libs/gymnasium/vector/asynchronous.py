@@ -16,7 +16,7 @@ from torchrl_devicekit.libs.common.protocol import Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
 from torchrl_devicekit.libs.gymnasium.array_env import Reset, sample_actions
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
-from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, same_values
+from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, are_equal
 
 _TRIALS = 8
 
@@ -65,7 +65,7 @@ class AsyncDriver(Driver):
         """The workers that will reset at their next step: without shared memory, even after an explicit reset."""
         if self.core.shared_memory or self.mode != AutoresetMode.NEXT_STEP:
             return set()
-        return gymnasium_compat.pending_autoresets(self.core) if ended is None else ended
+        return gymnasium_compat.find_pending_autoresets(self.core) if ended is None else ended
 
     def _settle(self, index: int) -> Reset:
         """Have a worker make its pending autoreset now."""
@@ -112,6 +112,6 @@ def _find_overwritten_key(env: Env, schema: GymSchema) -> Key | None:
         env.reset()
         store_row(schema.outputs, schema.split(observation, info), rows, 1)
         for key, (before, after) in rows.items():
-            if not same_values(before, after):
+            if not are_equal(before, after):
                 return key
     return None

@@ -25,7 +25,7 @@ from torchrl_devicekit.libs.gymnasium.rewards import find_reward_shape
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
 from torchrl_devicekit.libs.gymnasium.vector.asynchronous import AsyncDriver
 from torchrl_devicekit.libs.gymnasium.vector.atari import AtariDriver, is_atari
-from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver, mark_rows, same_values
+from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver, are_equal, mark_envs
 from torchrl_devicekit.libs.gymnasium.vector.envpool import EnvPoolDriver
 from torchrl_devicekit.libs.gymnasium.vector.sync import SyncDriver
 from torchrl_devicekit.libs.gymnasium.vector.wrappers import WrapperGuard
@@ -88,7 +88,7 @@ class VectorBatch:
         guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self.mode != AutoresetMode.DISABLED:
             cut_short = wanted.keys() - (ended or ())
-            guard = self._guard.resetting(mark_rows(self.size, wanted), mark_rows(self.size, cut_short))
+            guard = self._guard.resetting(mark_envs(self.size, wanted), mark_envs(self.size, cut_short))
         with guard:
             observations, infos = self._driver.reset(wanted, options, ended)
         for index in wanted:
@@ -195,7 +195,7 @@ class VectorBatch:
         first = self._autoresets[index] = allocate_rows(self.schema.outputs, 1)
         self._store(first, 0, self._take_row(observations, index), info)
         self._store(self.rows, index, self.schema.observation_codec.split(info["final_obs"]), final)
-        if any(same_values(first[key][0], self.rows[key][index]) for key in first):
+        if any(are_equal(first[key][0], self.rows[key][index]) for key in first):
             self._driver.check_final_values(index, self.schema)
 
     def _require_unchanged(self, observations: object, running: set[int]) -> None:
@@ -203,7 +203,7 @@ class VectorBatch:
         for index in () if len(list_gym_layers(self.env)) > 1 else running:
             parts = self._take_row(observations, index).values()
             for codec, value in zip(self.schema.observation_codec.codecs, parts, strict=True):
-                if np.count_nonzero(value) and not same_values(codec.encode(value), self.rows[codec.key][index]):
+                if np.count_nonzero(value) and not are_equal(codec.encode(value), self.rows[codec.key][index]):
                     raise DeviceKitError(
                         f"{type(self.env).__name__} changed {codec.key!r} of sub-env {index} at a reset of others, so "
                         f"a transition would cross a reset. Have it honour options['reset_mask']. Or: {ONE_LINE_FIX}"

@@ -114,7 +114,7 @@ class Driver(SubEnvs):
         if len(seeds) == self.size:
             return options
         self._require_partial_resets()
-        return _ResetOptions(options, mark_rows(self.size, seeds))
+        return _ResetOptions(options, mark_envs(self.size, seeds))
 
     def _require_partial_resets(self) -> None:
         if not self.resets_chosen and self.mode != AutoresetMode.DISABLED:
@@ -131,12 +131,12 @@ class Driver(SubEnvs):
             )
 
 
-def same_values(left: ArrayLike, right: ArrayLike) -> bool:
+def are_equal(left: ArrayLike, right: ArrayLike) -> bool:
     """Whether two arrays are equal, with NaN equal to NaN."""
     return np.array_equal(left, right, equal_nan=all(np.asarray(side).dtype.kind in "fc" for side in (left, right)))
 
 
-def mark_rows(size: int, indices: Iterable[int]) -> Array:
+def mark_envs(size: int, indices: Iterable[int]) -> Array:
     """A flag for each of ``size`` sub-envs, set for these."""
     mask = np.zeros(size, bool)
     mask[list(indices)] = True

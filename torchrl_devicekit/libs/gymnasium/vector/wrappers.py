@@ -22,7 +22,7 @@ from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import list_gym_layers
-from torchrl_devicekit.libs.gymnasium.vector.driver import same_values
+from torchrl_devicekit.libs.gymnasium.vector.driver import are_equal
 
 # How far into a wrapper's attributes to look, and at how many items of a list such as a log.
 _DEPTH, _ITEMS = 4, 64
@@ -99,4 +99,4 @@ def _is_disturbed(earlier: _Value | None, before: _Value, after: _Value, reset: 
 
 
 def _differ(left: Array, right: Array) -> bool:
-    return left.dtype != object and not same_values(left, right)
+    return left.dtype != object and not are_equal(left, right)
