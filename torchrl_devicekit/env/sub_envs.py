@@ -28,6 +28,8 @@ _SERVED = "members_take_tasks"
 WORKER_POOL = "_worker_pool"
 #: Marks a closed stock batch under that env. Its sub-envs are left alone, since reaching them would start them again.
 SPARE = "_is_spare"
+#: Marks a closed base env under that env, which is on the fallback only until its first use opens it again.
+FAST_WHEN_OPEN = "_is_fast_when_open"
 
 
 def find_sub_envs(env: EnvBase) -> Any:

@@ -10,7 +10,8 @@ import torch
 from torchrl import envs
 
 import torchrl_devicekit as dk
-from tests.collect.stateful import false_rows, pendulum
+from tests.collect.stateful import false_rows, linear, pendulum
+from tests.env.test_wrapper_statistics import normalised
 
 
 def counted(folder):
@@ -100,3 +101,48 @@ def test_a_transform_s_parent_and_a_pickled_copy_open_an_env_too(pooled, tmp_pat
 def test_a_function_may_return_the_same_env_each_time(pooled):
     env = pendulum("cpu")
     assert not false_rows(pooled(lambda: env, None).env.rollout(3))
+
+
+def test_a_function_may_use_the_same_transforms_each_time(mps, in_processes):
+    normaliser, counter, total = dk.NormalizeObservation(), envs.StepCounter(4), envs.RewardSum()
+    state = dk.make_env("Pendulum-v1", normalize_obs=True).state_dict()
+
+    def make():
+        env = dk.make_env("Pendulum-v1", transforms=[normaliser]).append_transform(total).append_transform(counter)
+        env.load_state_dict(state)
+        return env.train()
+
+    collector = in_processes(make, None)
+    collector.next()
+    env, before = collector.env.eval(), normaliser.mean().clone()
+    data = env.rollout(9)
+    torch.testing.assert_close(data["next", "episode_reward"].cpu(), data["next", "reward"].cpu().cumsum(0))
+    assert len(data) == 4 and torch.equal(normaliser.mean(), before) and not normaliser.training
+    assert all(transform.container is env for transform in (normaliser, counter, total))
+    assert collector.next()["next", "step_count"].max() == 4
+
+
+def test_the_closed_env_reports_the_paths_of_an_open_one(pooled, tmp_path):
+    make = counted(tmp_path)
+    collector = pooled(lambda: dk.make_env(make, device="cpu"), None)
+    assert collector.env.lean and "[adapter]" not in str(collector.env) and count(tmp_path) == 1
+    slow = pooled(lambda: dk.make_env(envs.PendulumEnv(), device="cpu"), None).env
+    assert slow.lean is None and "[adapter]" in str(slow)
+
+
+@pytest.mark.filterwarnings("error:The statistics")
+def test_a_wrapper_s_statistics_get_a_warning_only_where_they_are_lost(pooled):
+    def build(**options):
+        return pooled(lambda: dk.make_env(normalised, device="cpu", seed=0), linear(), **options)
+
+    plain, saved, fresh = (
+        build(),
+        build(resumable=True, max_frames_per_traj=7),
+        build(resumable=True, max_frames_per_traj=7),
+    )
+    plain.next(), saved.next()
+    fresh.load_state_dict(saved.state_dict())
+    assert torch.equal(fresh.next()["observation"], saved.next()["observation"])
+    for holder in (plain, saved.env):
+        with pytest.warns(UserWarning, match="are not saved"):
+            holder.state_dict()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -111,6 +113,20 @@ class WorkerCollector(DeviceCollector):
             if self._pool is not None:
                 self._pool.close()
 
+    def state_dict(self) -> OrderedDict[str, Any]:
+        """Return the stock entries. With ``resumable=True``, ``"episodes"`` also holds the workers' episodes."""
+        with self.device_lock, self._hide_statistics(self.resumable):  # The episodes have them.
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
+        """Load what :meth:`state_dict` gave. If it does not fit, the collector stays as it was."""
+        with self.device_lock, self._hide_statistics(self.resumable):
+            super().load_state_dict(state_dict, **kwargs)
+
+    def _hide_statistics(self, hide: bool) -> AbstractContextManager[None]:
+        """Silence the warning that the learner's env lacks the statistics of the workers' Gymnasium wrappers."""
+        return self._pool.hide_statistics() if hide and self._pool is not None else nullcontext()
+
     def _start_workers(
         self, functions: EnvFunctions, appended: list[Transform], backend: Backend, options: dict[str, Any]
     ) -> None:
@@ -214,7 +230,7 @@ class WorkerCollector(DeviceCollector):
     def _take_changes(self) -> Changes:
         """Return what the workers have yet to follow. The caller must send it to them."""
         env, steps = self._given, self._count_learner_steps()
-        with self.device_lock:
+        with self.device_lock, self._hide_statistics(True):  # Each worker has its wrappers' statistics itself.
             changes = Changes(
                 self._updates.dump(self._given_policy),
                 statistics.read(self.env),

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.compat.torchrl_compat import STEP_AND_RESET
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.env import state as env_state
-from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.global_generators import preserve_global_generators
 
 _METHODS = (*STEP_AND_RESET, "set_seed")
 
 
-def close_until_used(env: TransformedEnv, make: Callable[[], EnvBase]) -> None:
+def close_until_used(env: DeviceEnv, make: Callable[[], EnvBase]) -> None:
     """Close the base env of ``env``. Its next reset, step or seed puts the base env of ``make()`` in its place."""
-    holder = list_layers(env)[-2]
-    closed, reopener = holder.base_env, _Reopener(holder, make)
+    closed, reopener = list_layers(env)[-1], _Reopener(env, make)
+    is_fast = env.stepper is not None and closed not in env.stepper.fallbacks
+    vars(closed)[sub_envs.FAST_WHEN_OPEN] = is_fast
     if isinstance(closed, BatchedEnvBase):  # It would start its envs again to reach their state.
         reopener.state, vars(closed)[sub_envs.SPARE] = env_state.save_base_env(closed), True
         vars(closed).update(state_dict=reopener.get_state, load_state_dict=reopener.set_state)
@@ -33,10 +35,10 @@ def close_until_used(env: TransformedEnv, make: Callable[[], EnvBase]) -> None:
 
 
 class _Reopener:
-    """Answers for the closed base env of ``holder``."""
+    """Answers for the closed base env of ``env``."""
 
-    def __init__(self, holder: TransformedEnv, make: Callable[[], EnvBase]) -> None:
-        self._holder, self._make = holder, make
+    def __init__(self, env: DeviceEnv, make: Callable[[], EnvBase]) -> None:
+        self._env, self._make = env, make
         self.state: env_state.State | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,15 +52,27 @@ class _Reopener:
         self.state = state
 
     def reopen_and_call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        closed = self._holder.base_env
-        with preserve_global_generators():  # The function may seed them.
+        *_, holder, closed = list_layers(self._env)
+        with preserve_global_generators(), _free_transforms(self._env):  # The function may seed the generators.
             opened = list_layers(self._make())[-1]
-        for name in (*_METHODS, "state_dict", "load_state_dict", sub_envs.SPARE):
+        for name in (*_METHODS, "state_dict", "load_state_dict", sub_envs.SPARE, sub_envs.FAST_WHEN_OPEN):
             vars(closed).pop(name, None)
         if opened is not closed:
             # The running call, and any transform that has cached its parent, still hold the closed env.
             vars(closed).update({name: getattr(opened, name) for name in _METHODS})
-            self._holder.base_env = opened
+            holder.base_env = opened
         if self.state is not None:
             env_state.load_base_env(self.state, False, opened)
         return getattr(opened, method)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _free_transforms(env: DeviceEnv) -> Iterator[None]:
+    """Let the env function use the same transform objects again, and then undo whatever it has done to them."""
+    with contextlib.ExitStack() as stack:
+        layers = list_layers(env)[:-1]
+        for layer in layers:
+            stack.callback(env_state.prepare_undo(layer))
+        for layer in layers:
+            layer.transform.reset_parent()
+        yield

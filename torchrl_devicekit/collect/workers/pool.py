@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -71,6 +71,15 @@ class PoolAccess(SubEnvs):
     def keeps_statistics(self) -> bool:
         """What the workers said as they started, since they may be busy or gone by now."""
         return self._keeps_statistics
+
+    @contextlib.contextmanager
+    def hide_statistics(self) -> Iterator[None]:
+        """Within this block the learner's ``env.state_dict()`` does not warn that it lacks the wrappers' statistics."""
+        before, self._keeps_statistics = self._keeps_statistics, False
+        try:
+            yield
+        finally:
+            self._keeps_statistics = before
 
     def count_envs(self) -> int:
         """The number of sub-envs in all workers together."""
