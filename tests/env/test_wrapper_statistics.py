@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import wrappers
-from torchrl.envs import GymWrapper
+from torchrl.envs import GymWrapper, ParallelEnv
 
 import torchrl_devicekit as dk
 from tests.runs import roll
@@ -79,3 +79,11 @@ def test_statistics_that_are_out_of_reach_get_a_warning():
         with pytest.warns(UserWarning, match="NormalizeObservation or NormalizeReward, are not saved"):
             holder.state_dict()
     asynchronous.close(), collector.shutdown()
+
+
+@pytest.mark.filterwarnings("error:The statistics")
+def test_a_parallel_env_that_the_user_built_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(ParallelEnv, "state_dict", lambda env: {})  # So that no process starts.
+    make_env(ParallelEnv(2, lambda: GymWrapper(gymnasium.make("Pendulum-v1")))).state_dict()
+    with pytest.warns(UserWarning, match="are not saved"):
+        make_env(ParallelEnv(2, lambda: GymWrapper(normalised()))).state_dict()

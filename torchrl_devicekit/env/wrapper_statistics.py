@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import warnings
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import torch
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv
 
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.layers import list_layers
@@ -47,20 +49,27 @@ def load(env: EnvBase, state: Mapping[str, torch.Tensor]) -> None:
 def _reaches_statistics(env: EnvBase, verb: str) -> bool:
     """Return whether a wrapper of a sub-env keeps statistics. If one does but is out of reach, warn instead."""
     own = sub_envs.find_sub_envs(env)
-    if not isinstance(own, SubEnvs) or not own.keeps_statistics():
+    if isinstance(own, SubEnvs):
+        if not own.keeps_statistics():
+            return False
+        if sub_envs.WORKER_POOL not in vars(env):
+            with contextlib.suppress(DeviceKitError):
+                return any(own.run_tasks([keeps_statistics] * own.count_envs()))
+    elif not _names_a_normalizer(list_layers(env)[-1]):
         return False
-    if sub_envs.WORKER_POOL not in vars(env):
-        try:
-            return any(own.run_tasks([keeps_statistics] * own.count_envs()))
-        except DeviceKitError:
-            pass
     warnings.warn(
         f"The statistics of a Gymnasium wrapper, such as NormalizeObservation or NormalizeReward, are not {verb} with "
-        "the env's state, since it runs in a collector's worker, an AsyncVectorEnv or a process that has ended. "
-        "Use normalize_obs=True, or torchrl_devicekit's NormalizeReward, in its place.",
+        "the env's state, since it runs in a collector's worker, an AsyncVectorEnv, a ParallelEnv that was built "
+        "already or a process that has ended. Use normalize_obs=True, or torchrl_devicekit's NormalizeReward, in its "
+        "place.",
         stacklevel=4,
     )
     return False
+
+
+def _names_a_normalizer(base: EnvBase) -> bool:
+    """No task can run in a ``ParallelEnv`` that the user built, but it prints its envs' Gymnasium wrappers."""
+    return isinstance(base, ParallelEnv) and bool(re.search(r"<Normalize(Observation|Reward)<", repr(base)))
 
 
 def _find_vector_env(env: EnvBase) -> object:
