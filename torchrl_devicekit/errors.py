@@ -57,6 +57,10 @@ class DeviceKitError(Exception):
         self.code, self.key = code or self.code, key
 
 
+class StateError(DeviceKitError, RuntimeError):
+    """A saved state does not fit. It is a ``RuntimeError`` too, since torch's ``load_state_dict`` raises those."""
+
+
 class WorkerError(DeviceKitError):
     """A worker raised an exception, whose traceback is in the message, or died."""
 

@@ -1,7 +1,10 @@
 """A stock ``TransformedEnv`` around ours, and the stock tools that go past it."""
 
 import copy
+import gc
 import pickle
+import warnings
+import weakref
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from torchrl.record import CSVLogger, VideoRecorder
 
 import torchrl_devicekit as dk
 from tests import zoo
+from tests.env.test_wrapper_statistics import normalised
 from tests.runs import assert_same, counting_policy, roll
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nested TransformedEnvs")
@@ -220,3 +224,97 @@ def test_an_evaluator_gives_the_same_returns_with_either_collector(mps, num_envs
         return [float(result[name]) for result in results for name in ("eval/reward", "eval/episode_length")]
 
     assert evaluate(dk.make_collector) == pytest.approx(evaluate(None), rel=1e-4)
+
+
+def test_a_state_that_does_not_fit_raises_torch_s_error_and_assign_is_passed_on():
+    env, _ = make("one_transform", 5.0)
+    with pytest.raises(RuntimeError, match="size mismatch") as raised:
+        env.load_state_dict({**env.state_dict(), "loc": torch.zeros(4)})
+    assert isinstance(raised.value, dk.DeviceKitError) and env.transform.loc.tolist() == [5, 5, 5]
+    env.load_state_dict({**env.state_dict(), "loc": (loc := torch.ones(3))}, assign=True)
+    assert env.transform.loc is loc
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_a_stock_collector_saves_the_statistics_of_wrappers_and_of_sub_envs(limit):
+    def build():
+        inner = [dk.NormalizeObservation() for _ in range(2)]
+        batch = stock.SerialEnv(
+            2, [lambda t=t: TransformedEnv(stock.GymWrapper(normalised()), t.clone()) for t in inner]
+        )
+        policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+        return Collector(dk.make_env(batch, device="cpu"), policy, frames_per_batch=8, max_frames_per_traj=limit), inner
+
+    def read(collector, inner):
+        return [each.mean.tolist() for each in collector.env.get_attr("obs_rms")], [t.mean().tolist() for t in inner]
+
+    saved, fresh = build(), build()
+    saved[0].next()
+    assert all(one != other for one, other in zip(read(*fresh), read(*saved), strict=True))
+    fresh[0].load_state_dict(saved[0].state_dict())
+    assert read(*fresh) == read(*saved)
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_stock_collector_can_be_copied_and_is_collected(wrap):
+    env, _ = make("compose")
+    collector = Collector(env if wrap else env.base_env, None, frames_per_batch=2)
+    copied = copy.deepcopy(collector)
+    collector.next()
+    assert (collector.state_dict()["frames"], copied.state_dict()["frames"]) == (2, 0)
+    references = weakref.ref(collector), weakref.ref(env)
+    del collector, copied, env
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def evaluate(env, kind=None):
+    """Return the messages of the warnings that one evaluation gives."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        evaluator = Evaluator(env, env.rand_action, num_trajectories=1, max_steps=2, collector_cls=kind)
+        evaluator.evaluate()
+        evaluator.shutdown()
+    return " ".join(str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("kind", [None, dk.make_collector])
+@pytest.mark.parametrize("normaliser", [dk.NormalizeObservation, dk.NormalizeReward])
+def test_an_evaluator_warns_of_a_normaliser_that_is_not_frozen(kind, normaliser):
+    env = dk.make_env("Pendulum-v1", transforms=[training := normaliser()])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*evaluation")
+        env.rollout(3)
+    assert "evaluation" not in evaluate(dk.make_env("Pendulum-v1", transforms=[training.clone().eval()]), kind)
+    for given in (env, TransformedEnv(dk.make_env("Pendulum-v1"), normaliser())):
+        assert f"{normaliser.__name__} gathers statistics during an evaluation" in evaluate(given, kind)
+
+
+@pytest.mark.parametrize("kind", [None, dk.make_collector])
+def test_an_evaluator_freezes_a_vec_norm_within_a_wrapper(kind):
+    running = stock.VecNormV2(["observation"])
+    env = TransformedEnv(dk.make_env("Pendulum-v1", transforms=[running]), stock.InitTracker())
+    env.rollout(3)
+    before = running.loc["observation"].clone()
+    assert not running.frozen
+    evaluate(env, kind)
+    assert torch.equal(running.loc["observation"], before)
+
+
+def test_a_continuous_action_that_torchrl_drops_gets_a_warning():
+    def build():
+        return dk.make_env(
+            "Pendulum-v1", device="cpu", transforms=[stock.ActionDiscretizer(5, out_action_key="choice")]
+        )
+
+    wrapper = TransformedEnv(build(), stock.InitTracker())
+    with pytest.warns(UserWarning, match="continuous action 'action'.*append_transform"):
+        assert "action" not in wrapper.rollout(2)
+    with pytest.warns(UserWarning, match="stock Collector.*continuous action 'action'.*make_collector"):
+        Collector(build(), None, frames_per_batch=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*continuous action")
+        appended = build().append_transform(stock.InitTracker()).rollout(4)
+        collected = dk.make_collector(wrapper, None, frames_per_batch=4, max_frames_per_traj=3).next()
+    for data in (appended, collected):
+        torch.testing.assert_close(data["action"], (data["choice"] - 2) * 0.8)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -130,3 +131,25 @@ def test_a_refused_call_takes_nothing():
     with pytest.raises(dk.DeviceKitError):
         dk.make_env(given, transforms=[dk.DeviceCast("cpu")])
     assert dk.make_env(given).transform[0] is transform
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("keeps", [False, True])
+def test_the_stock_env_may_be_assigned_a_transform(mps, layout, keeps):
+    given = LAYOUTS[layout](counter := stock.StepCounter(3))
+    env = dk.make_env(given)
+    env.rollout(2)
+    given.transform = given.transform if keeps else stock.RewardSum()
+    counter.max_steps = 4
+    still_counts = keeps or layout == "nested_envs"
+    assert [len(each.rollout(9)) for each in (env, given, env)] == [4, 4 if still_counts else 9, 4]
+    assert counter.container is env
+
+
+def test_both_envs_are_collected():
+    given = LAYOUTS["alone"](stock.StepCounter(3))
+    references = weakref.ref(given), weakref.ref(dk.make_env(given))
+    assert len(given.rollout(9)) == 3
+    del given
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -6,12 +6,14 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torchrl
 from tensordict import TensorDictBase
 from torch import nn
+from torchrl.collectors import _evaluator
 from torchrl.data import Choice
 from torchrl.envs import (
     AutoResetTransform,
@@ -90,6 +92,21 @@ def is_being_attached() -> bool:
     while frame.f_back is not None and frame.f_code.co_name in ("train", "eval"):
         frame = frame.f_back
     return frame.f_globals.get("__name__") == _TRANSFORM_MODULE
+
+
+def is_evaluating() -> bool:
+    """Whether the running call comes from TorchRL's ``Evaluator``."""
+    frame: FrameType | None = sys._getframe(1)
+    evaluator = vars(_evaluator)
+    while frame is not None and frame.f_globals is not evaluator:
+        frame = frame.f_back
+    return frame is not None
+
+
+def freeze_if_evaluating(env: EnvBase) -> None:
+    """Under an ``Evaluator``, freeze the ``VecNorm`` transforms of ``env`` as it does those of the env it is given."""
+    if is_evaluating():
+        _evaluator._freeze_vecnorm(env)
 
 
 def as_policy(policy: Any, env: EnvBase, trusted: bool) -> Policy:

@@ -81,11 +81,16 @@ def build_fallback(transform: Transform, placement: Placement) -> Stage:
         stage.reset = partial(placement.call, own.reset)
     if isinstance(transform, StepCounter):
         stage.reset = partial(_reset_counter, transform, placement, own.reset)
-    if isinstance(transform, ActionDiscretizer) and transform.out_action_key != transform.action_key:
+    if derives_action(transform):
         stage.derived = transform.in_keys_inv  # Its specs promise the continuous action too.
     if own.after_step_mdp:
         stage.after_step_mdp = partial(after_step_mdp, placement, own.after_step_mdp)
     return stage
+
+
+def derives_action(transform: object) -> bool:
+    """Return whether it is an ``ActionDiscretizer`` that writes the continuous action beside the discrete one."""
+    return isinstance(transform, ActionDiscretizer) and transform.out_action_key != transform.action_key
 
 
 def map_values(transform: Transform, placement: Placement, hook: Any, inputs: Flat, outputs: Flat) -> None:

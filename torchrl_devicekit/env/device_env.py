@@ -20,6 +20,7 @@ from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs, wrapper_statistics
+from torchrl_devicekit.env.discretizer import warn_of_lost_action
 from torchrl_devicekit.env.outer import InnerEnv
 from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.errors import DeviceKitError
@@ -71,7 +72,7 @@ class DeviceEnv(InnerEnv):
     def lean(self) -> Stepper | None:
         """The stepper, if every part has a fast path."""
         stepper = self.stepper
-        return None if stepper is None or stepper.fallbacks else stepper
+        return None if stepper is None or self._list_fallbacks(stepper) else stepper
 
     def to(self, *args: Any, **kwargs: Any) -> DeviceEnv:
         """Move the device side, in place. The base env and the host side stay where they are.
@@ -303,7 +304,7 @@ class DeviceEnv(InnerEnv):
     def __repr__(self) -> str:
         before, after = self.sides()
         try:
-            fallbacks = self.stepper.fallbacks if self.stepper else [self.base_env, *before, *after]
+            fallbacks = self._list_fallbacks(self.stepper) if self.stepper else [self.base_env, *before, *after]
         except Exception:  # The specs are at fault, and printing the env is how people find out where.
             fallbacks = []
 
@@ -320,6 +321,9 @@ class DeviceEnv(InnerEnv):
         body = "\n".join(lines).replace("\n", "\n    ")
         return f"DeviceEnv(\n    {body}\n)"
 
+    def _list_fallbacks(self, stepper: Stepper) -> list[Any]:
+        return [part for part in stepper.fallbacks if not vars(part).get(sub_envs.FAST_WHEN_OPEN)]
+
     def _begin_step(self, tensordict: TensorDictBase | None = None) -> Stepper | None:
         """Count a step or a reset, and return the stepper if it takes this input."""
         advance_step_version(self._modules["base_env"])  # As an attribute it would pass three ``__getattr__`` methods.
@@ -328,13 +332,18 @@ class DeviceEnv(InnerEnv):
 
     @count_frames
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if stepper := self._begin_step(tensordict):
+        stepper = self._begin_step(tensordict)
+        if (known := stepper or self.stepper) is None or known.derived:
+            fix = "Add transforms with env.append_transform in place of a wrapper, or collect with make_collector."
+            warn_of_lost_action(self, "TorchRL's TransformedEnv takes this step", fix)
+        if stepper:
             return stepping.outcome(stepper, tensordict)
         with self._default_device():
             return super()._step(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         advance_step_version(self.base_env)
+        torchrl_compat.freeze_if_evaluating(self)  # The Evaluator does not look inside a wrapper.
         with self._default_device():
             return super()._reset(tensordict, **kwargs)
 

@@ -20,7 +20,9 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.env import lending, wrapper_statistics
 from torchrl_devicekit.env import state as env_state
+from torchrl_devicekit.env.discretizer import warn_of_lost_action
 from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.transforms.chain import find_neighbors, iter_transforms
 from torchrl_devicekit.transforms.normalizer import Normalizer
@@ -48,7 +50,7 @@ class InnerEnv(TransformedEnv):
             collector: The collector. If it wraps the env, as for ``max_frames_per_traj``, it still saves its state.
         """
         super().register_collector(collector)
-        _join_collector(collector)
+        _join_collector(self, collector)
 
 
 @cache
@@ -58,7 +60,10 @@ def _register_hook() -> None:
 
 def _join(module: nn.Module, name: str, child: nn.Module | None) -> Transform | None:
     """Torch calls this whenever any module takes a submodule. A result takes the place of ``child``."""
-    if name != torchrl_compat.TRANSFORM_SLOT or not _is_wrapper(module):
+    if name != torchrl_compat.TRANSFORM_SLOT:
+        return None
+    lending.reattach_taken(module)
+    if not _is_wrapper(module):
         return None
     methods = state_dict, load_state_dict, train, eval, append_transform, insert_transform, register_collector
     for method in methods:
@@ -93,7 +98,7 @@ def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: 
     """Load what :func:`state_dict` gave, or a state of the wrapper's own transform alone."""
     own = OrderedDict((key, value) for key, value in state_dict.items() if not key.startswith(PREFIX))
     inner = {key.removeprefix(PREFIX): value for key, value in state_dict.items() if key not in own}
-    if not inner and _VERSION in own and not isinstance(env.transform, Normalizer):
+    if not inner and _is_inner_state(env, own):
         own, inner = OrderedDict(), own
     with env_state.undo_on_error(env_state.prepare_undo(env)):
         if kwargs or type(env).load_state_dict is not TransformedEnv.load_state_dict:
@@ -110,6 +115,11 @@ def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: 
             "the state that they have. Load theirs with env.base_env.load_state_dict(...), or gather it anew.",
             stacklevel=2,
         )
+
+
+def _is_inner_state(env: TransformedEnv, state: Mapping[str, Any]) -> bool:
+    """Whether ``state`` is that of our env. A normaliser outside a Compose has a version under the same key."""
+    return _VERSION in state and not isinstance(env.transform, Normalizer)
 
 
 def _has_state(state: Mapping[str, Any]) -> bool:
@@ -141,19 +151,29 @@ def insert_transform(env: TransformedEnv, index: int, transform: Transform) -> T
 def register_collector(env: TransformedEnv, collector: BaseCollector) -> None:
     """Note the collector that steps the wrapper."""
     type(env).register_collector(env, collector)
-    _join_collector(collector)
+    _join_collector(env, collector)
 
 
-def _join_collector(collector: BaseCollector) -> None:
+def _join_collector(env: TransformedEnv, collector: BaseCollector) -> None:
     """The stock ``Collector`` goes past its env, and saves ``env.transform``. It loads through the env."""
     if isinstance(collector, Collector):
         vars(collector)["state_dict"] = partial(_save_collector, collector)
+        if type(collector).rollout is Collector.rollout:
+            warn_of_lost_action(env, "The stock Collector steps this env", "Use make_collector.")
 
 
-def _save_collector(collector: Collector) -> dict[str, Any]:
-    state = type(collector).state_dict(collector)
-    if _is_wrapper(collector.env) and (saved := collector.env.state_dict()):
-        state["env_state_dict"] = saved
+def _save_collector(collector: Collector, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Return the collector's state, with what its env has outside ``env.transform``."""
+    state, env = type(collector).state_dict(collector, *args, **kwargs), collector.env
+    if "env_state_dict" not in state or _is_inner_state(env, state["env_state_dict"]):
+        return state
+    whole = env.state_dict()
+    if _is_wrapper(env):
+        state["env_state_dict"] = whole
+    else:
+        state["env_state_dict"].update(
+            {key: whole[key] for key in ("base_env", wrapper_statistics.KEY) if key in whole}
+        )
     return state
 
 

@@ -20,7 +20,7 @@ from torchrl_devicekit.core.saved_state import copy_state, require_version
 from torchrl_devicekit.env import wrapper_statistics
 from torchrl_devicekit.env.per_env_state import fit_state, has_per_env_buffers, iter_modules
 from torchrl_devicekit.env.sub_envs import is_open_batch, run_on_each
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import DeviceKitError, StateError
 
 FORMAT_VERSION = 1
 
@@ -50,7 +50,7 @@ def undo_on_error(undo: Callable[[], None]) -> Iterator[None]:
         yield
     except Exception as error:
         undo()
-        raise DeviceKitError(
+        raise StateError(
             f"The saved state does not fit this env: {_explain(error)}\n"
             "Build the env with the arguments of the one that saved it."
         ) from error

@@ -1,44 +1,19 @@
 """Takes a TorchRL env apart for ``make_env``, and keeps that env working.
 
 A transform runs in the first env that ``make_env`` makes from it, so that what the user does to the object takes
-effect. Any later env gets a clone. A transform knows one env, from which it reads specs, so the stock env borrows its
-transforms back for each of its own steps and resets.
+effect. Any later env gets a clone. ``env/lending.py`` lets the stock env go on using the same objects.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar
-
 import torch
 from torchrl.envs import ConditionalSkip, EnvBase, MultiAction, Transform, TransformedEnv
 
-from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.env import DeviceEnv, lending
 from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
-
-T = TypeVar("T")
-_Places = dict[Transform, torchrl_compat.Place]
-
-#: The methods of a stock env in which its transforms must know it.
-_BORROWING_METHODS = (*torchrl_compat.STEP_AND_RESET, "append_transform", "insert_transform")
-
-
-@dataclass
-class _Record:
-    """What an env has handed over."""
-
-    #: Each transform that was taken, with the place that it has in this env.
-    places: _Places = field(default_factory=dict)
-    #: The envs that took them. A transform refers to its env weakly, so they are kept alive here.
-    takers: list[DeviceEnv] = field(default_factory=list)
-    #: Whether the whole env has become the base env of another.
-    is_base: bool = False
 
 
 class Handover:
@@ -73,7 +48,7 @@ class Handover:
             if is_env_cast(transform):
                 side = device_side
                 continue
-            record = _get_record(layer)
+            record = lending.get_record(layer)
             was_taken = isinstance(layer, DeviceEnv) or record.is_base or transform in record.places
             must_move = side is device_side and device != self._env.device  # Its state cannot be on two devices.
             side.append(transform.clone() if was_taken or must_move else self._take_original(transform, layer))
@@ -82,7 +57,7 @@ class Handover:
     def finish(self, made: DeviceEnv) -> None:
         """Note the env that has the transforms now, and undo the ``eval()`` that TorchRL has called on them."""
         for layer in set(self._taken_from):
-            _get_record(layer).takers.append(made)
+            lending.get_record(layer).takers.append(made)
         for module, mode in self._modes.items():
             module.training = mode
 
@@ -93,40 +68,21 @@ class Handover:
         return is_repeated or skips
 
     def _take_original(self, transform: Transform, layer: TransformedEnv) -> Transform:
-        places = _get_record(layer).places
-        if not places:
-            for name in _BORROWING_METHODS:
-                vars(layer)[name] = partial(_borrow, places, _get_method(layer, name))
-        places[transform] = torchrl_compat.get_place(transform)
+        lending.release(transform, layer)
         self._taken_from.append(layer)
         self._modes.update({module: module.training for module in transform.modules()})
-        transform.reset_parent()
         return transform
-
-
-def _borrow(places: _Places, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    """Call a method of the stock env with its transforms in the places that they had."""
-    torchrl_compat.swap_places(places)
-    try:
-        return method(*args, **kwargs)
-    finally:
-        torchrl_compat.swap_places(places)
-
-
-def _get_method(env: TransformedEnv, name: str) -> Callable[..., object]:
-    """Not a bound method, which pickle would look up by its name, and so find what has replaced it."""
-    return vars(env).get(name) or partial(getattr(type(env), name), env)
 
 
 def _take_whole(env: EnvBase) -> EnvBase:
     """Return ``env`` to be a base env, or from the second time on its like, with clones of its transforms."""
     if not _is_plain(env):
         return env
-    record = _get_record(env)
+    record = lending.get_record(env)
     if record.is_base or record.places:
         return type(env)(_take_whole(env.base_env), env.transform.clone(), auto_unwrap=False)
     for layer in filter(_is_plain, list_layers(env)):
-        _get_record(layer).is_base = True
+        lending.get_record(layer).is_base = True
     return env
 
 
@@ -138,7 +94,3 @@ def _declare_device(env: EnvBase) -> EnvBase:
 
 def _is_plain(env: EnvBase) -> bool:
     return type(env) in (TransformedEnv, DeviceEnv)
-
-
-def _get_record(env: EnvBase) -> _Record:
-    return vars(env).setdefault("_handed_over", _Record())

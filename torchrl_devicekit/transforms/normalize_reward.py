@@ -109,6 +109,7 @@ class NormalizeReward(Normalizer):
             set_entry(outputs, out_key, result, like=value)
 
     def process_reset(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
+        self._warn_if_evaluated()
         returns = self._episodes.returns
         for key, _, presence in targets:
             if envs is None:

@@ -163,6 +163,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
             batch_dims: The number of the env's batch dimensions.
             envs: Marks the envs that were reset, or ``None`` for all.
         """
+        self._warn_if_evaluated()
         self.process_step(outputs, targets, batch_dims, envs)
 
     def _normalize_data(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -201,6 +202,15 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
             warnings.warn(
                 f"{type(self).__name__} uses statistics of {key!r} that have seen nothing, and so leaves it unscaled. "
                 "Load the training env's state_dict(), or gather them with env.train() first.",
+                stacklevel=1,
+            )
+
+    def _warn_if_evaluated(self) -> None:
+        if self.training and torchrl_compat.is_evaluating():
+            warnings.warn(
+                f"{type(self).__name__} gathers statistics during an evaluation, since TorchRL's Evaluator freezes "
+                "only VecNorm. Give its env normalizer.clone().eval(), or load the training env's state_dict() into "
+                "it and call env.eval().",
                 stacklevel=1,
             )
 
