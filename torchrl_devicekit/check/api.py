@@ -19,6 +19,19 @@ def check_env(
     A device that the machine lacks is simulated. A crash in the env or the policy becomes a finding, and is not raised.
     The global random generators are seeded for the check, and restored after it.
 
+    The check cannot see everything:
+
+    - A key that one of your transforms rewrites is compared with its spec, but not with what the base env emitted.
+    - The raw values of PettingZoo, VMAS, EnvPool and ALE's vector env are not read, only what ``make_env`` makes of
+      them.
+    - For a ``ParallelEnv`` or an ``AsyncVectorEnv``, one more sub-env is built and checked in this process.
+    - ``thread-race``, an operator that falls back to the CPU, and most kinds of ``unsafe-copy`` show only on a
+      simulated device.
+
+    A fault is only a warning if this device can bear it, if ``make_env`` repairs it, or if nothing has crashed on it
+    yet. So are ``state-lost``, an extra key of a TorchRL env, a loss of precision below 1e-5, and a ``policy-device``
+    finding for a module that was built before the simulated device existed.
+
     Args:
         env: Anything that ``make_env`` takes: a Gymnasium id, an env, or a function that returns one. The function is
             called once the device exists, and gets it if it requires an argument ``device``. A TorchRL env is copied;

@@ -75,6 +75,39 @@ def make_collector(
 ) -> BaseCollector:
     """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
 
+    The package's own loop serves these stock options: ``auto_register_policy_transforms``, ``compact_obs``,
+    ``create_env_kwargs``, ``device``, ``env_device``, ``exploration_type``, ``init_random_frames`` (which counts
+    frames, also for a batch of envs), ``max_frames_per_traj``, ``no_cuda_sync``, ``policy_device`` (which sets
+    ``act_on``), ``policy_factory``, ``post_collect_hook``, ``postproc``, ``pre_collect_hook``, ``replay_buffer``,
+    ``replay_write_mode``, ``reset_at_each_iter``, ``return_same_td``, ``set_truncated``, ``split_trajs``,
+    ``storing_device``, ``track_policy_version``, ``track_traj_ids``, ``traj_format``, ``trajs_per_batch``,
+    ``trajs_per_write``, ``trust_policy``, ``use_buffers`` and ``worker_idx``. A batch must fit in memory and have at
+    most 10**9 frames.
+
+    Rare cases of acting on the CPU:
+
+    - The known kinds of attribute are modules, tensors, specs, TensorDicts, devices, numbers, strings, functions,
+      classes, NumPy arrays, CPU generators, Gymnasium spaces, and containers, dataclasses and namespaces of those.
+    - A sparse tensor, a module with ``__del__`` and a transform that steps its parent env also keep the policy on the
+      device. Multiplications are counted in the first call, by ``torch.utils.flop_counter``.
+    - A list, deque or dict of more than 1,000 items is taken for a log if its last item holds only numbers, strings or
+      arrays. It is shared without being read, so keep no tensor in it.
+    - A call after the first is repeated on the device only if its error names the accelerator's type or says "same
+      device".
+    - A reset hook in a transform of your own costs one more download an episode, and an upload if the copy's buffers
+      have changed. Its writes count at once, also through ``.data``. A host-side transform should hold the policy in a
+      closure or a list, since TorchRL moves a transform's submodules to its side.
+
+    Rare cases with workers:
+
+    - In a replica, every ``torch.device`` and device name such as ``"mps"`` is the CPU's. A new attribute of a
+      transform must be picklable. Ray takes at most 100,000 workers.
+    - ``collector.env`` is a copy of the first worker's env. Each worker keeps the settings that its own function gave
+      it, until you change that setting in ``collector.env``.
+    - A shared list of seeds moves up by its range for each worker, so ``[7, 3]`` is followed by ``[12, 8]``. With one
+      function and one set of keywords, a missing seed is drawn from torch's generator.
+    - A resumable state has what a replica's state dict holds, and nothing that it keeps elsewhere.
+
     Args:
         env: An env from ``make_env``, or a function that returns one. With ``workers`` it must be a function, or a
             list with a function for each. Without them, any other TorchRL env works too.

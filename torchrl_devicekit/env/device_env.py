@@ -38,6 +38,13 @@ class DeviceEnv(InnerEnv):
     ``to`` moves the device side alone, ``append_transform`` adds to that side, and ``insert_transform`` adds to the
     side on which the index falls. ``print(env)`` marks the parts that have no fast path.
 
+    A stock ``TransformedEnv`` around this env lists only its own transforms; ours are in ``base_env.transform``. If its
+    transforms have state, their entries keep their stock names and ours start with ``base_env.``. If they have none,
+    each of the two envs loads the other's state. A state with the wrapper's entries alone loads, with a warning if our
+    transforms have state. A stock ``DoubleToFloat`` that names its keys, and so would refuse float32, is replaced by
+    ours, unless it is added with ``env.transform.append``. A stock ``Collector`` over this env saves our transforms'
+    state too.
+
     Args:
         *args: Those of ``TransformedEnv``. Call ``make_env`` to get one.
         **kwargs: Likewise.
@@ -228,6 +235,10 @@ class DeviceEnv(InnerEnv):
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Sample a legal action.
 
+        Where a mask allows nothing, any action may come. The mask of a ``MultiDiscrete`` action has a flag for each
+        choice, end to end or as a ``Tuple``. Declare a mask as ``MultiBinary`` or ``Box``: a ``MultiDiscrete`` one
+        becomes one-hot, and is not read. ``action_masks`` maps each action's key to its mask's.
+
         Args:
             tensordict: The present data, whose masks the action obeys. The action is added to it.
         """
@@ -235,6 +246,11 @@ class DeviceEnv(InnerEnv):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each sub-env and return the results, as ``gymnasium.vector`` does.
+
+        Like ``get_attr`` and ``set_attr``, it also reaches a dm_control task, and the scenario of a VMAS batch, which
+        counts as one env. Of vector envs, only ``SyncVectorEnv`` and ``AsyncVectorEnv`` have sub-envs to reach. With
+        ``parallel``, arguments and results are pickled, and an exception leaves the processes running. It ends those of
+        an ``AsyncVectorEnv`` or a ``ParallelEnv`` that you built, and the second refuses ``set_attr``.
 
         Args:
             name: The method, of the env or of a wrapper around it.
@@ -275,6 +291,14 @@ class DeviceEnv(InnerEnv):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Take a copy of a saved state. If it does not fit, the env keeps the state that it has.
+
+        The state may come from an env with another ``num_envs``. What the envs of a batch share is then loaded, and the
+        statistics that ``VecNormV2`` keeps for each env are pooled. The frames of ``CatFrames`` and ``TimeMaxPool`` are
+        left out, as they are for any env that has been reset. So is a buffer of your own whose shape starts with the
+        batch size, with a warning. For the transforms and the wrappers' ``RunningMeanStd`` objects inside sub-envs,
+        sub-env ``i`` takes those of saved sub-env ``i``, starting over if there are fewer. The Gymnasium wrappers
+        inside a ``ParallelEnv`` that you built are not reached, and only Gymnasium's own two normalisers get a warning
+        there.
 
         Args:
             state_dict: What :meth:`state_dict` gave.

@@ -48,6 +48,17 @@ def make_env(
 ) -> DeviceEnv:
     """Return a ``TransformedEnv`` that simulates on the host and gives float32 data on ``device``.
 
+    A TorchRL env remains ``env.base_env``, with its own seeding, frame skip and info readers, and stays on an
+    accelerator if it is on one. Its transform objects are the ones that run. The new env gets a clone of one that an
+    earlier ``make_env`` has, and of one that follows a device cast if the device differs. Adding a transform to one of
+    the two envs, or assigning to the stock env's ``transform``, leaves the other as it is. A pickle or a deep copy of
+    the stock env includes the new env.
+
+    An id such as ``"package:Id-v0"`` imports that package first. A batch has at most 100,000 envs, all of one library.
+    A TorchRL batch takes a list of seeds only if it is a ``SerialEnv`` or was built here. A TorchRL env with a
+    ``rand_action`` of its own keeps it, and judges its discrete actions itself. The new env can be pickled and copied
+    if its simulator can. ``help(GymnasiumEnv)`` has more on pixels, ``info`` and vector envs.
+
     Args:
         env: A Gymnasium id, an env of Gymnasium, PettingZoo, dm_env, VMAS, EnvPool or TorchRL, a function that
             returns one, or a list with a function for each env of a batch.

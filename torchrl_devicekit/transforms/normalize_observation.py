@@ -49,6 +49,24 @@ class NormalizeObservation(Normalizer):
     through and is not counted, nor is an absent agent's padding. The padding of ``PadSequences`` stays zero. On stored
     data, ``("next", key)`` is standardised by the statistics of ``key``. Gradients pass through.
 
+    An infinity is not counted either, and passes unless it is clipped. Frozen statistics that have seen nothing give a
+    warning. Masks and info are known by their names, so give ``in_keys`` if an earlier transform renames them. Release
+    0.1 took Box masks and a stock env's info for observations, and a state that it saved brings those keys back, since
+    its policy was trained on them. In the saved entries, ``mean`` is an offset from ``origin``, the first value seen,
+    and ``m2`` is the sum of the squared deviations of ``count`` samples.
+
+    Outside an env:
+
+    - It counts ``key`` unless it is frozen, and never ``("next", key)``. That key has statistics of its own only if the
+      ``in_keys`` of this normaliser, or of another in the same ``Compose``, name it.
+    - Any module that calls it in ``forward``, a ``TensorDictSequential`` too, is a network, where ``"next"`` is left
+      alone. For stored data, chain it with TorchRL's ``Compose``.
+    - If you also pass ``data["next"]`` by itself, it is still normalised once. That does not hold for a copy of it.
+    - As a replay buffer's transform it works in place, and ``buffer[:]`` may hand it the storage itself. Use
+      ``sample``, or index with a tensor. To count the samples, call ``train()`` after you have built the buffer.
+    - On MPS, a frozen normaliser's result is within a few float32 roundings of the host's. On any device, a result that
+      overflows float32 is infinite, and not an error.
+
     Args:
         in_keys: The entries to standardise. The default is the env's numeric observations. That leaves out info,
             masks, state, counters, flags and categories, and byte images if there is anything else.

@@ -56,6 +56,10 @@ class NormalizeReward(Normalizer):
     saved with the env, and they are merged over workers. A NaN passes through and is not counted. On stored data it
     scales ``("next", key)`` and counts nothing.
 
+    The prior of 1e-4 samples counts once, however many workers there are. Each env has its own running return, which
+    belongs to its episode: only its reset clears it, and it is not in the env's saved state. On stored data the
+    transform computes on the data's device, and never waits for it.
+
     Args:
         gamma: The discount of the return, from 0 to 1.
         clip: The largest magnitude of a result, or ``None`` to clip nothing.

@@ -35,6 +35,9 @@ class PadSequences(Converter):
     with a 1 for each item. A sequence that is too long raises a ``DeviceKitError``; it is never cut. Of an action, the
     env gets the items that the mask marks. ``NormalizeObservation`` does not count the padding, and leaves it zero.
 
+    The bounds of an observed Box grow to include zero, and a discrete space without a zero is padded with its value
+    nearest to zero. The key of a sequence inside another goes through ``"values"``.
+
     Args:
         env: A Gymnasium env. Its sequences may be stacked or not, and hold numeric spaces, Dicts, Tuples or sequences.
         max_length: One length for all sequences, or a dict with a length for the key of each. The keys are those of

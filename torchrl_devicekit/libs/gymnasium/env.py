@@ -38,6 +38,30 @@ class GymnasiumEnv(HostEnv):
     It is the base env under :func:`make_env`. Attributes that it lacks, such as ``action_space``, are the Gymnasium
     env's.
 
+    The env may return lists, scalars or tensors, in any float width, strides or byte order, and with dimensions of size
+    one missing or extra. Everything is copied both ways, so it may reuse its arrays and change the action in place. A
+    key may not start with ``_``, or be ``reward``, ``done``, ``terminated``, ``truncated``, ``next``, ``collector``,
+    ``shape``, ``device``, ``dtype`` or ``space``. An ``info`` entry may hold numbers, arrays, tensors, strings and
+    dicts of them, and becomes bool if its name contains ``action_mask``. If an env with a ``reward_space`` is under a
+    wrapper that may change the reward, one extra reset and step find the reward's shape.
+
+    With ``from_pixels``, an id is made with ``render_mode="rgb_array"``, and one extra reset finds the size of a frame.
+    For an ``Env`` or a function, set ``render_mode`` yourself. An env that observes RGB frames already renders nothing.
+    An id whose constructor accepts ``from_pixels`` or ``pixels_only``, even through ``**kwargs``, is only passed that
+    keyword.
+
+    A ``VectorEnv`` has these limits, which ``num_envs`` avoids:
+
+    - It takes neither ``frame_skip`` nor ``from_pixels``.
+    - One that is not Gymnasium's sync or async class, EnvPool or ALE must honour ``reset_mask`` in ``DISABLED`` mode,
+      and takes one seed for all. In ``SAME_STEP`` mode nothing else, such as ``max_steps``, may end its episodes.
+    - In ``SAME_STEP`` mode, an ``AsyncVectorEnv`` loses the last observation of an env that reuses its array. That is
+      an error, and one more env may be built to find out.
+    - In place of a ``NEXT_STEP`` autoreset, vector wrappers see a ``reset`` with ``options["reset_mask"]``. A wrapper
+      of your own must change only the marked rows, and must not wait for an autoreset step.
+    - Gymnasium casts observations to the declared dtype before they can be checked. It also gives an ``info`` entry the
+      dtype of the first sub-env's value, so integers in an entry that should hold floats get a warning.
+
     Args:
         env_or_id: A Gymnasium id, ``Env`` or ``VectorEnv``, a function that returns one, or a list with a function for
             each env.

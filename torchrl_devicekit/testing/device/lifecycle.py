@@ -50,6 +50,16 @@ def simulate(kind: str, *, profile: bool = False) -> Iterator[state.Simulation]:
     The device exists inside the ``with`` block: in every thread, and in the ``multiprocessing`` children that are
     started there. Leaving the block restores torch.
 
+    ``torch.save`` tags a file as the real device would, so outside the block load it with ``map_location="cpu"``. A
+    tensor that outlives the block reports ``lazy:0``, as do errors that C++ raises by itself, and ``.cpu()`` still
+    reads it: its kernels stay registered on torch's HPU dispatch key. Where torch picks a CPU-only kernel by device, as
+    for LSTMs and attention, the last bits differ from the CPU's. ``linalg.svd``, an embedding's ``max_norm`` and
+    ``upsample_nearest3d`` fall back to the CPU by themselves, in the releases whose MPS lacks them.
+
+    To bring about a race on MPS, a thread pauses for 0.1 s inside its operator when the device changes hands. The
+    pauses take at most 0.5 s and 5% of the run. The freed source of a copy is reported only where your own code asked
+    for ``non_blocking=True``, since TensorDict and TorchRL free their temporaries early.
+
     Args:
         kind: ``"mps"`` or ``"cuda"``.
         profile: Whether to keep the counts for each source line too, for ``Simulation.hotspots``.

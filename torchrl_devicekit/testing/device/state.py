@@ -22,6 +22,12 @@ from torchrl_devicekit.testing.device.threads import OneThreadAtATime
 class Counts:
     """The traffic with the simulated device and the operators queued on it, in all threads of this process.
 
+    A host index into a device tensor is an upload, but a number or a 0-dim operand is not. ``.tolist()`` is a download,
+    and ``.item()`` only a wait. A blocking upload is not counted as a wait, though on hardware it too drains the queue.
+    Each ATen operator counts once, in the backward pass too, though a real backend may split or fuse some: an LSTM
+    counts as its steps, and a ``foreach`` operator once for each tensor. One that falls back to the CPU counts as a
+    download for each operand, a wait, and an upload for each result.
+
     Args:
         uploads: Copies of tensors to the device.
         downloads: Copies of tensors to the host.
