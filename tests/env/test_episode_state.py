@@ -46,26 +46,30 @@ class Moody(Transform):
         return data.set("observation", value + self.first + self.last["observation"] + self.total + float(extra))
 
 
-def make_chain():
-    return [
+#: Two chains, since the time that TorchRL takes to work out the specs doubles with each transform that reads them.
+CHAINS = {
+    "counters": lambda: [
         stock.StepCounter(),
         stock.RandomTruncationTransform(2, 6, prob=0.5),
         stock.TrajCounter(),
         Moody(),
+        stock.TimeMaxPool(OBSERVATION, T=2),
+    ],
+    "statistics": lambda: [
         dk.NormalizeObservation(OBSERVATION),
         dk.NormalizeReward(),
         stock.VecNormV2(OBSERVATION),
         stock.VecNorm(OBSERVATION),
-        stock.TimeMaxPool(OBSERVATION, T=2),
         stock.CatFrames(3, -1, in_keys=OBSERVATION),
-    ]
+    ],
+}
 
 
-def make(side="host", num_envs=2, device="cpu"):
-    options = {"device": device, "seed": 0, "num_envs": num_envs}
+def make(chain, side, num_envs):
+    options = {"device": "mps", "seed": 0, "num_envs": num_envs}
     if side == "host":
-        return dk.make_env(zoo.ZOO["f64_obs_action"], transforms=make_chain(), **options)
-    return dk.make_env(zoo.ZOO["f64_obs_action"], **options).append_transform(stock.Compose(*make_chain()))
+        return dk.make_env(zoo.ZOO["f64_obs_action"], transforms=CHAINS[chain](), **options)
+    return dk.make_env(zoo.ZOO["f64_obs_action"], **options).append_transform(stock.Compose(*CHAINS[chain]()))
 
 
 def run(env, data, steps):
@@ -101,8 +105,9 @@ def copy_base_env(first, second):
 @pytest.mark.parametrize(
     ("side", "num_envs", "is_reset"), [("host", 2, False), ("host", None, True), ("device", 2, False)]
 )
-def test_an_env_built_anew_goes_on_bit_for_bit(mps, side, num_envs, is_reset):
-    first, second = make(side, num_envs, "mps"), make(side, num_envs, "mps")
+@pytest.mark.parametrize("chain", CHAINS)
+def test_an_env_built_anew_goes_on_bit_for_bit(mps, chain, side, num_envs, is_reset):
+    first, second = make(chain, side, num_envs), make(chain, side, num_envs)
     if is_reset:
         second.reset()
     assert_resumes(first, second, lambda: copy_base_env(first, second))
