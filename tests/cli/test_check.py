@@ -110,8 +110,8 @@ def test_a_bad_name_gets_one_line(devicekit, write, monkeypatch, argv, words):
 
 
 @pytest.mark.skipif(is_present("mps"), reason="The docs show a simulated device.")
-def test_the_report_in_the_readme_is_real(devicekit, write):
-    docs = (Path(__file__).parents[2] / "README.md").read_text()
+def test_the_report_in_the_docs_is_real(devicekit, write):
+    docs = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
     source, shown = re.search(r"`my_env.py`:\s+```python\n(.*?)```\s+```console\n.*?\n(.*?)```", docs, re.S).groups()
     write("my_env.py", source)
     assert devicekit("check", "my_env:make")[:2] == (1, shown)
