@@ -38,7 +38,7 @@ def require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
 
 
 def listed(name: str, value: Any, expected: str) -> list[Any]:
-    """The items of an argument that takes several."""
+    """Return the items of an argument as a list, or raise if it is not iterable."""
     if not isinstance(value, Iterable) and not hasattr(value, "__getitem__"):
         raise DeviceKitError(f"{name} is {value!r:.60}, expected {expected}.")
     return list(value)

@@ -66,7 +66,10 @@ def list_holders(node: TensorDictBase, key: Key) -> list[TensorDictBase]:
 
 
 def flatten(tensordict: TensorDict, groups: Groups, path: KeyPath = ()) -> Flat:
-    """The entries of a plain TensorDict; its nodes' batch sizes go into ``groups``. Other kinds of node stay whole."""
+    """Return a TensorDict's entries as a flat dict, and note the batch size of each nested one in ``groups``.
+
+    A nested value of any other class, such as a lazy stack, stays one entry.
+    """
     entries: Any = tensordict_compat.entries(tensordict)
     if TensorDict not in map(type, entries.values()):
         return entries.copy()
@@ -88,7 +91,10 @@ def nest(
     groups: Groups | None = None,
     time: int | None = None,
 ) -> TensorDict:
-    """A TensorDict over values that have this batch size and device already. ``time`` is the dimension of that name."""
+    """Return a TensorDict of the entries, unchecked: they must have this batch size and device already.
+
+    ``time`` is the index of the dimension to name ``"time"``, if there is one.
+    """
     if time is None and tuple not in map(type, flat):
         return tensordict_compat.make_unchecked(flat, batch_size, device)
     return _fill(_lay_out(tuple(flat)), flat, batch_size, device, groups or {}, time)

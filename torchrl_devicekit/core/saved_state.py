@@ -19,7 +19,7 @@ from torchrl_devicekit.errors import DeviceKitError
 def copy_state(value: Any, device: torch.device, *, plain: bool = False, share: bool = False) -> Any:
     """A copy of ``value`` in containers of the same types, with its tensors on ``device`` and TensorDicts as dicts.
 
-    ``plain`` gives way to ``weights_only=True``: a dict of a type that it refuses becomes an ``OrderedDict``, and
+    With ``plain``, ``weights_only=True`` can load it: any other kind of dict becomes an ``OrderedDict``, and
     tensors that have no shape yet are left out. ``share`` does not copy a tensor that is in place already.
     """
 

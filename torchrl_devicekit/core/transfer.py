@@ -39,7 +39,7 @@ def move(tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, tor
 
 
 def download(tensors: Mapping[K, torch.Tensor]) -> dict[K, torch.Tensor]:
-    """:func:`move` to the host, with one copy whatever the dtypes: each download is a wait."""
+    """Return ``tensors`` on the host. All dtypes share one copy, since each download waits for the device."""
     small = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu and not _goes_alone(tensor)}
     if len({tensor.dtype for tensor in small.values()}) < 2 or len({tensor.device for tensor in small.values()}) > 1:
         return move(tensors, HOST)
@@ -127,8 +127,9 @@ class UploadCache:
     def fetch(
         self, tensors: Mapping[K, torch.Tensor], device: torch.device, only: Container[K]
     ) -> dict[K, torch.Tensor]:
-        """Bring ``tensors`` back. The remembered source serves ``only`` for keys that nobody steers the env by,
-        since a change through ``.data`` does not show.
+        """Return ``tensors`` on ``device``. A key in ``only`` gets its remembered source, if it shows no change.
+
+        Leave actions and state out of ``only``: a change through ``.data`` does not show, and would be lost.
         """
         sources = {key: self.source(tensor) if key in only else None for key, tensor in tensors.items()}
         wanted = {key: tensors[key] if source is None else source for key, source in sources.items()}

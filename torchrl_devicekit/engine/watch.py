@@ -18,14 +18,8 @@ from torchrl.modules import RandomPolicy, recurrent_mode
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.libraries import is_from_library
 from torchrl_devicekit.engine.placement import Placement
-
-_LIBRARIES = ("torch", "tensordict", "torchrl", "torchrl_devicekit", "builtins")
-
-
-def is_from_library(code: object) -> bool:
-    """Return whether a class, a function or a callable object is defined by torch, TorchRL or this package."""
-    return str(getattr(code, "__module__", None)).partition(".")[0] in _LIBRARIES
 
 
 class Watch:

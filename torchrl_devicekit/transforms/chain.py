@@ -149,7 +149,7 @@ def place(transform: Transform, device: torch.device, narrow: bool) -> Transform
 
 
 def _move_statistics(transform: VecNormV2, device: torch.device, narrow: bool) -> None:
-    """Its own ``to`` leaves them behind. Those in shared memory stay: other processes write to them."""
+    """Move the statistics, which ``VecNormV2.to`` does not. Those in shared memory stay, for the other processes."""
     for name, value in list(vars(transform).items()):
         if isinstance(value, TensorDictBase) and not any(t.is_cpu and t.is_shared() for t in value.values(True, True)):
             kept = value.named_apply(downcast, nested_keys=True) if narrow else value

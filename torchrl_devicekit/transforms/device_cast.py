@@ -172,7 +172,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
     def _add_zero_counts(
         self, tensordict: TensorDictBase | None, counters: dict[Key, TensorSpec]
     ) -> TensorDictBase | None:
-        """StepCounter would make its zeros on the device and download them without waiting.
+        """Give a reset its zero step counts, which ``StepCounter`` would make on the device and download unawaited.
 
         A partial reset then reads garbage. A full one frees the copy's destination, which only MPS minds.
         """

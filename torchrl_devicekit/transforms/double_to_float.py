@@ -218,7 +218,7 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
 
     def get_memory(self) -> dict[str, Flat]:
         """Return the float64 values of the env's state."""
-        self.get_plan()  # It parts them from those of a clone in another env.
+        self.get_plan()  # This makes them its own, if it shares them with a clone in another env.
         return self.exact.get_memory()
 
     def transform_input_spec(self, input_spec: Composite) -> Composite:

@@ -11,7 +11,8 @@ from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 class FrameSkip(FrameSkipTransform):
     """Repeats the action of an unbatched env. The stock class steps past the end and never advances its state.
 
-    An agent that leaves keeps its last frame, and the others go on. One that joins has no action yet: there it stops.
+    An agent that leaves keeps its last frame, and the others go on. The repeats stop when an agent joins, since it
+    has no action yet.
     """
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:

@@ -85,11 +85,8 @@ class Crash:
         for frame, _ in self.stack:
             variables = dict(frame.f_locals)
             yield from variables.values()
-            if (
-                self.running is not None
-                and variables.get("self") is self.running
-                and "_apply" not in frame.f_code.co_name
-            ):
+            is_running = self.running is not None and variables.get("self") is self.running
+            if is_running and "_apply" not in frame.f_code.co_name:
                 return
 
     def find_key(self) -> Key | None:

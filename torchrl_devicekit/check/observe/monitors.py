@@ -98,9 +98,8 @@ class GymMonitor(Monitor):
         self._reread(read, received, are_actions=True)
         if isinstance(result, (tuple, list)) and len(result) == 5:
             before, self._latest = self._latest, self._observe(result[0], self.location)
-            self.transitions.append(
-                Transition(before, received, {**self._latest, **self._observe_outcome(*result[1:4])})
-            )
+            after = {**self._latest, **self._observe_outcome(*result[1:4])}
+            self.transitions.append(Transition(before, received, after))
         return result
 
     def _observe(self, observation: object, location: str | None) -> Arrays:

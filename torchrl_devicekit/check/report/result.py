@@ -55,18 +55,10 @@ class Finding:
         lines = [f"{self.severity} [{self.code}] {' '.join(subject)}".rstrip() + f" ({self.when})"]
         if self.location:
             lines.append(f"  at:       {self.location.removeprefix(os.getcwd() + os.sep)}")
+        wrapper = textwrap.TextWrapper(110, subsequent_indent=" " * 12, break_long_words=False, break_on_hyphens=False)
         for name, text in (("found", self.found), ("expected", self.expected), ("fix", self.fix)):
-            first = f"  {name + ':':<10}"
-            lines.append(
-                textwrap.fill(
-                    text,
-                    110,
-                    initial_indent=first,
-                    subsequent_indent=" " * 12,
-                    break_long_words=False,
-                    break_on_hyphens=False,
-                )
-            )
+            wrapper.initial_indent = f"  {name + ':':<10}"
+            lines.append(wrapper.fill(text))
         return "\n".join(lines)
 
 
@@ -115,10 +107,9 @@ class Report:
         found = f"{_format_count(errors, 'error')}, {_format_count(len(self.findings) - errors, 'warning')}"
         length = f"{_format_count(self.steps, 'step')} and {_format_count(self.episodes, 'episode end')}"
         verdict = f"{'OK' if self.ok else 'FAILED'} on {place}: {found} in {length}."
-        notes = [
-            *self.notes,
-            *["A simulated device has the backend's refusals, not its kernels or speed."] * self.simulated,
-        ]
+        notes = list(self.notes)
+        if self.simulated:
+            notes.append("A simulated device has the backend's refusals, not its kernels or speed.")
         ending = "\n".join([*(f"note: {note}" for note in notes), verdict])
         return "\n\n".join([f"Checked {self.env} on {place}", *map(str, self.findings), ending])
 

@@ -36,9 +36,8 @@ def check_actions(report: ReportBuilder, event: ActionsChosen) -> None:
             fix = "The policy has diverged or was given a NaN: check its inputs and weights."
             report_illegal(key, describe_first(array, ~np.isfinite(array)), "finite numbers", fix)
         elif problem := find_outside_spec(spec, run.bounds[key], array):
-            report_illegal(
-                key, *problem, "Bound the policy's output, as TanhNormal, OneHotCategorical or safe=True do."
-            )
+            fix = "Bound the policy's output, as TanhNormal, OneHotCategorical or safe=True do."
+            report_illegal(key, *problem, fix)
         elif value.dtype != spec.dtype and value.is_floating_point():
             found, expected = f"the policy wrote {value.dtype}", f"{spec.dtype}, as the spec declares"
             fix = "Make the policy produce the spec's dtype, or let make_env convert it."

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
 from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
 
 from torchrl_devicekit.core.arrays import Array, describe_first
@@ -40,8 +39,8 @@ def find_outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, arra
 
 def find_outside_space(space: Space, value: Array) -> tuple[str, str] | None:
     """Return what was found and what was expected, if ``value`` is outside ``space``. Their shapes must agree."""
-    low: Any
-    high: Any
+    low: ArrayLike
+    high: ArrayLike
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):

@@ -127,14 +127,8 @@ def _explain_numpy(report: ReportBuilder, crash: Crash) -> None:
     fix = "Call .cpu() first, or run the transform on the host: make_env(transforms=[...])."
     if crash.transform is None:
         fix = "Call .cpu() before NumPy sees it, or keep the env on the CPU and give it to make_env."
-    _add(
-        report,
-        crash,
-        "numpy-on-device",
-        crash.find_key(),
-        "a tensor on the host, the only kind that NumPy can read",
-        fix,
-    )
+    expected = "a tensor on the host, the only kind that NumPy can read"
+    _add(report, crash, "numpy-on-device", crash.find_key(), expected, fix)
 
 
 def _explain_wrong_device(report: ReportBuilder, crash: Crash) -> None:
@@ -190,15 +184,8 @@ def _explain_refusal(report: ReportBuilder, crash: Crash) -> None:
     if isinstance(crash.transform, CASTS):
         crash.transform = None  # A cast only finds what is wrong with its input.
     expected, fix = _REFUSALS.get(str(crash.code), _REFUSALS["refused"])
-    _add(
-        report,
-        crash,
-        "overflow" if crash.code == "overflow" else "refused",
-        key,
-        expected,
-        fix,
-        format_message(crash.error),
-    )
+    code: FindingCode = "overflow" if crash.code == "overflow" else "refused"
+    _add(report, crash, code, key, expected, fix, format_message(crash.error))
 
 
 def _explain_dtype(report: ReportBuilder, crash: Crash) -> None:

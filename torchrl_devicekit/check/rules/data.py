@@ -12,7 +12,7 @@ from torchrl.envs import VecNormV2
 from torchrl_devicekit.check.observe.events import BatchCollected, EnvMethod, Output
 from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import CASTS
-from torchrl_devicekit.check.report import FindingCode, ReportBuilder
+from torchrl_devicekit.check.report import FindingCode, ReportBuilder, Severity
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_spec, has_shape, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import report_dtype
@@ -94,22 +94,14 @@ class _EntryChecker:
                 fix = "Rescale it before the cast, as make_env(normalize_obs=True) does."
                 self.report.add("overflow", key, f"{found} after the cast", "a value that fits its dtype", fix)
             elif not self.report.has(["non-finite"], key):
-                self.report.add(
-                    "non-finite",
-                    key,
-                    found,
-                    "finite numbers",
-                    NAN_FIX,
-                    transform=culprit,
-                    location=self.run.locate_hook(self.hook, culprit),
-                )
+                self._report("non-finite", key, found, "finite numbers", NAN_FIX, culprit)
             elif isinstance(culprit, VecNormV2):
                 fix = "Use NormalizeObservation, whose statistics survive a NaN."
                 found = "one NaN has entered its statistics, so every later value is NaN"
                 self.report.add("bad-normaliser", key, found, "finite statistics", fix, transform=culprit)
-        elif (problem := find_outside_spec(spec, self.run.bounds[key], array)) and not self.report.has(
-            ["out-of-bounds"], key
-        ):
+            return
+        problem = find_outside_spec(spec, self.run.bounds[key], array)
+        if problem and not self.report.has(["out-of-bounds"], key):
             fix = "Widen the spec, or clip the value. A transform that rescales a key must also transform its spec."
 
             def is_bad(tensor: torch.Tensor) -> bool:
@@ -121,26 +113,29 @@ class _EntryChecker:
         self._check_dtype(key, value)
         if not (key if isinstance(key, str) else key[-1]).startswith("_"):
             culprit = self.run.writes.blame(self.hook, key, lambda _: True)
-            self.report.add(
-                "key-mismatch",
-                key,
-                "a key that no spec declares",
-                "a spec for it: batched envs and collectors drop or miss undeclared keys",
-                "Add it to the observation spec.",
-                severity="warning",
-                transform=culprit,
-                location=self.run.locate_hook(self.hook, culprit),
-            )
+            found, fix = "a key that no spec declares", "Add it to the observation spec."
+            expected = "a spec for it: batched envs and collectors drop or miss undeclared keys"
+            self._report("key-mismatch", key, found, expected, fix, culprit, "warning")
 
     def _check_dtype(self, key: Key, value: torch.Tensor) -> None:
         culprit = self.run.writes.blame(self.hook, key, lambda t: t.dtype == value.dtype)
-        report_dtype(
-            self.report, self.run.device, key, value.dtype, "data", culprit, self.run.locate_hook(self.hook, culprit)
-        )
+        location = self.run.locate_hook(self.hook, culprit)
+        report_dtype(self.report, self.run.device, key, value.dtype, "data", culprit, location)
 
     def add(self, code: FindingCode, key: Key, is_bad: Test, found: str, expected: str, fix: str) -> None:
         culprit = self.run.writes.blame(self.hook, key, is_bad)
         if culprit is not None or not self.report.has([code], key):
-            self.report.add(
-                code, key, found, expected, fix, transform=culprit, location=self.run.locate_hook(self.hook, culprit)
-            )
+            self._report(code, key, found, expected, fix, culprit)
+
+    def _report(
+        self,
+        code: FindingCode,
+        key: Key,
+        found: str,
+        expected: str,
+        fix: str,
+        culprit: object,
+        severity: Severity = "error",
+    ) -> None:
+        location = self.run.locate_hook(self.hook, culprit)
+        self.report.add(code, key, found, expected, fix, severity=severity, transform=culprit, location=location)

@@ -19,11 +19,11 @@ from torchrl_devicekit.transforms.chain import is_env_cast
 def check_state(report: ReportBuilder, event: EnvBuilt | EnvRan) -> None:
     """Report a transform's tensors that are float64 or on the wrong device, even if they have not been used yet."""
     env, device = event.env, event.device
-    crosses = isinstance(env, DeviceEnv) or any(map(is_env_cast, unwrap(env)[1]))
+    has_cast = isinstance(env, DeviceEnv) or any(map(is_env_cast, unwrap(env)[1]))
     for transform, side in iter_placements(env):
         for name, tensor, registered in iter_state(transform):
             # Without a cast, every transform goes to the device along with the env.
-            if tensor.dtype in DOUBLES and (side.type != "cpu" or not crosses):
+            if tensor.dtype in DOUBLES and (side.type != "cpu" or not has_cast):
                 if tensor.dtype not in supported_dtypes(device) and (registered or tensor.ndim):
                     report.add(
                         "float64",

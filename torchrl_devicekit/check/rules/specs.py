@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torchrl.data import Bounded, TensorSpec, Unbounded
 from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Transform
@@ -20,6 +22,7 @@ DOWNCAST_FIX = (
     "Build the env with make_env, which downcasts on the host and then moves. "
     "By hand: keep the base env on the CPU, and put a DoubleToFloat without keys before the device cast."
 )
+_TRANSFORM_FIX = "Have the transform produce float32, or put a DoubleToFloat after it."
 KEY_FIX = "Correct the key, or move the cast after the transform that adds it."
 DOUBLES = (torch.float64, torch.complex128)
 
@@ -42,34 +45,15 @@ def report_dtype(
 ) -> None:
     """Report a dtype that ``device`` lacks, or that a learner cannot compute with."""
     held = dtype in supported_dtypes(device)
+    add = partial(report.add, severity="warning" if held else "error", transform=transform, location=location)
     if dtype in DOUBLES:
         why = "a float32 policy cannot take it, and MPS cannot hold it" if held else f"{device.type} has no float64"
-        fix = (
-            DOWNCAST_FIX
-            if transform is None
-            else "Have the transform produce float32, or put a DoubleToFloat after it."
-        )
-        report.add(
-            "float64",
-            key,
-            f"{dtype} in the {what}",
-            f"torch.float32: {why}",
-            fix,
-            severity="warning" if held else "error",
-            transform=transform,
-            location=location,
-        )
+        fix = DOWNCAST_FIX if transform is None else _TRANSFORM_FIX
+        add("float64", key, f"{dtype} in the {what}", f"torch.float32: {why}", fix)
     elif dtype in SIGNED or not held:
-        report.add(
-            "unsupported-dtype",
-            key,
-            f"{dtype} in the {what}, which {'few operators take' if held else f'{device.type} lacks'}",
-            str(SIGNED.get(dtype, torch.float32)),
-            "Convert it on the host, as make_env does.",
-            severity="warning" if held else "error",
-            transform=transform,
-            location=location,
-        )
+        found = f"{dtype} in the {what}, which {'few operators take' if held else f'{device.type} lacks'}"
+        expected = str(SIGNED.get(dtype, torch.float32))
+        add("unsupported-dtype", key, found, expected, "Convert it on the host, as make_env does.")
 
 
 @register_rule(EnvBuilt)

@@ -21,12 +21,8 @@ _CAUSES = ("reused-buffer", "action-mutated", "illegal-action", "overflow", "dty
 def check_stored(report: ReportBuilder, event: RunEnded) -> None:
     """Compare each key that only casts have touched. Other transforms change values on purpose."""
     branch, stored = event.branch, event.stored
-    if (
-        branch is None
-        or event.env_index is None
-        or not stored
-        or len(event.transitions) not in (len(stored), len(stored) + 1)
-    ):
+    are_aligned = bool(stored) and len(event.transitions) in (len(stored), len(stored) + 1)
+    if branch is None or event.env_index is None or not are_aligned:
         if stored:
             report.note("The env's steps do not match the base env's one for one, so their data was not compared.")
         return
@@ -40,9 +36,8 @@ def check_stored(report: ReportBuilder, event: RunEnded) -> None:
                 truth, value = getattr(transition, part).get(key), step_data.get(name)
                 if truth is None or value is None or value.ndim < len(event.env_index):
                     continue
-                if problem := _find_disagreement(
-                    np.asarray(value[event.env_index]), truth, event.spaces.get(key), part == "action"
-                ):
+                own = np.asarray(value[event.env_index])
+                if problem := _find_disagreement(own, truth, event.spaces.get(key), part == "action"):
                     cast = next((transform for transform in writers if isinstance(transform, DTypeCastTransform)), None)
                     _report(report, key, part, step, problem, cast if truth.dtype != value.dtype else None)
                     break

@@ -53,9 +53,8 @@ class Checker:
         elif isinstance(built, EnvBase) and type(built) is not GymnasiumEnv:
             self._check_torchrl(built, bare=False)
         else:
-            self.report.env_location = self.report.env_location or locate_definition(
-                getattr(built, "unwrapped", built), ("step",)
-            )
+            inner = getattr(built, "unwrapped", built)
+            self.report.env_location = self.report.env_location or locate_definition(inner, ("step",))
             with self._catch_crash("in its spaces") as crashes:
                 wrapped = self.subject.wrap(built, self.device)
             if not crashes:

@@ -26,10 +26,10 @@ from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.core.libraries import is_from_library
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.engine import Batch, Placement, PolicySteps, RolloutState, Stepper, StockStepper, run
 from torchrl_devicekit.engine.placement import WHOLE, Hook, HookMaker
-from torchrl_devicekit.engine.watch import is_from_library
 from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.env.sampling import RandomActions
 from torchrl_devicekit.errors import DeviceKitError

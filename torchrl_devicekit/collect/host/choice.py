@@ -106,7 +106,10 @@ def _find_obstacle(env: EnvBase) -> str | None:
 
 
 def _reads_masks_on_device(policy: Policy | None, env: EnvBase) -> bool:
-    """A policy that acts itself sees only the original action spec, so ``ActionMask`` must not write to a twin."""
+    """Return whether the policy holds a spec, and the env has an ``ActionMask``.
+
+    A policy on the CPU has no copy, and sees only the original action spec. So the mask must not go to a twin.
+    """
     if not any(isinstance(part, ActionMask) for side in wrapped.list_sides(env) for part in side):
         return False
     return any(isinstance(holder.original, TensorSpec) for holder in CpuCopy([policy], [], env.device).holders)

@@ -23,7 +23,7 @@ from torch.nn.utils import parametrize
 from torchrl_devicekit.collect.host.contents import iter_nested
 from torchrl_devicekit.collect.host.tensors import TensorPair
 from torchrl_devicekit.compat import torch_compat
-from torchrl_devicekit.engine.watch import is_from_library
+from torchrl_devicekit.core.libraries import get_library, is_from_library
 
 _KNOWN_KINDS = (
     *(numbers.Number, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath, torch.dtype, torch.device),
@@ -44,7 +44,7 @@ def is_library_module(module: nn.Module) -> bool:
 
 def is_known_kind(value: object, in_library_module: bool) -> bool:
     """Return whether the twin can safely use the very same object as the original."""
-    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_standard = get_library(type(value)) in sys.stdlib_module_names
     return isinstance(value, _KNOWN_KINDS) or (in_library_module and (is_standard or is_from_library(type(value))))
 
 

@@ -38,7 +38,7 @@ class Savepoint:
         return [pair for pair, mark, _ in self._pairs if pair.read_mark() != mark]
 
     def restore(self) -> None:
-        """Make it as if the call had not been made."""
+        """Undo the call."""
         for holder, contents in self._contents:
             write_contents(holder, contents)
         for pair, mark, value in self._pairs:

@@ -50,7 +50,7 @@ def list_makers(source: Any, is_built: bool, num_envs: int | None, parallel: boo
 
 
 def require_batch(num_envs: int | None, parallel: bool | int) -> None:
-    """Raise unless these two describe a batch that can fit."""
+    """Raise unless ``num_envs`` and ``parallel`` are valid, and within the limits on envs and processes."""
     if _is_count(parallel):
         require_count("parallel", parallel, least=0)
     else:

@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from torchrl_devicekit.core.arguments import require_flag
+from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys
 from torchrl_devicekit.libs.gymnasium.array_env import OLD_API_FIX, GymArrayEnv
@@ -23,7 +24,7 @@ _EXTRAS = {"mujoco": "torchrl-devicekit[mujoco]"}
 
 @dataclasses.dataclass(frozen=True)
 class EnvBuilder:
-    """``GymnasiumEnv``'s options for each env, and the two ways to come by one."""
+    """``GymnasiumEnv``'s options for each env, with a method to make one from an id and one to wrap a built one."""
 
     categorical: bool
     info_keys: ParsedInfoKeys
@@ -90,7 +91,7 @@ def _make_not_an_env_error(found: object) -> DeviceKitError:
             "env_type='gymnasium', in EnvPool 1.2.2 or later.",
             code="not-an-env",
         )
-    if any(kind.__module__.partition(".")[0] == "gym" for kind in type(found).__mro__):
+    if any(get_library(kind) == "gym" for kind in type(found).__mro__):
         return DeviceKitError(
             f"Got a {type(found).__name__} of the old gym package, expected Gymnasium. {OLD_API_FIX}", code="not-an-env"
         )

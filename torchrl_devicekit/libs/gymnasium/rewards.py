@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 
 from torchrl_devicekit.core.arrays import Shape
+from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.libs.common.codecs import parse_array
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 
@@ -34,12 +35,10 @@ def find_reward_shape(env: object, sample_reward: Callable[[], object]) -> Shape
 
 
 def _is_linear_reward(wrapper: gymnasium.Wrapper | VectorWrapper) -> bool:
-    return type(wrapper).step.__qualname__ == "LinearReward.step" and _get_library(wrapper) == "mo_gymnasium"
+    step = type(wrapper).step
+    return step.__qualname__ == "LinearReward.step" and get_library(step) == "mo_gymnasium"
 
 
 def _may_change_rewards(wrapper: gymnasium.Wrapper | VectorWrapper) -> bool:
-    return isinstance(wrapper, (gymnasium.RewardWrapper, VectorRewardWrapper)) or _get_library(wrapper) not in _KNOWN
-
-
-def _get_library(wrapper: gymnasium.Wrapper | VectorWrapper) -> str:
-    return str(type(wrapper).step.__module__).partition(".")[0]
+    has_own_step = get_library(type(wrapper).step) not in _KNOWN
+    return has_own_step or isinstance(wrapper, (gymnasium.RewardWrapper, VectorRewardWrapper))

@@ -104,7 +104,7 @@ def find_groups(env: Any, turn_based: bool, categorical: bool, first: Frame, inf
         named.setdefault(prefix if prefix and suffix.isdigit() and not turn_based else str(agent), []).append(agent)
 
     def group(name: str, agents: list[Agent]) -> Iterator[Group]:
-        # An env may give a mask only to the agents that act. Until one of these does, the others stand in.
+        # An env may give a mask only to the agents that act. If none in this group acts yet, go by the other groups.
         telling = first.infos if set(agents).isdisjoint(first.acting) else agents
         mask_in_info = any(ACTION_MASK in (first.infos.get(agent) or ()) for agent in telling)
         rows = [AgentRow(env, agent, name, row, categorical, mask_in_info) for row, agent in enumerate(agents)]

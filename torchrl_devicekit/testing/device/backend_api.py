@@ -20,7 +20,7 @@ from torchrl_devicekit.testing.device.state import Simulation
 _MEMORY = 16 * 2**30
 
 
-def _make_constant(value: Any) -> Callable[..., Any]:
+def _make_constant(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value
 
 
@@ -47,7 +47,9 @@ def _wrap_compile(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_autocast(original: Callable[..., None], sim: Simulation) -> Callable[..., None]:
     """Autocast would pass device tensors by, and leave everything in float32 without a word."""
 
-    def init(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+    def init(
+        self: torch.autocast, device_type: str, dtype: object = None, enabled: bool = True, cache_enabled: object = None
+    ) -> None:
         __tracebackhide__ = True
         if enabled and device_type == sim.kind:
             _make_refusal("torch.autocast")()
@@ -57,9 +59,9 @@ def _wrap_autocast(original: Callable[..., None], sim: Simulation) -> Callable[.
 
 
 def install(patches: Patches, sim: Simulation) -> None:
-    stream = streams.Stream()
+    stream, accelerator = streams.Stream(), _make_constant(torch.device(sim.kind))
     # The device draws from the CPU's generator. Seeding only the device must leave that alone, as it really does.
-    shared = {
+    shared: dict[str, object] = {
         "is_available": _make_constant(True),
         "device_count": _make_constant(1),
         "synchronize": streams.synchronize,
@@ -80,7 +82,7 @@ def install(patches: Patches, sim: Simulation) -> None:
         torch.accelerator,
         **shared,
         **gauges,
-        current_accelerator=_make_constant(torch.device(sim.kind)),
+        current_accelerator=accelerator,
         current_device_index=_make_constant(0),
         current_device_idx=_make_constant(0),
         set_device_index=_select,
@@ -109,7 +111,6 @@ def install(patches: Patches, sim: Simulation) -> None:
     if hasattr(torch.get_device_module, "cache_clear"):
         torch.get_device_module.cache_clear()
         patches.callback(torch.get_device_module.cache_clear)
-    accelerator = _make_constant(torch.device(sim.kind))
     patches.set(torch._C, _get_accelerator=accelerator, _accelerator_getAccelerator=accelerator)
 
 
@@ -126,7 +127,7 @@ def _install_streams(patches: Patches, backend: ModuleType, stream: streams.Stre
     patches.set(torch.Tensor, record_stream=_make_constant(None))
 
 
-def _select(device: Any) -> None:
+def _select(device: object) -> None:
     __tracebackhide__ = True
     if device is not None and device != -1 and memory.to_carrier(device) != memory.CARRIER:
         raise ValueError(f"Expected a cuda device, but got: {device}")
@@ -135,7 +136,7 @@ def _select(device: Any) -> None:
 class _DeviceContext:
     """Replaces ``torch.cuda.device``, which is also used with ``isinstance``."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: object) -> None:
         _select(device)
         self.idx = 0
 

@@ -43,9 +43,8 @@ class Faults:
     ) -> None:
         """Handle a call that hardware refuses with ``error``. ``found`` is a shorter text for the log."""
         __tracebackhide__ = True
-        self._handle(
-            Fault(code, found or f"{type(error).__name__}: {error}", fix, find_running_line()), error, repairable
-        )
+        fault = Fault(code, found or f"{type(error).__name__}: {error}", fix, find_running_line())
+        self._handle(fault, error, repairable)
 
     def report(self, code: Code, found: str, fix: str, location: str | None = None) -> None:
         """Handle a call that hardware gets wrong without an error."""

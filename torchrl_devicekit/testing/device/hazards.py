@@ -7,6 +7,7 @@ them.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -108,11 +109,6 @@ def _check_pooling(sim: Simulation, args: Arguments, *, averages: bool = False) 
     return args
 
 
-def _check_average_pooling(sim: Simulation, args: Arguments) -> Arguments:
-    __tracebackhide__ = True
-    return _check_pooling(sim, args, averages=True)
-
-
 def _check_linear(sim: Simulation, args: Arguments) -> Arguments:
     __tracebackhide__ = True
     for tensor, what in zip(args, ("inputs", "weights", "bias"), strict=False):
@@ -138,6 +134,8 @@ def _is_float(tensor: torch.Tensor) -> bool:
 def _convert_to_float(args: Arguments) -> Arguments:
     return tuple(arg.float() if isinstance(arg, torch.Tensor) and not _is_float(arg) else arg for arg in args)
 
+
+_check_average_pooling = partial(_check_pooling, averages=True)
 
 #: The check for each operator, by the name that its in-place and ``out=`` forms share.
 MPS_CHECKS: dict[str, Check] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -87,7 +87,9 @@ def _queues_a_kernel(op: OpOverload, kind: str) -> bool:
     return not falls_back and refusals.get_family(op) not in (*_ALLOCATING, "resize", "_local_scalar_dense")
 
 
-def _run_moved(op: OpOverload, waits: bool, operands: list[refusals.Operand], args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_moved(
+    op: OpOverload, waits: bool, operands: list[refusals.Operand], args: tuple[object, ...], kwargs: dict[str, Any]
+) -> Any:
     """Run ``op`` with all of its operands on the device, or on the host if it writes there."""
     __tracebackhide__ = True
     on_host = any(operand.is_written and not operand.on_device for operand in operands)
@@ -107,7 +109,7 @@ def _run_moved(op: OpOverload, waits: bool, operands: list[refusals.Operand], ar
 
 
 def _to_host(
-    values: Any, views: list[tuple[torch.Tensor, torch.Tensor]], host_operands: list[torch.Tensor]
+    values: Iterable[object], views: list[tuple[torch.Tensor, torch.Tensor]], host_operands: list[torch.Tensor]
 ) -> list[Any]:
     converted = []
     for value in values:
@@ -123,7 +125,7 @@ def _to_host(
     return converted
 
 
-def _to_device(result: Any, views: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+def _to_device(result: object, views: list[tuple[torch.Tensor, torch.Tensor]]) -> object:
     __tracebackhide__ = True
     if isinstance(result, list):
         return [_to_device(part, views) for part in result]
@@ -208,10 +210,10 @@ def _choose_kernel(op: OpOverload) -> Kernel | None:
     }
     if op.name() in special:
         return special[op.name()]
-    if name in _GENERIC or name.startswith("_foreach_") or not any(map(_has_kernel(op), _KEYS_WITH_A_CPU_KERNEL)):
+    if name in _GENERIC or name.startswith("_foreach_") or not _has_kernel(op, *_KEYS_WITH_A_CPU_KERNEL):
         return None
     if _is_metadata_only(op):
-        return functools.partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op)("CPU") else None
+        return functools.partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op, "CPU") else None
     if name in refusals.INDEXING:
         return functools.partial(_run_indexing, op)
     if name == "repeat_interleave":
@@ -219,11 +221,9 @@ def _choose_kernel(op: OpOverload) -> Kernel | None:
     kernel = functools.partial(_run, op, refusals.always_waits(op))
     if lacking := operators.list_missing().get(op.name().removeprefix("aten::")):
         return functools.partial(_run_missing, op, lacking, kernel)
-    return (
-        functools.partial(composites.run_checked, hazards.MPS_CHECKS[name], kernel)
-        if name in hazards.MPS_CHECKS
-        else kernel
-    )
+    if name in hazards.MPS_CHECKS:
+        return functools.partial(composites.run_checked, hazards.MPS_CHECKS[name], kernel)
+    return kernel
 
 
 def _is_metadata_only(op: OpOverload) -> bool:
@@ -244,8 +244,8 @@ def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> 
         raise error.with_traceback(None)  # noqa: B904
 
 
-def _has_kernel(op: OpOverload) -> Callable[[str], bool]:
-    return functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+def _has_kernel(op: OpOverload, *keys: str) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
 @functools.cache

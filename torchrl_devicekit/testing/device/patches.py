@@ -1,10 +1,13 @@
-"""Changes to attributes and tables that can be undone exactly."""
+"""Changes to attributes and dicts that can be undone exactly."""
 
 from __future__ import annotations
 
 from collections.abc import MutableMapping
 from contextlib import ExitStack
-from typing import Any
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 _ABSENT = object()
 
@@ -26,9 +29,10 @@ class Patches(ExitStack):
         """Like ``set``, but leave out the names that this release of ``owner`` lacks."""
         self.set(owner, **{name: value for name, value in values.items() if hasattr(owner, name)})
 
-    def set_item(self, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
-        if key in table:
-            self.callback(table.__setitem__, key, table[key])
+    def set_item(self, entries: MutableMapping[K, V], key: K, value: V) -> None:
+        """Set an entry of a dict."""
+        if key in entries:
+            self.callback(entries.__setitem__, key, entries[key])
         else:
-            self.callback(table.pop, key, None)
-        table[key] = value
+            self.callback(entries.pop, key, None)
+        entries[key] = value

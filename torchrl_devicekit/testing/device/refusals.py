@@ -30,7 +30,7 @@ _LATER_MPS_DTYPES = {torch.float8_e4m3fn: (2, 15), torch.float8_e8m0fnu: (2, 16)
 device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
 
 #: True inside an operator that computes in float64 on every device but MPS. Torch's C++ does not take ours for MPS.
-upcasting = ContextVar("widening", default=False)
+upcasting = ContextVar("upcasting", default=False)
 
 MOVE_FIX = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
 _FLOAT64_FIX = (
@@ -192,12 +192,10 @@ def _describe_mismatch(sim: Simulation, op: OpOverload, operands: list[Operand])
                 f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}!"
             )
         else:
-            odd, odd_tensor, odd_there = next(
-                operand for operand in operands if operand.on_device != operands[0].on_device
-            )
-            found, common = (sim.device, tensor.device) if odd_there else (odd_tensor.device, sim.device)
+            odd = next(operand for operand in operands if operand.on_device != operands[0].on_device)
+            found, common = (sim.device, tensor.device) if odd.on_device else (odd.tensor.device, sim.device)
             return (
-                f"Expected all tensors to be on the same device, but got {odd.name} is on {found}, different from "
-                f"other tensors on {common} (when checking argument in method wrapper_CUDA__{name})"
+                f"Expected all tensors to be on the same device, but got {odd.argument.name} is on {found}, different "
+                f"from other tensors on {common} (when checking argument in method wrapper_CUDA__{name})"
             )
     return None

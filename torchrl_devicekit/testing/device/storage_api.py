@@ -20,13 +20,13 @@ def _on_device(storage: torch.UntypedStorage) -> bool:
 def install(patches: Patches, sim: state.Simulation) -> None:
     original = {name: getattr(_Storage, name) for name in ("to", "clone", "is_shared", "_write_file", "_set_from_file")}
 
-    def to(self: torch.UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
+    def to(self: torch.UntypedStorage, *, device: object, non_blocking: bool = False) -> Any:
         __tracebackhide__ = True
         if memory.to_carrier(device) != CARRIER:
             return original["to"](self, device=device, non_blocking=non_blocking)
         return self if _on_device(self) else view_bytes(self).to(CARRIER, non_blocking=non_blocking).untyped_storage()
 
-    def to_simulated(self: torch.UntypedStorage, device: Any = None, non_blocking: bool = False) -> Any:
+    def to_simulated(self: torch.UntypedStorage, device: object = None, non_blocking: bool = False) -> Any:
         return to(self, device=sim.device if device is None else device, non_blocking=non_blocking)
 
     def clone(self: torch.UntypedStorage) -> Any:

@@ -65,14 +65,14 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         raise
 
 
-def _cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
+def _cuda(self: torch.Tensor, device: object = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
     __tracebackhide__ = True
     if device is not None and to_carrier(device) != CARRIER:
         raise RuntimeError("Invalid device, must be cuda device")
     return _Base.to(self, CARRIER, non_blocking=non_blocking, **kwargs)
 
 
-def _new_tensor(self: torch.Tensor, data: Any, *, device: Any = None, **kwargs: Any) -> torch.Tensor:
+def _new_tensor(self: torch.Tensor, data: Any, *, device: object = None, **kwargs: Any) -> torch.Tensor:
     __tracebackhide__ = True
     device = true_device(self) if device is None else to_carrier(device)
     return _Base.new_tensor(self, data, device=device, **kwargs)
@@ -114,7 +114,7 @@ def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> A
     return _Base.type(self, dtype, *args, **kwargs)
 
 
-def _pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:
+def _pin_memory(self: torch.Tensor, device: object = None) -> torch.Tensor:
     __tracebackhide__ = True
     if state.current is not None:
         refusals.check_pinning(state.current)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.spawn
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,7 +15,7 @@ from torchrl_devicekit.testing.device import memory, state
 from torchrl_devicekit.testing.device.patches import Patches
 
 
-def install(patches: Patches, sim: state.Simulation, join: Any) -> None:
+def install(patches: Patches, sim: state.Simulation, join: Callable[..., None]) -> None:
     """Have each child call `join(kind, log)` before it imports the main module or unpickles its work."""
     original = multiprocessing.spawn.get_preparation_data
 

@@ -31,7 +31,7 @@ class AsyncDriver(Driver):
             return super().reset(seeds, options, ended)
 
     def check_final_values(self, index: int, schema: GymSchema) -> None:
-        """Its worker cannot tell, so one more such env is built here, as Gymnasium builds one for the spaces."""
+        """Test a new copy of the sub-env in this process, since its worker cannot be asked."""
         if self._trusts_final_values:
             return
         with contextlib.closing(self.core.env_fns[index]()) as env:

@@ -117,7 +117,7 @@ class _AllRows(VectorWrapper):
         return result
 
     def _restart(self, pool: Any, ids: Array) -> Any:
-        """For envs that are all pending, or none."""
+        """Reset these envs of a pool. Either all of them wait for an autoreset, or none does."""
         if ids[0] not in self._pending:
             return pool.reset(ids)
         observations, *_, infos = pool.step(create_empty_array(pool.single_action_space, len(ids)), ids)
@@ -134,7 +134,7 @@ class _AllRows(VectorWrapper):
 
 
 def _take_rows(batches: Sequence[Any], rows: Array) -> Any:
-    """These rows of some batches that are laid end to end."""
+    """Concatenate the batches, and return these rows of the result."""
     if isinstance(batches[0], Mapping):
         return {name: _take_rows([batch[name] for batch in batches], rows) for name in batches[0]}
     return np.concatenate(batches)[rows]

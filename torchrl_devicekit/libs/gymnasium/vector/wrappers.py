@@ -20,6 +20,7 @@ from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.dtypes import to_array
+from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.gymnasium.vector.driver import are_equal
@@ -51,7 +52,7 @@ class WrapperGuard:
             )
         self._normalizers = [layer for layer in layers if isinstance(layer, NormalizeReward)]
         #: The wrappers that are not Gymnasium's.
-        self.unknown = [layer for layer in layers if not type(layer).__module__.startswith("gymnasium.")]
+        self.unknown = [layer for layer in layers if get_library(type(layer)) != "gymnasium"]
         self._after_reset = self._state()
 
     @contextlib.contextmanager
