@@ -10,7 +10,7 @@ pytest_plugins = ["tests.selection"]
 
 
 def pytest_configure():
-    # Specs and tensordicts are many small objects, and the default of 700 spends a tenth of the run on them.
+    # Specs and tensordicts are many small objects, which the default of 700 has the collector walk too often.
     gc.set_threshold(20_000)
 
 
