@@ -201,8 +201,7 @@ def test_new_keys_show_among_a_transform_s_attributes():
 
 def test_envs_that_step_their_own_way():
     env = TransformedEnv(base := GymnasiumEnv("Pendulum-v1"))
-    assert not torchrl_compat.steps_its_own_way(env, base) and not torchrl_compat.is_compiled(env)
-    assert torchrl_compat.is_compiled(env.compile(backend="eager"))
+    assert not torchrl_compat.steps_its_own_way(env, base)
     assert "_torchrl_native_autoreset" in inspect.getsource(TransformedEnv)
     base.run_type_checks = True
     assert torchrl_compat.steps_its_own_way(env, base)

@@ -1,11 +1,14 @@
 """Less usual envs and transforms, which give through ``make_env`` what they give in stock TorchRL."""
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 import torchrl.envs as stock
 from tensordict import TensorDict
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import TransformedEnv, check_env_specs
+from torchrl.modules import QValueActor
 
 import torchrl_devicekit as dk
 from tests import zoo
@@ -160,3 +163,40 @@ def test_a_skipped_step_still_reaches_the_transforms_of_an_outer_env(mps, run):
     data = run(dk.make_env(TransformedEnv(inner, stock.StepCounter(), auto_unwrap=False)), steps=5)
     assert data["next", "step_count"].flatten().tolist() == [1, 2, 3, 4, 5]
     assert data["next", "taken"].flatten().tolist() == [1, 1, 2, 2, 3]
+
+
+def step_by_torchrl(env, policy):
+    data = policy(env.step_mdp(env.step(policy(env.reset()))))
+    return env.step(data.set("_step", torch.ones(env.batch_size, dtype=torch.bool, device=env.device)))
+
+
+@pytest.mark.parametrize("run", [roll, collect, collect_ours, step_by_torchrl])
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_nan_observation_is_named_when_a_q_policy_marks_no_action(mps, run, num_envs):
+    class Sick(gymnasium.Wrapper):
+        def step(self, action):
+            observation, *rest = super().step(action)
+            return observation * np.float32("nan"), *rest
+
+    env = dk.make_env(lambda: Sick(gymnasium.make("CartPole-v1", disable_env_checker=True)), num_envs=num_envs)
+    with pytest.raises(dk.DeviceKitError, match=r"all zeros.*NaN in .*'observation'") as raised:
+        run(env, QValueActor(torch.nn.Linear(4, 2), spec=env.action_spec).to(env.device))
+    assert (raised.value.code, raised.value.key) == ("bad-action", "action")
+    with pytest.raises(dk.DeviceKitError, match="all zeros") as raised:
+        env.step(env.reset().set("action", env.action_spec.zero()))
+    assert "NaN" not in str(raised.value)
+
+
+def test_a_compiled_env_gives_the_same_data():
+    def act(td):
+        return td.set("action", torch.ones(1))
+
+    def step_as_a_wrapper_does(env):  # Compiling a whole wrapper takes half a minute.
+        reset, step = (torch.compile(f, backend="eager") for f in (lambda: env._reset(), lambda data: env._step(data)))
+        return step(act(reset()))
+
+    plain, compiled, wrapped = (
+        dk.make_env("Pendulum-v1", device="cpu", normalize_obs=True, max_steps=2, seed=0) for _ in range(3)
+    )
+    assert_same(collect(compiled.compile(backend="eager"), act, steps=3), expected := collect(plain, act, steps=3))
+    assert torch.equal(step_as_a_wrapper_does(wrapped)["observation"], expected["next", "observation"][0])

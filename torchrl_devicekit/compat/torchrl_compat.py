@@ -219,11 +219,6 @@ def steps_its_own_way(env: EnvBase, base: EnvBase) -> bool:
     return vars(env).get("_torchrl_native_autoreset") or env._has_dynamic_specs or base.run_type_checks
 
 
-def is_compiled(env: EnvBase) -> bool:
-    """Whether ``env.compile()`` has replaced its ``step_and_maybe_reset``."""
-    return vars(env).get("_compiled_step_and_maybe_reset") is not None
-
-
 def skipped_step(env: EnvBase, inputs: TensorDictBase) -> TensorDictBase:
     """The outputs of a step that no env takes."""
     return env._skip_tensordict(inputs)

@@ -21,9 +21,11 @@ from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.engine import stages
 from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.episodes import Episodes
+from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
 from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement
 from torchrl_devicekit.engine.recorder import join_step
 from torchrl_devicekit.engine.stages import HOOKS, Stage, build_stage
+from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import require_input
 from torchrl_devicekit.transforms.chain import downcast, find_read_only_keys, is_env_cast, leaf_specs
 
@@ -186,7 +188,11 @@ class Stepper:
         given = _list_next_keys(data)
         outputs = self._skip_step(inputs) if "_step" in inputs else None
         if outputs is None:
-            outputs = self._base.step(inputs)
+            try:
+                outputs = self._base.step(inputs)
+            except DeviceKitError as error:
+                name_nan_inputs(error, data.items())
+                raise
             for side in self._sides:
                 view = views.pop()
                 for key in _list_next_keys(view) if given or side.has_fallback else ():

@@ -18,7 +18,9 @@ from torchrl_devicekit.core.devices import HOST, host_default, is_host, resolve_
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
+from torchrl_devicekit.core.transfer import tensor_leaves
 from torchrl_devicekit.engine import Stepper
+from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs, wrapper_statistics
 from torchrl_devicekit.env.discretizer import warn_of_lost_action
 from torchrl_devicekit.env.outer import InnerEnv
@@ -193,7 +195,7 @@ class DeviceEnv(InnerEnv):
         Args:
             tensordict: The present data, with an action.
         """
-        if not torchrl_compat.is_compiled(self) and (stepper := self._begin_step(tensordict)):
+        if stepper := self._begin_step(tensordict):
             return stepping.step_and_maybe_reset(stepper, tensordict)
         return super().step_and_maybe_reset(tensordict)
 
@@ -354,6 +356,8 @@ class DeviceEnv(InnerEnv):
         stepper = self.stepper
         return stepper if stepper and (tensordict is None or stepping.accepts(stepper, tensordict)) else None
 
+    # A stock wrapper calls these two, perhaps from compiled code, which cannot trace the engine.
+    @torch.compiler.disable
     @count_frames
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         stepper = self._begin_step(tensordict)
@@ -362,9 +366,14 @@ class DeviceEnv(InnerEnv):
             warn_of_lost_action(self, "TorchRL's TransformedEnv takes this step", fix)
         if stepper:
             return stepping.outcome(stepper, tensordict)
-        with self._default_device():
-            return super()._step(tensordict)
+        try:
+            with self._default_device():
+                return super()._step(tensordict)
+        except DeviceKitError as error:
+            name_nan_inputs(error, tensor_leaves(tensordict))
+            raise
 
+    @torch.compiler.disable
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         advance_step_version(self.base_env)
         torchrl_compat.freeze_if_evaluating(self)  # The Evaluator does not look inside a wrapper.
