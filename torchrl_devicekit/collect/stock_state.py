@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.saved_state import copy_state
-from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.errors import DeviceKitError, StateError
 
 #: The dicts of counts that newer releases of TorchRL save, each with the keys that it must have.
 _COUNTERS = {"collector_progress": (), "traj_pool": ("traj_id",)}
@@ -51,8 +51,4 @@ def restore_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
             module.load_state_dict(state, strict=False)
         if type(error) is not RuntimeError:
             raise
-        raise _DoesNotFit(f"The saved state does not fit this collector: {error}") from error
-
-
-class _DoesNotFit(DeviceKitError, RuntimeError):
-    """Also what torch raises for it."""
+        raise StateError(f"The saved state does not fit this collector: {error}") from error
