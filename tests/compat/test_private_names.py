@@ -50,6 +50,24 @@ def test_operations_are_counted_without_a_hook_on_all_modules():
     assert counter.get_total_flops() == 2 * 3 * 5 * 7
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_work_of_fused_kernels_is_counted():
+    def count(call, *inputs, **options):
+        with torch.no_grad(), torch_compat.count_flops() as counter:
+            call(*inputs, **options)
+        return counter.get_total_flops() // 2
+
+    x = torch.ones(3, 5, 8)  # Three sequences of five tokens.
+    attention, projections, hidden = 3 * 2 * 5 * 5 * 8, 15 * 4 * 8 * 8, 15 * 2 * 8 * 16
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    assert count(torch.nn.LSTM(8, 6), x) == 15 * 4 * 6 * (8 + 6)
+    assert count(torch.nn.functional.scaled_dot_product_attention, x[None], x[None], x[None]) == attention
+    assert count(layer.self_attn, x, x, x) == attention + projections
+    assert count(layer, x) == attention + projections + hidden
+    unmasked = torch.zeros(3, 5, dtype=torch.bool)  # With a mask, the encoder makes a nested tensor.
+    assert count(torch.nn.TransformerEncoder(layer, 2).eval(), x, src_key_padding_mask=unmasked) == 2 * count(layer, x)
+
+
 def test_an_unchecked_tensordict_is_like_a_checked_one():
     value, device = torch.zeros(2), torch.device("cpu")
     made = tensordict_compat.make_unchecked({"a": value}, torch.Size([2]), device, ["time"])

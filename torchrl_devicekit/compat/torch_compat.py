@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +44,38 @@ def is_scripted_or_compiled(module: nn.Module) -> bool:
     return is_scripted or "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def _count_recurrent(inputs: torch.Tensor, input_weight: torch.Tensor, state_weight: torch.Tensor, *_: object) -> int:
+    return math.prod(inputs.shape[:-1]) * (input_weight.numel() + state_weight.numel())
+
+
+def _count_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> int:
+    return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+def _count_attention_layer(tokens: torch.Tensor, *others: object) -> int:
+    """Self-attention and the layer's matrices. ``tokens`` may be nested, and then it has no shape."""
+    count = tokens.numel() // tokens.size(-1)
+    matrices = [other for other in others if isinstance(other, nn.Parameter) and other.ndim == 2]
+    return count * sum(map(torch.numel, matrices)) + 2 * tokens.numel() * count // max(tokens.size(0), 1)
+
+
+def _make_formula(count_multiplications: Callable[..., int]) -> Callable[..., int]:
+    def formula(*args: object, **kwargs: object) -> int:
+        return 2 * count_multiplications(*args)
+
+    vars(formula)["_get_raw"] = True  # The counter then passes tensors, and not their shapes.
+    return formula
+
+
+#: The CPU's fused kernels for LSTMs and attention, which torch's counter takes to cost nothing.
+_FUSED_KERNELS = {
+    torch.ops.aten.mkldnn_rnn_layer: _make_formula(_count_recurrent),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _make_formula(_count_attention),
+    torch.ops.aten._native_multi_head_attention: _make_formula(_count_attention_layer),
+    torch.ops.aten._transformer_encoder_layer_fwd: _make_formula(_count_attention_layer),
+}
+
+
 @contextlib.contextmanager
 def count_flops() -> Iterator[flop_counter.FlopCounterMode]:
     """Count this thread's operations, but not by module.
@@ -50,7 +83,7 @@ def count_flops() -> Iterator[flop_counter.FlopCounterMode]:
     Entering the counter itself would hook all modules of all threads, and its hooks fail on ``TensorDictParams`` and
     under ``torch.autograd.grad``.
     """
-    counter = flop_counter.FlopCounterMode(display=False)
+    counter = flop_counter.FlopCounterMode(display=False, custom_mapping=_FUSED_KERNELS)
     with flop_counter._FlopCounterMode(counter):
         yield counter
 
