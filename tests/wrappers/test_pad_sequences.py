@@ -65,6 +65,14 @@ def test_a_padded_observation_given_as_the_action_is_the_env_s_own_sample_again(
         assert data_equivalence(env._convert_action(observation), sample, exact=True)
 
 
+def test_a_vector_env_takes_a_batch_of_padded_actions():
+    space = Sequence(Discrete(3, start=4))
+    vector = gymnasium.vector.SyncVectorEnv([lambda: PadSequences(Strict(space, space), 40)] * 2)
+    assert vector.reset(seed=0)[0] in vector.observation_space
+    vector.step(action := vector.action_space.sample())
+    assert list(vector.envs[1].unwrapped.last) == action["values"][1][action["mask"][1] == 1].tolist()
+
+
 def test_each_sequence_can_have_its_own_length():
     space = Dict(first=Sequence(Discrete(2)), team=Tuple([Sequence(Sequence(Discrete(2)))]))
     lengths = {"first": 2, ("team", 0): 3, ("team", "0", "values"): 4}
@@ -114,6 +122,13 @@ def test_the_normalizer_does_not_count_padding_and_leaves_it_zero(mps, source):
     assert normalizer.mean(VALUES).tolist() == pytest.approx([SEEN.mean()] * 2)
     last = seen["values"][..., -1, :, 0].reshape(-1, 3)[0]
     np.testing.assert_allclose(last, (SEEN[3:] - SEEN.mean()) / SEEN.std(), atol=1e-6)
+
+
+def test_the_normalizer_knows_the_padding_of_stacked_frames():
+    env = gymnasium.wrappers.FrameStackObservation(padded(), 2)
+    seen = dk.make_env(env, transforms=[normalizer := dk.NormalizeObservation()]).rollout(3)["next", "entities"]
+    assert seen["mask"][-1].tolist() == [[1, 1, 0], [1, 1, 1]] and not seen["values"][seen["mask"] == 0].any()
+    assert normalizer.mean(VALUES).tolist() == pytest.approx([np.mean([*SEEN, *SEEN[:3]])] * 2)
 
 
 def test_padding_stays_zero_in_stored_data_after_loading_and_in_an_export(mps):

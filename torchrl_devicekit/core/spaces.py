@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
@@ -28,6 +30,13 @@ _SPEC_ATTRIBUTES = frozenset({"shape", "device", "dtype", "space"})
 
 class PaddedSequence(spaces.Dict):
     """What ``PadSequences`` makes of a Sequence. Its class tells it from a user's Dict with the same keys."""
+
+
+@batch_space.register(PaddedSequence)
+def _batch_padded_sequence(space: PaddedSequence, n: int = 1) -> Space:
+    """Where Gymnasium stacks samples, as ``FrameStackObservation`` does, the class and the mask's kind must stay."""
+    mask = spaces.MultiBinary((n, *(space[MASK].shape or ())), seed=deepcopy(space[MASK].np_random))
+    return PaddedSequence({VALUES: batch_space(space[VALUES], n), MASK: mask}, seed=deepcopy(space.np_random))
 
 
 def get_root_path(space: Space, name: str) -> KeyPath:
