@@ -8,9 +8,14 @@ import time
 
 import psutil
 import pytest
+import torch
+from torchrl.modules import Actor
 
+import torchrl_devicekit as dk
 from torchrl_devicekit import testing
 from torchrl_devicekit.cli import compare, trial
+from torchrl_devicekit.collect.local import LoopCollector
+from torchrl_devicekit.core import frame_counter
 from torchrl_devicekit.core.frame_counter import LOG_VARIABLE, Entry
 
 #: ``run(speed)`` logs ten seconds at that speed at once.
@@ -156,8 +161,9 @@ def test_the_script_and_its_children_are_ended_even_if_they_ignore_the_request(
 import signal
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 child = subprocess.Popen(["sleep", "60"])
+detached = subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], start_new_session=True, stdout=subprocess.PIPE)
 with open("pids", "w") as file:
-    print(os.getpid(), child.pid, file=file)
+    print(os.getpid(), child.pid, detached.pid, int(detached.stdout.readline()), file=file)
 time.sleep(0.1)
 {ending}
 time.sleep(60)
@@ -179,6 +185,27 @@ def test_the_longest_stretch_between_start_ups_is_timed_after_its_warm_up():
     entries = [Entry(now, {"mps": 10, "cpu": 2}, is_startup, 1) for now, is_startup in times.items()]
     assert trial.measure(entries, warm_up=1) == trial.Timing(frames=24, seconds=4, device="mps", threads=1)
     assert trial.measure(entries[2:5], warm_up=1) is None
+
+
+@pytest.mark.parametrize(("own", "expected"), [(9, (18, 4, "mps", 4)), (1, (20, 4, "cpu", 1))], ids=["same", "others"])
+def test_frames_that_child_processes_have_counted_do_not_count_again(own, expected):
+    entries = [Entry(0, {}, True, 4)]
+    for now in (2, 4):
+        entries += [Entry(now, {"mps": own}, False, 4), *[Entry(now, {"cpu": 5}, False, 1, is_child=True)] * 2]
+    assert trial.measure(entries, warm_up=0) == trial.Timing(*expected)
+
+
+def test_random_frames_and_the_first_batch_after_them_are_start_up(tmp_path, monkeypatch):
+    monkeypatch.setenv(LOG_VARIABLE, str(log := tmp_path / "log"))
+    monkeypatch.setattr(frame_counter, "_SECONDS_BETWEEN_ENTRIES", 0)
+    monkeypatch.setattr(frame_counter, "_tally", frame_counter._Tally())
+    monkeypatch.setattr(LoopCollector, "rollout", frame_counter.count_frames(LoopCollector.rollout))
+    env = dk.make_env("Pendulum-v1", device="cpu")
+    policy = Actor(torch.nn.Linear(3, 1))
+    list(dk.make_collector(env, policy, frames_per_batch=2, total_frames=16, init_random_frames=8))
+    # Each entry is written as a batch begins: four random batches, the policy's first, and three more.
+    assert [entry.is_startup for entry in trial.read_log(log)] == [True] * 6 + [False] * 2
+    assert trial.measure(trial.read_log(log), warm_up=0).frames == 4
 
 
 def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch):
@@ -203,6 +230,7 @@ def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch)
             list(collector), collector.shutdown()
 
         def count():
+            frame_counter._tally.written_at = 0
             frame_counter._begin_call(log := os.environ[frame_counter.LOG_VARIABLE], object())  # Writes the rest.
             total = sum(sum(json.loads(line)["frames"].values()) for line in open(log))
             os.remove(log)

@@ -110,7 +110,10 @@ def _find_problem(trial: Trial, device: str) -> str | None:
     if trial.timing is None and trial.exit_code == 0:
         return "The script ended early, before it could be timed. Pass it arguments that make it run longer."
     if trial.timing is None:
-        return "The script made too few batches to be timed. This setting may be very slow. If not, raise --seconds."
+        return (
+            "The script made too few batches to be timed, after its start-up and its init_random_frames. "
+            "This setting may be very slow. If not, raise --seconds."
+        )
     if trial.timing.device != device.partition(":")[0]:
         found = trial.timing.device
         return (
@@ -136,7 +139,7 @@ def _list_doubts(trial: Trial, threads: int, seconds: float) -> Iterator[str]:
 def _exit_on_signals() -> Iterator[None]:
     """Turn a kill or a closed terminal into an exception, as Ctrl-C is, so that the script is ended too."""
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda received, _: sys.exit(128 + received))
                 stack.callback(signal.signal, number, signal.SIG_DFL)

@@ -82,15 +82,25 @@ def measure(entries: Sequence[Entry], warm_up: float) -> Timing | None:
         else:
             stretches[-1].append(entry)
     longest = max(stretches, key=lambda stretch: stretch[-1].time - stretch[0].time, default=[])
-    frames: Counter[str] = sum((Counter(entry.frames) for entry in longest[1:]), Counter())
-    if not frames:
+    own = [entry for entry in longest[1:] if not entry.is_child]
+    children = [entry for entry in longest[1:] if entry.is_child]
+    # The script's own env or collector may get its frames from children that have counted them already.
+    counted = own if 2 * _add_frames(own).total() >= _add_frames(children).total() else children
+    if not (frames := _add_frames(counted)):
         return None
-    return Timing(frames.total(), longest[-1].time - longest[0].time, frames.most_common(1)[0][0], longest[-1].threads)
+    return Timing(frames.total(), longest[-1].time - longest[0].time, frames.most_common(1)[0][0], counted[-1].threads)
+
+
+def _add_frames(entries: Sequence[Entry]) -> Counter[str]:
+    frames: Counter[str] = Counter()
+    for entry in entries:
+        frames.update(entry.frames)
+    return frames
 
 
 @contextlib.contextmanager
 def _start(argv: Sequence[str], environment: dict[str, str], output: int) -> Iterator[subprocess.Popen[bytes]]:
-    """Run the script in a process group of its own, and end that whole group when the block ends."""
+    """Run the script in a process group of its own, and end it with its children when the block ends."""
     command = [sys.executable, *argv]
     script = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
@@ -98,22 +108,41 @@ def _start(argv: Sequence[str], environment: dict[str, str], output: int) -> Ite
     try:
         yield script
     finally:
+        groups = {script.pid}
         try:
+            groups = _list_groups(script.pid)
             # Ask first, so that the helper process of multiprocessing outlives the others and frees their memory.
             deadline = time.monotonic() + _SECONDS_TO_END
-            _signal_group(script, signal.SIGTERM)
-            while _signal_group(script, 0) and time.monotonic() < deadline:
+            _signal_groups(groups, signal.SIGTERM)
+            while groups and time.monotonic() < deadline:
                 time.sleep(0.05)
+                script.poll()  # Until then, a script that has ended is still in its group.
+                groups = _signal_groups(groups, 0)
         finally:
-            _signal_group(script, signal.SIGKILL)
+            _signal_groups(groups, signal.SIGKILL)
             script.wait()
 
 
-def _signal_group(script: subprocess.Popen[bytes], number: int) -> bool:
-    """Send a signal to the script and its children, and return whether any of them is left."""
-    script.poll()
+def _list_groups(first: int) -> set[int]:
+    """Return the process group ``first``, and the groups that its members' descendants have made for themselves."""
     try:
-        os.killpg(script.pid, number)
-    except (ProcessLookupError, PermissionError):  # macOS raises the second if all that are left have exited.
-        return False
-    return True
+        lines = subprocess.check_output(["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "pgid="]).splitlines()
+    except (OSError, subprocess.CalledProcessError):  # A small container may have no ps.
+        return {first}
+    processes = [tuple(map(int, line.split())) for line in lines]
+    group_of = {pid: group for pid, _, group in processes}
+    groups = {first}
+    while more := {group for _, parent, group in processes if group_of.get(parent) in groups} - groups:
+        groups |= more
+    return groups
+
+
+def _signal_groups(groups: set[int], number: int) -> set[int]:
+    """Send a signal to process groups, and return those that still have members."""
+    left = set()
+    for group in groups:
+        # macOS raises the second error if all that are left have exited.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+            left.add(group)
+    return left

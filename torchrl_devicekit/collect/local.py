@@ -29,7 +29,7 @@ from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.flat import Flat
-from torchrl_devicekit.core.frame_counter import count_frames
+from torchrl_devicekit.core.frame_counter import count_frames, restart_clock
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version, get_step_version, list_layers
 from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
@@ -152,8 +152,9 @@ class LoopCollector(Collector):
             if self._interrupted:
                 self._cut_trajectories()
             self._interrupted = True
-            at_random = self._has_no_policy or self._should_use_random_frames()
-            batch = self._gather(None if at_random else self._wrapped_policy)
+            if at_random := self._should_use_random_frames():
+                restart_clock()  # For devicekit compare: these frames say nothing about the speed of training.
+            batch = self._gather(None if at_random else self._given_policy)
             if TORCHRL >= (0, 15):
                 self._record_stepped_frames(batch.shape.numel())
             with self.device_lock:

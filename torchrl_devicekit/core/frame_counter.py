@@ -1,12 +1,13 @@
 """Counts the frames that pass through our envs and collectors, for ``devicekit compare``.
 
-That command names a log file in a variable before it starts a script. Without the variable nothing here runs.
+That command names a log file in a variable before it starts a script. Without the variable nothing is counted.
 """
 
 from __future__ import annotations
 
 import functools
 import json
+import multiprocessing
 import os
 import sys
 import threading
@@ -34,9 +35,11 @@ class Entry:
     time: float
     #: The frames that this thread has made since its last entry, by the type of their env's device.
     frames: dict[str, int]
-    #: Whether this call or the one before is the first from its source line, so that all up to here is start-up.
+    #: Whether all up to here is start-up.
     is_startup: bool
     threads: int
+    #: Whether a child process wrote it, such as one of a stock ``ParallelEnv``.
+    is_child: bool = False
 
 
 class _Tally(threading.local):
@@ -45,7 +48,9 @@ class _Tally(threading.local):
     def __init__(self) -> None:
         self.frames: Counter[str] = Counter()
         self.written_at = 0.0
-        self.is_in_call = self.follows_first_call = False
+        self.is_in_call = self.has_startup = False
+        #: How many of the coming calls have start-up before them.
+        self.startup_calls = 0
 
 
 _tally = _Tally()
@@ -81,13 +86,22 @@ def count_frames(method: _Method) -> _Method:
     return cast(_Method, counting)
 
 
+def restart_clock() -> None:
+    """Count all up to the end of the next iteration as start-up, because the script is not yet doing its real work."""
+    _tally.startup_calls = 2
+
+
 def _begin_call(path: str, line: tuple[str, int]) -> None:
-    now, is_first = time.monotonic(), line not in _known_lines
-    is_startup, _tally.follows_first_call = is_first or _tally.follows_first_call, is_first
-    if is_startup or now - _tally.written_at >= _SECONDS_BETWEEN_ENTRIES:
+    if line not in _known_lines:  # A loop's first iteration builds caches and optimiser state.
         _known_lines.add(line)
-        entry = Entry(now, dict(_tally.frames), is_startup, torch.get_num_threads())
+        restart_clock()
+    if _tally.startup_calls:
+        _tally.startup_calls -= 1
+        _tally.has_startup = True
+    if (now := time.monotonic()) - _tally.written_at >= _SECONDS_BETWEEN_ENTRIES:
+        is_child = multiprocessing.parent_process() is not None
+        entry = Entry(now, dict(_tally.frames), _tally.has_startup, torch.get_num_threads(), is_child)
         with open(path, "a", encoding="utf-8") as log:
             log.write(f"{json.dumps(asdict(entry))}\n")
         _tally.frames.clear()
-        _tally.written_at = now
+        _tally.written_at, _tally.has_startup = now, False
