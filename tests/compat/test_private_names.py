@@ -29,11 +29,11 @@ def test_a_default_device_shows_on_the_function_mode_stack():
 
 def test_the_version_grows_with_a_change_through_a_view():
     tensor = torch.zeros(2)
-    before = torch_compat.version(tensor)
+    before = torch_compat.get_version(tensor)
     tensor[1:].add_(1)
-    assert torch_compat.version(tensor) > before
+    assert torch_compat.get_version(tensor) > before
     with torch.inference_mode():
-        assert torch_compat.version(torch.zeros(2)) is None
+        assert torch_compat.get_version(torch.zeros(2)) is None
 
 
 @pytest.mark.parametrize("arguments", [("meta",), (torch.float16,), ("meta", torch.float16)])
@@ -77,7 +77,7 @@ def test_an_unchecked_tensordict_is_like_a_checked_one():
 
 def test_entries_are_live():
     tensordict = TensorDict()
-    tensordict_compat.entries(tensordict)["a"] = torch.ones(())
+    tensordict_compat.get_entries(tensordict)["a"] = torch.ones(())
     assert tensordict["a"] == 1
 
 
@@ -88,15 +88,15 @@ def test_a_declared_device_is_reported():
 
 
 def test_the_choices_of_a_choice():
-    assert torchrl_compat.choices(Choice([Unbounded(2), Unbounded(2)])) == [Unbounded(2)] * 2
+    assert torchrl_compat.get_choices(Choice([Unbounded(2), Unbounded(2)])) == [Unbounded(2)] * 2
 
 
 def test_the_holder_is_the_compose_and_then_the_env():
     inner = Transform()
-    assert torchrl_compat.holder(inner) is None
+    assert torchrl_compat.get_holder(inner) is None
     env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Compose(inner))
-    assert torchrl_compat.holder(inner) is env.transform
-    assert torchrl_compat.holder(env.transform) is env
+    assert torchrl_compat.get_holder(inner) is env.transform
+    assert torchrl_compat.get_holder(env.transform) is env
 
 
 def test_torchrl_s_eval_on_attaching_is_told_from_the_user_s():
@@ -129,7 +129,7 @@ def test_advance_runs_the_hooks_that_a_stock_rollout_runs():
             return stored.set("marked", torch.ones(())), following
 
     env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Marker())
-    stored, following = torchrl_compat.advance(env, env.rand_step(env.reset()))
+    stored, following = torchrl_compat.run_step_mdp(env, env.rand_step(env.reset()))
     assert "marked" in stored and "marked" in env.rollout(2)
     assert torch.equal(following["observation"], stored["next", "observation"])
 
@@ -197,21 +197,21 @@ def test_a_transform_has_no_hook_that_we_do_not_know():
     composed = {name for name in vars(Compose) if re.match("_(step|call|inv|reset|post|pre)", name)}
     hooks = {"_step", "_call", "_inv_call", "_reset", "_reset_env_preprocess", "_post_step_mdp_hooks"}
     assert composed - {"_reset_on_native_autoreset", "_inv_drops_key"} == hooks
-    assert not any(torchrl_compat.transform_hooks(Transform()))
+    assert not any(torchrl_compat.get_hooks(Transform()))
     for name in hooks:
         transform = Transform()
-        before = torchrl_compat.hook_choices(transform)
+        before = torchrl_compat.list_hook_settings(transform)
         setattr(transform, name, print)
-        assert print in torchrl_compat.transform_hooks(transform)
-        assert torchrl_compat.has_own_hooks(transform) and torchrl_compat.hook_choices(transform) != before
+        assert print in torchrl_compat.get_hooks(transform)
+        assert torchrl_compat.has_own_hooks(transform) and torchrl_compat.list_hook_settings(transform) != before
 
 
 def test_new_keys_show_among_a_transform_s_attributes():
     transform = Transform()
-    before = torchrl_compat.hook_choices(transform), torch_compat.list_attribute_values(transform)
+    before = torchrl_compat.list_hook_settings(transform), torch_compat.list_attribute_values(transform)
     transform.in_keys = ["a"]
     assert (
-        torchrl_compat.hook_choices(transform) != before[0]
+        torchrl_compat.list_hook_settings(transform) != before[0]
         and torch_compat.list_attribute_values(transform) != before[1]
     )
     assert torchrl_compat.only_maps_values(transform)

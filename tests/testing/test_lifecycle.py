@@ -170,7 +170,7 @@ def test_a_torch_that_lacks_a_name_is_refused(kind, monkeypatch):
 @each_kind
 def test_a_torch_that_behaves_otherwise_is_refused_and_left_as_it_was(kind, monkeypatch):
     with simulate(kind):
-        kernels.try_out.cache_clear()
+        kernels.run_self_test.cache_clear()
     monkeypatch.setattr(torch._C, "_construct_storage_from_data_pointer", lambda: None)
     before = copy_state()
     with pytest.raises(DeviceKitError, match=r"does not recognise.*trial run"), simulate(kind):

@@ -1,4 +1,4 @@
-"""Collectors whose batches cross to the device once."""
+"""Collectors whose batches go to the device in one transfer."""
 
 from torchrl_devicekit.collect.factory import make_collector
 

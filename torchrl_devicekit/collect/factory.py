@@ -17,7 +17,7 @@ from torchrl_devicekit.collect.host.choice import ActOn
 from torchrl_devicekit.collect.saving import DeviceCollector
 from torchrl_devicekit.collect.workers.collector import WorkerCollector
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
-from torchrl_devicekit.collect.workers.pool import Backend, local_pool
+from torchrl_devicekit.collect.workers.pool import Backend, start_local_pool
 from torchrl_devicekit.collect.workers.ray_pool import RayPool, require_ray
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.arguments import (
@@ -44,7 +44,7 @@ _HONORED = frozenset(
     | {"worker_idx"}
 )
 _FLAGS = ("compact_obs", "reset_at_each_iter", "return_same_td", "set_truncated", "split_trajs", "track_traj_ids")
-_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+_KINDS: dict[str, tuple[Callable[[object], bool], str]] = {
     **dict.fromkeys(
         ("init_random_frames", "max_frames_per_traj", "total_frames"),
         (lambda value: isinstance(value, (numbers.Real, torch.Tensor)), "a number"),
@@ -187,7 +187,7 @@ def _choose_backend(backend: str, workers: int, ray_options: dict[str, Any]) -> 
     if backend == "local":
         if ray_options:
             raise DeviceKitError(f"{', '.join(ray_options)} is for Ray, but backend is 'local'. Pass backend='ray'.")
-        return local_pool
+        return start_local_pool
     require_ray()
     if not workers:
         raise DeviceKitError("backend='ray' needs workers: pass the number of Ray actors, as in workers=2.")

@@ -48,5 +48,5 @@ class FirstReset:
         entries = [value for state in states for value in state.values()]
         is_away = [isinstance(value, torch.Tensor) and not value.is_cpu for value in entries]
         return compute_checksum(
-            [torch_compat.version(value) if away else value for value, away in zip(entries, is_away, strict=True)]
+            [torch_compat.get_version(value) if away else value for value, away in zip(entries, is_away, strict=True)]
         )

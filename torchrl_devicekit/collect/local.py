@@ -1,6 +1,6 @@
 """``LoopCollector``: the stock ``Collector`` with a loop of its own. Tests compare the two classes' batches.
 
-All that the package uses of the stock class's protected members stands here and in the subclasses.
+All that the package uses of the stock class's protected names is here and in the subclasses.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.frame_counter import count_frames, restart_clock
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version, get_step_version, list_layers
-from torchrl_devicekit.core.transfer import move_tensordict, tensor_leaves
+from torchrl_devicekit.core.transfer import iter_tensors, move_tensordict
 from torchrl_devicekit.engine import Batch, RolloutState
 from torchrl_devicekit.engine.placement import WHOLE, Placement
 from torchrl_devicekit.env import wrapped
@@ -49,7 +49,7 @@ def _may_be_private(keys: tuple[Key, ...]) -> bool:
 class _Routed:
     """A policy whose calls go through ``Acting``."""
 
-    def __init__(self, policy: Any, acting: Acting) -> None:
+    def __init__(self, policy: Policy, acting: Acting) -> None:
         self._policy, self._acting = policy, acting
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -77,7 +77,9 @@ class LoopCollector(Collector):
     #: Whether steps have been taken that no batch has delivered.
     _interrupted: bool
 
-    def __init__(self, env: EnvBase, policy: Any = None, *, act_on: choice.ActOn = "auto", **kwargs: Any) -> None:
+    def __init__(
+        self, env: EnvBase, policy: Policy | None = None, *, act_on: choice.ActOn = "auto", **kwargs: Any
+    ) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         #: Held while the collector uses the device. A learner in another thread holds it while it does.
         self.device_lock = threading.RLock()
@@ -100,7 +102,7 @@ class LoopCollector(Collector):
         self._acting.log(self._given_policy)
         # A recurrent policy's next state is in no root key once an episode has ended.
         self._compacted = [key for key in self._compact_next_keys if key not in self._policy_output_keys]
-        self._examples = dict(tensor_leaves(self._final_rollout)) if self._use_buffers else {}
+        self._examples = dict(iter_tensors(self._final_rollout)) if self._use_buffers else {}
         self._flags = [("next", *as_path(key)) for key in self.env.done_keys]
 
     @property
@@ -164,7 +166,7 @@ class LoopCollector(Collector):
         self._interrupted, self._may_have_private_keys = False, _may_be_private(tuple(batch.columns))
         return result
 
-    def reset(self, index: Any = None, **kwargs: Any) -> None:
+    def reset(self, index: object = None, **kwargs: Any) -> None:
         """Start new episodes.
 
         Args:
@@ -316,8 +318,8 @@ class LoopCollector(Collector):
     def _complete(self, batch: Batch) -> None:
         """Give ``batch`` the stock keys. Those of a policy that has not acted yet are zeros there."""
         if self.track_traj_ids:
-            ended = trajectories.ends([batch.get(key) for key in self._flags], batch.shape)
-            ids, self._ids = trajectories.number(self._ids, ended, self._draw_ids)
+            ended = trajectories.find_ends([batch.get(key) for key in self._flags], batch.shape)
+            ids, self._ids = trajectories.assign_ids(self._ids, ended, self._draw_ids)
             batch.set(_IDS, ids)
         for key in self._examples.keys() - batch.columns.keys():
             if batch.get(key) is None:
@@ -340,7 +342,7 @@ class LoopCollector(Collector):
 
     def _require_room(self) -> None:
         """A batch that cannot fit would end in the system killing the process, hours later."""
-        step = sum(tensor.numel() * tensor.element_size() for _, tensor in tensor_leaves(self._carrier))
+        step = sum(tensor.numel() * tensor.element_size() for _, tensor in iter_tensors(self._carrier))
         needed = 2 * step * self.frames_per_batch
         if sys.platform != "win32" and needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
             raise DeviceKitError(
@@ -354,7 +356,7 @@ class LoopCollector(Collector):
         choose = functools.partial(self._choose, self._asked)
         self._acting = Acting(self.env, self._given_policy, choose, self._asked == "cpu", self.device_lock)
 
-    def _maybe_fallback_update(self, policy_or_weights: Any = None, *, model_id: str | None = None) -> None:
+    def _maybe_fallback_update(self, policy_or_weights: object = None, *, model_id: str | None = None) -> None:
         """What ``update_policy_weights_`` does. Without weights that is nothing: each batch takes the policy's own."""
         if policy_or_weights is None and model_id in (None, "policy"):
             return

@@ -20,7 +20,6 @@ from torchrl_devicekit.core.tensor_data import TensorEncoder
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.env import episode_state, replay, wrapped
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms.chain import leaf_specs
 
 #: Of the whole entry, the parts that ``env.replay``, ``env.episode_state`` and the workers write included.
 FORMAT_VERSION = 1
@@ -66,7 +65,7 @@ def naming_the_fix() -> Iterator[None]:
 def save_envs(env: TransformedEnv, data: TensorDictBase | None) -> dict[str, Any]:
     """Return the base envs' running episodes, the transforms' memory, and ``data``, the inputs of the next step."""
     return {
-        "observations": _describe_observations(env),
+        "observations": replay.describe_shapes(env.full_observation_spec),
         "base_envs": replay.save_episodes(env),
         "transforms": episode_state.save_episode_state(env),
         "data": TensorEncoder().encode(None if data is None else move_tensordict(data, HOST)),
@@ -76,7 +75,7 @@ def save_envs(env: TransformedEnv, data: TensorDictBase | None) -> dict[str, Any
 def check_envs(env: TransformedEnv, saved: Mapping[str, Any]) -> None:
     """Raise unless an env like this one saved the episodes. Nothing is changed."""
     replay.check_episodes(env, saved["base_envs"])
-    if saved["observations"] != (expected := _describe_observations(env)):
+    if saved["observations"] != (expected := replay.describe_shapes(env.full_observation_spec)):
         raise DeviceKitError(f"The episodes were saved with {saved['observations']}, but this env has {expected}.")
     episode_state.check_episode_state(env, saved["transforms"])
 
@@ -103,8 +102,3 @@ def warn_of_new_episodes(reasons: Sequence[str | None]) -> None:
         indices = [index for index, other in enumerate(reasons) if other == reason]
         which = "The env" if len(reasons) == 1 else f"Each env of {indices}"
         warnings.warn(f"{which} starts a new episode, since {reason}.", stacklevel=2)
-
-
-def _describe_observations(env: EnvBase) -> str:
-    specs = leaf_specs(env.full_observation_spec)
-    return ", ".join(sorted(f"{key!r} of shape {tuple(spec.shape)}" for key, spec in specs.items()))

@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_devicekit.collect import resume, stock_state
 from torchrl_devicekit.collect.local import LoopCollector
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.engine import RolloutState
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.env import DeviceEnv, replay
@@ -26,7 +27,7 @@ class DeviceCollector(LoopCollector):
 
     _frames: int
 
-    def __init__(self, env: EnvBase, policy: Any = None, *, resumable: bool = False, **kwargs: Any) -> None:
+    def __init__(self, env: EnvBase, policy: Policy | None = None, *, resumable: bool = False, **kwargs: Any) -> None:
         self.closed = True  # For __del__, if the constructor raises.
         self.resumable = resumable
         if resumable:

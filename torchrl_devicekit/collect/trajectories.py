@@ -13,7 +13,7 @@ from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.transfer import download
 
 
-def ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:
+def find_ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:
     """Where any of an env's done ``flags`` is set, an agent's too: there the stock collector starts a trajectory."""
     arrays = [flag for flag in flags if type(flag) is np.ndarray]
     if tensors := {index: flag for index, flag in enumerate(flags) if type(flag) is not np.ndarray}:
@@ -22,12 +22,12 @@ def ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:
     return functools.reduce(np.logical_or, marked) if marked else np.zeros(shape, bool)
 
 
-def number(current: Array, ended: Array, draw: Callable[[int], Array]) -> tuple[Array, Array]:
+def assign_ids(current: Array, ended: Array, draw: Callable[[int], Array]) -> tuple[Array, Array]:
     """The id of each step and each env's id after them, from its id before them and where episodes ``ended``.
 
     ``draw(n)`` gives ``n`` unused ids, which go out by time and then by env.
 
-    >>> number(np.array([0, 1]), np.array([[0, 1, 0], [1, 0, 0]], bool), lambda n: 2 + np.arange(n))[0]
+    >>> assign_ids(np.array([0, 1]), np.array([[0, 1, 0], [1, 0, 0]], bool), lambda n: 2 + np.arange(n))[0]
     array([[0, 0, 3],
            [1, 2, 2]])
     """

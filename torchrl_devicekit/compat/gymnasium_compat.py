@@ -18,7 +18,7 @@ _HOOKS = ("step", "reset", "_step", "_reset", "read_action", "read_obs", "read_r
 _ENCODERS = ("_read_obs_memo", "_read_obs_eager", "_read_reward_memo", "_read_reward_eager")
 
 
-def wrapped_env(env: GymWrapper) -> Any:
+def get_wrapped_env(env: GymWrapper) -> Any:
     """The env that a ``GymWrapper`` steps."""
     return env._env
 
@@ -40,7 +40,7 @@ def steps_as_stock(env: GymWrapper) -> bool:
     )
 
 
-def members(env: SerialEnv) -> list[EnvBase]:
+def get_sub_envs(env: SerialEnv) -> list[EnvBase]:
     """The envs of a ``SerialEnv``, which makes them at its first use, and again at the first after ``close``."""
     if env.is_closed:
         env.start()
@@ -48,7 +48,7 @@ def members(env: SerialEnv) -> list[EnvBase]:
 
 
 def has_sub_envs(env: SerialEnv, envs: list[EnvBase]) -> bool:
-    """Whether :func:`members` would still give ``envs``."""
+    """Whether :func:`get_sub_envs` would still give ``envs``."""
     return not env.is_closed and env._envs is envs
 
 

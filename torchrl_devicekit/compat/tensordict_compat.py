@@ -22,7 +22,7 @@ def make_unchecked(
     return TensorDict._new_unsafe(entries, batch_size, device, names, nested=False)
 
 
-def entries(tensordict: TensorDict) -> dict[str, Any]:
+def get_entries(tensordict: TensorDict) -> dict[str, Any]:
     """The live top-level entries of a plain TensorDict."""
     return tensordict._tensordict
 

@@ -23,7 +23,7 @@ def default_device_may_be_set() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
 
-def version(tensor: torch.Tensor) -> int | None:
+def get_version(tensor: torch.Tensor) -> int | None:
     """A number that grows when ``tensor`` is changed in place, or ``None`` if it keeps none."""
     return None if tensor.is_inference() else tensor._version
 
@@ -127,6 +127,6 @@ def list_attribute_values(part: nn.Module) -> list[object]:
     return [*vars(part).values(), *part._modules.values()]
 
 
-def buffers(module: nn.Module) -> dict[str, Any]:
+def get_buffers(module: nn.Module) -> dict[str, Any]:
     """A module's own buffers, live."""
     return module._buffers

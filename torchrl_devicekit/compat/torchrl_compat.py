@@ -7,14 +7,15 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torchrl
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import nn
 from torchrl.collectors import _evaluator
-from torchrl.data import Choice
+from torchrl.data import Choice, TensorSpec
 from torchrl.envs import (
     AutoResetTransform,
     CatFrames,
@@ -27,11 +28,14 @@ from torchrl.envs import (
 )
 from torchrl.envs.transforms._base import _CallableTransform
 from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
+from torchrl.modules import MultiAgentMLP
 from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
 
 from torchrl_devicekit.compat.torch_compat import is_plain_but_for_forward_hooks
 
-Policy = Callable[[TensorDictBase], Any]
+Policy = Callable[[TensorDictBase], TensorDictBase]
+#: One of TorchRL's hooks. It takes one or two tensordicts, and returns as many or the last of them.
+StockHook = Callable[..., TensorDictBase]
 #: The release of TorchRL, for the names that only some of the supported ones have.
 TORCHRL = tuple(map(int, re.findall(r"\d+", torchrl.__version__)[:3]))
 #: The attributes in which envs and transforms, and tensordicts and specs, keep what they have worked out.
@@ -50,12 +54,12 @@ _ENV_HOOKS = (
 )
 
 
-def choices(spec: Choice) -> list[Any]:
+def get_choices(spec: Choice) -> list[TensorSpec | TensorDictBase]:
     """What a ``Choice`` spec chooses from."""
     return spec._choices
 
 
-def holder(transform: Transform) -> Transform | EnvBase | None:
+def get_holder(transform: Transform) -> Transform | EnvBase | None:
     """The Compose or env that directly holds ``transform``."""
     reference = vars(transform).get(HOLDER)
     return None if reference is None else reference()
@@ -70,7 +74,7 @@ class Place(NamedTuple):
 
 def get_place(transform: Transform) -> Place:
     """Return where ``transform`` stands."""
-    return Place(holder(transform), vars(transform).get("_parent"))
+    return Place(get_holder(transform), vars(transform).get("_parent"))
 
 
 def swap_places(places: dict[Transform, Place]) -> None:
@@ -81,7 +85,7 @@ def swap_places(places: dict[Transform, Place]) -> None:
         vars(transform)["_parent"] = place.parent
 
 
-def get_given_keys(transform: Transform) -> list[Any]:
+def get_given_keys(transform: Transform) -> list[list[NestedKey] | None]:
     """Return a transform's four key lists in the order of its arguments, with ``None`` for those left to infer."""
     return [vars(transform).get(name) for name in ("_in_keys", "_out_keys", "_in_keys_inv", "_out_keys_inv")]
 
@@ -109,7 +113,7 @@ def freeze_if_evaluating(env: EnvBase) -> None:
         _evaluator._freeze_vecnorm(env)
 
 
-def as_policy(policy: Any, env: EnvBase, trusted: bool) -> Policy:
+def as_policy(policy: Callable[..., object], env: EnvBase, trusted: bool) -> Policy:
     """Wrap a plain module or function as ``EnvBase.rollout`` does."""
     return _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=True, trust_policy=trusted)
 
@@ -120,33 +124,33 @@ def only_projects(module: nn.Module) -> bool:
     return hooks == [_forward_hook_safe_action] and is_plain_but_for_forward_hooks(module)
 
 
-def template(network: Any) -> nn.Sequential:
+def get_template(network: MultiAgentMLP) -> nn.Sequential:
     """The layers of a multi-agent network, without their weights."""
     return network._empty_net
 
 
-def advance(env: EnvBase, stepped: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+def run_step_mdp(env: EnvBase, stepped: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     """What a rollout stores for a step, and the input of the next one, with no reset between."""
-    hook, following = after_step_mdp_hook(env), env.step_mdp(stepped)
+    hook, following = get_after_step_mdp_hook(env), env.step_mdp(stepped)
     return (stepped, following) if hook is None else hook(stepped, following)
 
 
 class TransformHooks(NamedTuple):
     """What ``TransformedEnv`` calls on a transform; ``None`` for what would do nothing."""
 
-    inverse: Any
-    step: Any
-    #: What ``step`` comes to, where a transform does not look at a step's inputs.
-    call: Any
-    before_reset: Any
-    reset: Any
-    after_step_mdp: Any
+    inverse: StockHook | None
+    step: StockHook | None
+    #: Takes the place of ``step`` for a transform that does not look at a step's inputs.
+    call: StockHook | None
+    before_reset: StockHook | None
+    reset: StockHook | None
+    after_step_mdp: StockHook | None
 
 
-def transform_hooks(transform: Transform) -> TransformHooks:
+def get_hooks(transform: Transform) -> TransformHooks:
     """The hooks of ``transform``, as it now is."""
 
-    def own(name: str, has_work: object = False) -> Any:
+    def own(name: str, has_work: object = False) -> StockHook | None:
         inherited = name not in vars(transform) and getattr(type(transform), name) is getattr(Transform, name)
         return None if inherited and not has_work else getattr(transform, name)
 
@@ -179,23 +183,23 @@ def composes_its_own_way(transform: Compose) -> bool:
     return overrides or has_own_hooks(transform)
 
 
-def hook_choices(part: Transform | EnvBase) -> list[Any]:
+def list_hook_settings(part: Transform | EnvBase) -> list[object]:
     """The attributes that decide which of a part's hooks have work."""
     return list(map(vars(part).get, (*_ENV_HOOKS, "_in_keys", "_in_keys_inv", "enable_inv_on_reset")))
 
 
-def value_functions(transform: Transform) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+def get_value_functions(transform: Transform) -> tuple[Callable[[torch.Tensor], torch.Tensor], ...]:
     """What a transform does to one value, and its inverse."""
     return transform._apply_transform, transform._inv_apply_transform
 
 
 def looks_ahead(transform: CatFrames) -> bool:
-    """Whether it has one of the options that work on stored data alone."""
+    """Whether a ``CatFrames`` has one of the options that work only on stored data."""
     return TORCHRL >= (0, 14) and (transform.future or transform.mask_key is not None)
 
 
-def frame_buffer(transform: CatFrames, key: Any) -> torch.Tensor:
-    """The frames that it has kept of ``key``."""
+def get_frame_buffer(transform: CatFrames, key: NestedKey) -> torch.Tensor:
+    """The frames that a ``CatFrames`` has kept of ``key``."""
     return transform._buffers[f"_cat_buffers_{key}"]
 
 
@@ -215,21 +219,21 @@ def complete_done(env: EnvBase, outputs: TensorDictBase) -> None:
 
 
 def steps_its_own_way(env: EnvBase, base: EnvBase) -> bool:
-    """Whether it resets by itself, checks types at each step, or has shapes that vary."""
+    """Whether an env resets by itself, checks types at each step, or has shapes that vary."""
     return vars(env).get("_torchrl_native_autoreset") or env._has_dynamic_specs or base.run_type_checks
 
 
-def skipped_step(env: EnvBase, inputs: TensorDictBase) -> TensorDictBase:
+def skip_step(env: EnvBase, inputs: TensorDictBase) -> TensorDictBase:
     """The outputs of a step that no env takes."""
     return env._skip_tensordict(inputs)
 
 
-def after_step_mdp_hook(env: EnvBase) -> Any:
+def get_after_step_mdp_hook(env: EnvBase) -> StockHook | None:
     """What an env runs on a stored step and the inputs of the next, if anything."""
     return env._post_step_mdp_hooks
 
 
-def carried_observations(env: EnvBase) -> list[Any]:
+def get_carried_observations(env: EnvBase) -> list[NestedKey]:
     """The observation keys that ``step_mdp`` carries on."""
     return env._observation_keys_step_mdp
 
@@ -239,7 +243,7 @@ def allows_done_after_reset(env: EnvBase) -> bool:
     return env._allow_done_after_reset
 
 
-def reset_key(done_key: Any) -> Any:
+def get_reset_key(done_key: NestedKey) -> NestedKey:
     """The key of the mask that resets what ``done_key`` ends."""
     return "_reset" if isinstance(done_key, str) else (*done_key[:-1], "_reset")
 

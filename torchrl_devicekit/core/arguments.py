@@ -37,7 +37,7 @@ def require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
         raise DeviceKitError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}.")
 
 
-def listed(name: str, value: Any, expected: str) -> list[Any]:
+def require_list(name: str, value: Any, expected: str) -> list[Any]:
     """Return the items of an argument as a list, or raise if it is not iterable."""
     if not isinstance(value, Iterable) and not hasattr(value, "__getitem__"):
         raise DeviceKitError(f"{name} is {value!r:.60}, expected {expected}.")

@@ -37,7 +37,7 @@ def to_array(tensor: torch.Tensor) -> Array:
     return (tensor if tensor.dtype in _TO_NUMPY else tensor.float()).numpy(force=True)
 
 
-def marked_rows(mask: torch.Tensor, rows: int) -> Array:
+def to_env_flags(mask: torch.Tensor, rows: int) -> Array:
     """Return a ``_reset`` or ``_step`` mask as one flag for each env."""
     return np.asarray(to_array(mask).reshape(rows, -1).any(-1))
 

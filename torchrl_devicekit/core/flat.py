@@ -70,12 +70,12 @@ def flatten(tensordict: TensorDict, groups: Groups, path: KeyPath = ()) -> Flat:
 
     A nested value of any other class, such as a lazy stack, stays one entry.
     """
-    entries: Any = tensordict_compat.entries(tensordict)
+    entries: Any = tensordict_compat.get_entries(tensordict)
     if TensorDict not in map(type, entries.values()):
         return entries.copy()
     flat: Flat = {}
     for name, value in entries.items():
-        if type(value) is TensorDict and tensordict_compat.entries(value):
+        if type(value) is TensorDict and tensordict_compat.get_entries(value):
             if inner := _extend_path(path, name):
                 groups[inner] = value.batch_size
             flat.update({(name, *as_path(key)): leaf for key, leaf in flatten(value, groups, inner).items()})

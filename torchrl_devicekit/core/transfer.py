@@ -56,7 +56,7 @@ def download(tensors: Mapping[K, torch.Tensor]) -> dict[K, torch.Tensor]:
 
 def move_tensordict(tensordict: TensorDictBase, device: torch.device) -> TensorDictBase:
     """A new tensordict on ``device``, by :func:`move`."""
-    return _rebuild(tensordict, move(dict(tensor_leaves(tensordict)), device), device, ())
+    return _rebuild(tensordict, move(dict(iter_tensors(tensordict)), device), device, ())
 
 
 def is_on(tensor: torch.Tensor, device: torch.device) -> bool:
@@ -76,14 +76,14 @@ def require_dtype(key: Any, dtype: torch.dtype, device: torch.device) -> None:
         )
 
 
-def tensor_leaves(tensordict: TensorDictBase, prefix: KeyPath = ()) -> Iterator[tuple[Key, torch.Tensor]]:
+def iter_tensors(tensordict: TensorDictBase, prefix: KeyPath = ()) -> Iterator[tuple[Key, torch.Tensor]]:
     """The tensors in a tree of plain TensorDicts. Lazy stacks and non-tensor data are not entered."""
     if type(tensordict) is TensorDict:
-        for name, value in tensordict_compat.entries(tensordict).items():
+        for name, value in tensordict_compat.get_entries(tensordict).items():
             if isinstance(value, torch.Tensor):
                 yield (*prefix, name) if prefix else name, value
             else:
-                yield from tensor_leaves(value, (*prefix, name))
+                yield from iter_tensors(value, (*prefix, name))
 
 
 class UploadCache:
@@ -110,17 +110,21 @@ class UploadCache:
 
     def send_tensordict(self, tensordict: TensorDictBase, device: torch.device) -> TensorDictBase:
         """:meth:`send` for a tensordict."""
-        return _rebuild(tensordict, self.send(dict(tensor_leaves(tensordict)), device), device, ())
+        return _rebuild(tensordict, self.send(dict(iter_tensors(tensordict)), device), device, ())
 
     def remember(self, copy: torch.Tensor, source: torch.Tensor) -> None:
         """Note that ``copy`` has the values of ``source``."""
         if copy is not source and not copy.requires_grad and not copy.is_inference():
-            self._current[id(copy)] = (copy, torch_compat.version(copy), source, torch_compat.version(source))
+            self._current[id(copy)] = (copy, torch_compat.get_version(copy), source, torch_compat.get_version(source))
 
     def source(self, copy: torch.Tensor) -> torch.Tensor | None:
         """The tensor that ``copy`` was made from, if neither has changed since."""
         known = self._current.get(id(copy)) or self._previous.get(id(copy))
-        if known is None or known[1] != torch_compat.version(copy) or known[3] != torch_compat.version(known[2]):
+        if (
+            known is None
+            or known[1] != torch_compat.get_version(copy)
+            or known[3] != torch_compat.get_version(known[2])
+        ):
             return None
         return known[2]
 
@@ -139,7 +143,7 @@ class UploadCache:
         self, tensordict: TensorDictBase, device: torch.device, only: Container[Key]
     ) -> TensorDictBase:
         """:meth:`fetch` for a tensordict."""
-        return _rebuild(tensordict, self.fetch(dict(tensor_leaves(tensordict)), device, only), device, ())
+        return _rebuild(tensordict, self.fetch(dict(iter_tensors(tensordict)), device, only), device, ())
 
 
 def _goes_alone(tensor: torch.Tensor) -> bool:
@@ -178,7 +182,7 @@ def _rebuild(
         name: tensors[(*prefix, name) if prefix else name]
         if isinstance(value, torch.Tensor)
         else _rebuild(value, tensors, device, (*prefix, name))
-        for name, value in tensordict_compat.entries(node).items()
+        for name, value in tensordict_compat.get_entries(node).items()
     }
     names = node.names
     return tensordict_compat.make_unchecked(entries, node.batch_size, device, names if any(names) else None)

@@ -13,14 +13,14 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arrays import Array, Arrays
-from torchrl_devicekit.core.dtypes import marked_rows, to_array
+from torchrl_devicekit.core.dtypes import to_array, to_env_flags
 from torchrl_devicekit.core.flat import Flat, as_tensor
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.libs.common.host_env import HostEnv, require_input
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 @dataclass
@@ -65,7 +65,7 @@ def build_base_steps(env: EnvBase, placement: Placement) -> BaseSteps:
 
 def build_env_fallback(env: EnvBase, placement: Placement) -> BaseSteps:
     """Step any TorchRL env through its own ``_step`` and ``_reset``."""
-    shapes = {key: spec.shape for key, spec in leaf_specs(env.full_done_spec).items()}
+    shapes = {key: spec.shape for key, spec in flatten_specs(env.full_done_spec).items()}
 
     def complete(result: TensorDictBase) -> Flat:
         outputs = placement.flatten(result)
@@ -87,7 +87,7 @@ def build_array_steps(env: EnvBase, placement: Placement, arrays: ArraySteps | N
     """Fast path for an env that ``arrays`` can step. The default is the ``runner`` of a ``HostEnv``."""
     runner: ArraySteps = arrays or env.runner
     actions, count = list(env.action_keys), placement.batch_size.numel()
-    specs = leaf_specs(env.full_observation_spec, env.full_action_spec)
+    specs = flatten_specs(env.full_observation_spec, env.full_action_spec)
     if any(isinstance(spec, NonTensor) for spec in specs.values()):
         return None
 
@@ -101,7 +101,7 @@ def build_array_steps(env: EnvBase, placement: Placement, arrays: ArraySteps | N
 
     def reset(inputs: Flat) -> Flat:
         mask = inputs.get("_reset")
-        return placement.run(runner.reset, None if mask is None else marked_rows(as_tensor(mask), count))
+        return placement.run(runner.reset, None if mask is None else to_env_flags(as_tensor(mask), count))
 
     return BaseSteps(step, reset, actions)
 

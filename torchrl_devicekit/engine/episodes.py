@@ -43,7 +43,7 @@ class Episodes:
         self._kept: list[Key] = []
         self._placement, self._base_placement = placement, base_placement
         rewards = set(env.reward_keys) - set(env.state_keys)
-        carried = [*torchrl_compat.carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
+        carried = [*torchrl_compat.get_carried_observations(env), *env.done_keys, *(set(env.reward_keys) - rewards)]
         self._carried = _KeyMatcher(carried, above=True)
         self._dropped = _KeyMatcher([*rewards, *env.reset_keys, *env.done_keys], above=False)
         self._flags = list(env.done_keys)
@@ -89,7 +89,7 @@ class Episodes:
         if not torchrl_compat.allows_done_after_reset(env):
             flags = self._fetch_flags(fresh, [key for key in self._flags if key in fresh])
             for key, flag in flags.items():
-                mask = masks.get(torchrl_compat.reset_key(key), None if masks else True)
+                mask = masks.get(torchrl_compat.get_reset_key(key), None if masks else True)
                 if mask is not None and ((flag != 0) & mask).any():
                     raise _EndedAtReset(
                         f"{key!r} is True right after a reset, expected False. "

@@ -17,6 +17,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torch_compat
+from torchrl_devicekit.compat.torchrl_compat import StockHook
 from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import to_numpy_dtype
@@ -104,7 +105,7 @@ class Placement:
         plain = tensordict if type(tensordict) is TensorDict else tensordict.to_tensordict()
         return {key: as_value(value) for key, value in flatten(plain, self.groups).items()}
 
-    def call(self, function: Callable[..., TensorDictBase | None], *flats: Flat) -> None:
+    def call(self, function: StockHook, *flats: Flat) -> None:
         """Call ``function`` with a tensordict for each flat dict, and keep all that it changes in them.
 
         A tensordict that it returns takes the place of the last.

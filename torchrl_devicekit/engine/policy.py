@@ -22,7 +22,7 @@ from torchrl_devicekit.engine.registry import register
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.engine.stock_stepper import StockStepper
 from torchrl_devicekit.engine.watch import PolicyWatch
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 @dataclass
@@ -111,7 +111,7 @@ def build_fallback_step(module: Policy, placement: Placement) -> Hook:
 
 def _build_projection(module: TensorDictModuleBase, arithmetic: Arithmetic) -> Step:
     """Return the step that ``safe=True`` adds after a module: it projects the outputs on their specs."""
-    specs = leaf_specs(module.spec) if isinstance(module.spec, Composite) else {module.out_keys[0]: module.spec}
+    specs = flatten_specs(module.spec) if isinstance(module.spec, Composite) else {module.out_keys[0]: module.spec}
     projectors = {key: arithmetic.projector(spec) for key, spec in specs.items()}
 
     def run(data: Flat) -> None:

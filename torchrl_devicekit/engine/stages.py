@@ -11,6 +11,7 @@ import numpy as np
 from torchrl.envs import ActionDiscretizer, StepCounter, Transform
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.compat.torchrl_compat import StockHook
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Hook, Placement
@@ -44,7 +45,7 @@ class Stage:
     is_fast: bool = True
 
 
-FastPath = Callable[[Any, Placement], Stage | None]
+FastPath = Callable[[Transform, Placement], Stage | None]
 F = TypeVar("F", bound=FastPath)
 
 _FAST_PATHS: dict[type, FastPath] = {}
@@ -58,14 +59,14 @@ def transform_fast_path(*kinds: type) -> Callable[[F], F]:
 def build_stage(transform: Transform, placement: Placement) -> Stage:
     """Return the fast path of ``transform``, or else its fallback."""
     # One that was put in by index knows no parent, from which a fast path would learn the specs.
-    fast_path = None if torchrl_compat.holder(transform) is None else _FAST_PATHS.get(type(transform))
+    fast_path = None if torchrl_compat.get_holder(transform) is None else _FAST_PATHS.get(type(transform))
     stage = fast_path(transform, placement) if fast_path and not torchrl_compat.has_own_hooks(transform) else None
     return stage or build_fallback(transform, placement)
 
 
 def build_fallback(transform: Transform, placement: Placement) -> Stage:
     """Return a stage that calls the transform's own hooks with TensorDicts, but for those that do nothing."""
-    own = torchrl_compat.transform_hooks(transform)
+    own = torchrl_compat.get_hooks(transform)
     stage = Stage(is_fast=False, reads=None if own.inverse or own.step else ())
     if own.inverse:
         stage.inverse = partial(placement.call, own.inverse)
@@ -84,7 +85,7 @@ def build_fallback(transform: Transform, placement: Placement) -> Stage:
     if derives_action(transform):
         stage.derived = transform.in_keys_inv  # Its specs promise the continuous action too.
     if own.after_step_mdp:
-        stage.after_step_mdp = partial(after_step_mdp, placement, own.after_step_mdp)
+        stage.after_step_mdp = partial(run_after_step_mdp, placement, own.after_step_mdp)
     return stage
 
 
@@ -94,8 +95,8 @@ def derives_action(transform: object) -> bool:
 
 
 def map_values(transform: Transform, placement: Placement, hook: Any, inputs: Flat, outputs: Flat) -> None:
-    """Call a transform that has only a function of one value with its values: it would never see a tensordict."""
-    sources, targets, function = transform.in_keys, transform.out_keys, torchrl_compat.value_functions(transform)[0]
+    """Call the function of an elementwise transform on each of its keys, without building a tensordict."""
+    sources, targets, function = transform.in_keys, transform.out_keys, torchrl_compat.get_value_functions(transform)[0]
     if len(sources) != len(targets) or not all(map(outputs.__contains__, sources)):
         return placement.call(hook, outputs)
     for source, target in zip(sources, targets, strict=False):
@@ -117,7 +118,7 @@ def _reset_counter(counter: StepCounter, placement: Placement, hook: Any, inputs
     placement.call(hook, {**zeros, **inputs}, outputs)
 
 
-def after_step_mdp(placement: Placement, hook: Any, stored: Flat, following: Flat) -> None:
+def run_after_step_mdp(placement: Placement, hook: StockHook, stored: Flat, following: Flat) -> None:
     """Run a hook that takes and returns a stored step and the inputs of the next."""
     results = [placement.flatten(result) for result in hook(placement.nest(stored), placement.nest(following))]
     for flat, result in zip((stored, following), results, strict=True):

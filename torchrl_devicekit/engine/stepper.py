@@ -27,7 +27,7 @@ from torchrl_devicekit.engine.recorder import join_step
 from torchrl_devicekit.engine.stages import HOOKS, Stage, build_stage
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import require_input
-from torchrl_devicekit.transforms.chain import downcast, find_read_only_keys, is_env_cast, leaf_specs
+from torchrl_devicekit.transforms.chain import downcast, find_read_only_keys, flatten_specs, is_env_cast
 
 #: Takes a step's inputs and outputs.
 Record = Callable[[Flat, Flat], None]
@@ -98,8 +98,8 @@ class Stepper:
             host_stages = [_guard_stage(stage, t, inner, guard) for t, stage in pairs[: len(before)]]
             device_stages = [_guard_stage(stage, t, outer, guard) for t, stage in pairs[len(before) :]]
         self._after_step_mdp = [stage.after_step_mdp for stage in late + device_stages if stage.after_step_mdp]
-        if base_hook := torchrl_compat.after_step_mdp_hook(base):
-            self._after_step_mdp.append(partial(stages.after_step_mdp, outer, base_hook))
+        if base_hook := torchrl_compat.get_after_step_mdp_hook(base):
+            self._after_step_mdp.append(partial(stages.run_after_step_mdp, outer, base_hook))
 
         self._sides = [_Side(inner, host_stages, self._base.reads)]
         # The first device-side stages run on the host if they can, so that their outputs share the one transfer.
@@ -124,7 +124,7 @@ class Stepper:
         self._needs = [key for side in self._sides for key in side.needs]
         self._episodes = Episodes(outer, inner, plain=not self.fallbacks)
         self._reward_shapes = {
-            key: spec.shape for key, spec in leaf_specs(env.full_reward_spec).items() if self.fallbacks
+            key: spec.shape for key, spec in flatten_specs(env.full_reward_spec).items() if self.fallbacks
         }
         self._read_only = find_read_only_keys(env, base)
 
@@ -278,7 +278,7 @@ class Stepper:
             return None
         del inputs["_step"]
         given = inner.nest(inputs).named_apply(downcast, nested_keys=True, filter_empty=False)
-        outputs = self.placement.flatten(torchrl_compat.skipped_step(self.placement.env, given))
+        outputs = self.placement.flatten(torchrl_compat.skip_step(self.placement.env, given))
         self.outlet.fetch(outputs)
         return outputs
 
@@ -324,5 +324,5 @@ def _guard_stage(stage: Stage, transform: Transform, placement: Placement, guard
 
 
 def _read_settings(part: nn.Module, stage: Stage) -> tuple[list[object], Callable[[nn.Module], list[object]]]:
-    read = torch_compat.list_attribute_values if stage.is_fast else torchrl_compat.hook_choices
+    read = torch_compat.list_attribute_values if stage.is_fast else torchrl_compat.list_hook_settings
     return read(part), read

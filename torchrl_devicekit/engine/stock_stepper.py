@@ -43,6 +43,6 @@ class StockStepper:
             if self._reports_resets and any(stored.get(("next", key)).any() for key in env.done_keys):
                 restart(dict)
         else:
-            stored, following = torchrl_compat.advance(env, env.step(data[WHOLE]))
+            stored, following = torchrl_compat.run_step_mdp(env, env.step(data[WHOLE]))
         record({WHOLE: stored}, {})
         return {WHOLE: following}, not restart and bool(env.any_done(following.copy()))

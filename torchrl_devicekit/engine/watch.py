@@ -57,7 +57,7 @@ class PolicyWatch:
         return self._attributes.has_changed() or self._read_marks() != self._marks
 
     def _read_marks(self) -> list[object]:
-        versions, addresses = map(torch_compat.version, self._constants), map(torch.Tensor.data_ptr, self._tensors)
+        versions, addresses = map(torch_compat.get_version, self._constants), map(torch.Tensor.data_ptr, self._tensors)
         return [_read_modes(self._device_type), *versions, *addresses]
 
     def _add(self, value: object) -> None:

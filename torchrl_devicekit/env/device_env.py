@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import tensordict_compat, torch_compat, torchrl_compat
-from torchrl_devicekit.core.arguments import listed
-from torchrl_devicekit.core.devices import HOST, host_default, is_host, resolve_device
+from torchrl_devicekit.compat.torchrl_compat import Policy
+from torchrl_devicekit.core.arguments import require_list
+from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host, resolve_device
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
-from torchrl_devicekit.core.transfer import tensor_leaves
+from torchrl_devicekit.core.transfer import iter_tensors
 from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
 from torchrl_devicekit.env import sampling, state, stepping, sub_envs, wrapper_statistics
@@ -28,7 +29,7 @@ from torchrl_devicekit.env.stock_double import accept_float32
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import iter_transforms, place
+from torchrl_devicekit.transforms.chain import iter_transforms, move_state
 
 _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous", "tensordict", "trust_policy"}
 _UNPICKLED = ("_collector", "_sampler", "_stepper", sub_envs.WORKER_POOL)
@@ -103,7 +104,7 @@ class DeviceEnv(InnerEnv):
         """Move the device side to the CPU."""
         return self.to(HOST)
 
-    def cuda(self, device: Any = None) -> DeviceEnv:
+    def cuda(self, device: DeviceLike | None = None) -> DeviceEnv:
         """Move the device side to CUDA.
 
         Args:
@@ -135,7 +136,7 @@ class DeviceEnv(InnerEnv):
         for offset, part in enumerate(flatten_transforms([transform])):
             on_host = index <= cast_index
             part = part if on_host else accept_float32(part)
-            place(part, (self.base_env.device or HOST) if on_host else self.cast.device, narrow=not on_host)
+            move_state(part, (self.base_env.device or HOST) if on_host else self.cast.device, to_float32=not on_host)
             self.transform.insert(index + offset, part)
         self.empty_cache()
         return self
@@ -184,7 +185,7 @@ class DeviceEnv(InnerEnv):
             tensordict: The present data, with an action.
         """
         if stepper := self._begin_step(tensordict):
-            tensordict_compat.entries(tensordict)["next"] = stepping.outcome(stepper, tensordict)
+            tensordict_compat.get_entries(tensordict)["next"] = stepping.take_step(stepper, tensordict)
             return tensordict
         return super().step(tensordict)
 
@@ -200,7 +201,13 @@ class DeviceEnv(InnerEnv):
         return super().step_and_maybe_reset(tensordict)
 
     @count_frames
-    def rollout(self, max_steps: int, policy: Any = None, callback: Any = None, **kwargs: Any) -> TensorDictBase:
+    def rollout(
+        self,
+        max_steps: int,
+        policy: Policy | None = None,
+        callback: Callable[[EnvBase, TensorDictBase], object] | None = None,
+        **kwargs: Any,
+    ) -> TensorDictBase:
         """Run a policy, and return its steps along a last dimension named ``"time"``.
 
         Args:
@@ -269,7 +276,7 @@ class DeviceEnv(InnerEnv):
         """
         return sub_envs.find_sub_envs(self).get_attr(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set an attribute in every sub-env.
 
         Args:
@@ -278,7 +285,9 @@ class DeviceEnv(InnerEnv):
         """
         sub_envs.find_sub_envs(self).set_attr(name, values)
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Mapping[str, Any]:
+    def state_dict(
+        self, *, destination: dict[str, object] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> Mapping[str, Any]:
         """Return a copy of the transforms' and wrappers' state. It loads on any device, with ``weights_only=True``.
 
         Args:
@@ -324,7 +333,7 @@ class DeviceEnv(InnerEnv):
             return member.__get__(self)
         return super().__getattr__(name)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in self.__dict__.items() if key not in _UNPICKLED}
 
     def __repr__(self) -> str:
@@ -347,7 +356,7 @@ class DeviceEnv(InnerEnv):
         body = "\n".join(lines).replace("\n", "\n    ")
         return f"DeviceEnv(\n    {body}\n)"
 
-    def _list_fallbacks(self, stepper: Stepper) -> list[Any]:
+    def _list_fallbacks(self, stepper: Stepper) -> list[object]:
         return [part for part in stepper.fallbacks if not vars(part).get(sub_envs.FAST_WHEN_OPEN)]
 
     def _begin_step(self, tensordict: TensorDictBase | None = None) -> Stepper | None:
@@ -365,12 +374,12 @@ class DeviceEnv(InnerEnv):
             fix = "Add transforms with env.append_transform in place of a wrapper, or collect with make_collector."
             warn_of_lost_action(self, "TorchRL's TransformedEnv takes this step", fix)
         if stepper:
-            return stepping.outcome(stepper, tensordict)
+            return stepping.take_step(stepper, tensordict)
         try:
             with self._default_device():
                 return super()._step(tensordict)
         except DeviceKitError as error:
-            name_nan_inputs(error, tensor_leaves(tensordict))
+            name_nan_inputs(error, iter_tensors(tensordict))
             raise
 
     @torch.compiler.disable
@@ -409,7 +418,7 @@ def flatten_transforms(transforms: Any) -> list[Transform]:
     """Transforms, callables and Composes of them, as a flat list of transforms that belong to nothing."""
     single = isinstance(transforms, Transform) or callable(transforms)
     result: list[Transform] = []
-    for item in [transforms] if single else listed("transforms", transforms, "a Transform or a list of them"):
+    for item in [transforms] if single else require_list("transforms", transforms, "a Transform or a list of them"):
         if not callable(item) or isinstance(item, type):
             raise DeviceKitError(f"Got {item!r:.60} as a transform, expected a Transform instance or a function.")
         if isinstance(item, Transform) and item.container is not None:

@@ -34,7 +34,7 @@ from torchrl_devicekit.env import state as env_state
 from torchrl_devicekit.env.per_env_state import is_user_module
 from torchrl_devicekit.env.sub_envs import WORKER_POOL, is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms.chain import PlannedTransform, iter_transforms, leaf_specs
+from torchrl_devicekit.transforms.chain import PlannedTransform, flatten_specs, iter_transforms
 
 #: The attributes that every transform has. They are torch's and TorchRL's, not the user's.
 _INHERITED = frozenset(vars(Transform([], [], [], [])))
@@ -44,20 +44,20 @@ _INHERITED = frozenset(vars(Transform([], [], [], [])))
 class _Memory:
     """The entries ``names`` of a live dict, such as a module's attributes, whose tensors belong on ``device``."""
 
-    table: dict[str, Any]
+    live: dict[str, Any]
     names: Collection[str]
     device: torch.device
     is_buffers: bool = False
 
     def restore(self, name: str, encoded: Encoded) -> None:
         """Set one entry. A buffer is written in place if it can be, as torch does, since clones share it."""
-        old: Any = self.table.get(name)
+        old: Any = self.live.get(name)
         new = TensorEncoder(self.device).decode(encoded, old)
         has_both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and not nn.parameter.is_lazy(old)
         if self.is_buffers and has_both and (old.shape, old.dtype) == (new.shape, new.dtype):
             old.detach().copy_(new)
         else:
-            self.table[name] = new
+            self.live[name] = new
 
 
 def save_episode_state(env: TransformedEnv) -> dict[str, Any]:
@@ -106,9 +106,9 @@ def _save_memory(env: EnvBase) -> dict[str, Any]:
     saved: dict[str, Any] = {}
     for label, memory in _find_memories(env):
         entries = saved[label] = {}
-        for name in filter(memory.table.__contains__, memory.names):
+        for name in filter(memory.live.__contains__, memory.names):
             with suppress(NotPlainError):
-                entries[name] = TensorEncoder(memory.device).encode(memory.table[name])
+                entries[name] = TensorEncoder(memory.device).encode(memory.live[name])
     if (base := _find_stock_batch(env)) is not None:
         saved["sub-envs"] = run_on_each(base, [_save_memory] * base.num_workers)
     return saved
@@ -152,26 +152,26 @@ def _find_stock_batch(env: EnvBase) -> EnvBase | None:
 def _find_memories(env: EnvBase) -> Iterator[tuple[str, _Memory]]:
     """Yield each memory of the transforms around the base env, with a label that an env built alike also gives it."""
     for depth, layer in enumerate(list_layers(env)[:-1]):
-        for key, spec in leaf_specs(layer.full_action_spec).items():
+        for key, spec in flatten_specs(layer.full_action_spec).items():
             if "mask" in vars(spec):
                 yield f"{depth}.{key}.mask", _Memory(vars(spec), ["mask"], spec.device or HOST)
         for index, transform in enumerate(iter_transforms(layer.transform, by_hooks=True)):
             for path, module in transform.named_modules(prefix=f"{depth}.{index}.{type(transform).__name__}"):
-                for kind, (table, names) in _list_tables(module).items():
-                    yield f"{path}.{kind}", _Memory(table, names, transform.parent.device or HOST, kind == "buffers")
+                for kind, (live, names) in _list_live_dicts(module).items():
+                    yield f"{path}.{kind}", _Memory(live, names, transform.parent.device or HOST, kind == "buffers")
 
 
-def _list_tables(module: nn.Module) -> dict[str, tuple[dict[str, Any], Collection[str]]]:
+def _list_live_dicts(module: nn.Module) -> dict[str, tuple[dict[str, Any], Collection[str]]]:
     """The live dicts in which a module remembers something, each with the names of those entries."""
-    attributes, buffers = vars(module), torch_compat.buffers(module)
-    tables: dict[str, tuple[dict[str, Any], Collection[str]]] = {}
+    attributes, buffers = vars(module), torch_compat.get_buffers(module)
+    found: dict[str, tuple[dict[str, Any], Collection[str]]] = {}
     if isinstance(module, PlannedTransform) and (memory := module.get_memory()):
-        tables["episodes"] = memory, list(memory)
+        found["episodes"] = memory, list(memory)
     if is_user_module(module):
-        tables["attributes"] = attributes, [name for name in attributes if name not in _INHERITED]
-        tables["buffers"] = buffers, list(buffers)
+        found["attributes"] = attributes, [name for name in attributes if name not in _INHERITED]
+        found["buffers"] = buffers, list(buffers)
     elif names := torchrl_compat.list_memory_attributes(module):
-        tables["attributes"] = attributes, names
+        found["attributes"] = attributes, names
     elif frames := torchrl_compat.get_frame_buffer_names(module):
-        tables["buffers"] = buffers, frames
-    return tables
+        found["buffers"] = buffers, frames
+    return found

@@ -60,7 +60,7 @@ def reattach_taken(env: nn.Module) -> None:
         return
     for taker in record.takers:
         for transform in taker.transform:
-            if transform in record.places and torchrl_compat.holder(transform) is not taker.transform:
+            if transform in record.places and torchrl_compat.get_holder(transform) is not taker.transform:
                 record.places[transform] = torchrl_compat.get_place(transform)
                 transform.reset_parent()
                 transform.set_container(taker.transform)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import ActionMask, EnvBase
 
-from torchrl_devicekit.core.flat import as_tensor
+from torchrl_devicekit.core.flat import Entries, Value, as_tensor
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import match_action_masks
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
-from torchrl_devicekit.transforms.chain import iter_transforms, leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs, iter_transforms
 
 _DISCRETE = (Categorical, OneHot)
 
@@ -25,8 +24,8 @@ class Masks:
     """Where the masks of an env's actions are: in the data, or else with the base env as it last reported them."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._specs = leaf_specs(env.full_action_spec)
-        seen = leaf_specs(env.full_state_spec, env.full_observation_spec)
+        self._specs = flatten_specs(env.full_action_spec)
+        seen = flatten_specs(env.full_state_spec, env.full_observation_spec)
         #: A mask is one entry, or one for each part of the action.
         self._in_data: dict[Key, list[Key]] = {}
         self._sizes: dict[tuple[Key, torch.Size], list[int] | None] = {}
@@ -36,25 +35,25 @@ class Masks:
         self.declared = {action for action, _ in declared}
         named = base.action_masks if isinstance(base, HostEnv) else {}
         for action, mask in (*declared, *named.items()):
-            if action in self._specs and mask in seen and _sizes(self._specs[action], seen[mask].shape):
+            if action in self._specs and mask in seen and _find_sizes(self._specs[action], seen[mask].shape):
                 self._in_data.setdefault(action, [mask])
         # An entry of info binds only once an ActionMask says so, as under the stock collector.
         info = base.info_keys if isinstance(base, GymnasiumEnv) else ()
         shapes = {key: spec.shape for key, spec in seen.items() if key not in info}
         matched = match_action_masks(
-            self._specs, shapes, lambda key, shape: bool(_sizes(self._specs[key], torch.Size(shape)))
+            self._specs, shapes, lambda key, shape: bool(_find_sizes(self._specs[key], torch.Size(shape)))
         )
         for action, parts in matched.items():
             self._in_data.setdefault(action, parts)
         # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
-        inner = {} if isinstance(base, HostEnv) else leaf_specs(base.full_action_spec)
+        inner = {} if isinstance(base, HostEnv) else flatten_specs(base.full_action_spec)
         self._inner = {key: spec for key, spec in inner.items() if isinstance(spec, _DISCRETE)}
         self._reported = self._specs.keys() & {*named, *self._inner}
         #: The actions that may have a mask, and the keys of the masks that are in the data.
         self.actions = self._reported.union(self._in_data)
         self.keys = [key for parts in self._in_data.values() for key in parts]
 
-    def find(self, action: Key, data: Any, device: torch.device | None) -> Mask | None:
+    def find(self, action: Key, data: Entries, device: torch.device | None) -> Mask | None:
         """Return the mask that now holds for ``action``, if any. ``data`` is a tensordict or a flat dict."""
         spec = self._specs[action]
         flags = _concatenate([data.get(key, None) for key in self._in_data.get(action, ())])
@@ -64,13 +63,13 @@ class Masks:
         if flags is None:
             return None
         if (kind := (action, torch.Size(flags.shape[len(extra) :]))) not in self._sizes:
-            self._sizes[kind] = _sizes(spec, kind[1])
+            self._sizes[kind] = _find_sizes(spec, kind[1])
         if (sizes := self._sizes[kind]) is None:
             return None
         flags = as_tensor(flags).reshape(-1, sum(sizes)).bool()
         return Mask(flags.to(device), sizes, isinstance(spec, OneHot), (*extra, *spec.shape), spec.dtype)
 
-    def _get_latest(self, action: Key) -> Any:
+    def _get_latest(self, action: Key) -> Value | None:
         if action in self._inner:
             return self._inner[action].mask
         return self._base.runner.latest.get(self._base.action_masks[action])
@@ -105,13 +104,13 @@ class Mask:
         return torch.where(legal.all(-1, keepdim=True), rows, self.draw().reshape(rows.shape)).reshape(action.shape)
 
 
-def _concatenate(parts: list[Any]) -> Any:
+def _concatenate(parts: list[Value | None]) -> Value | None:
     if not parts or any(part is None for part in parts):
         return None
     return parts[0] if len(parts) == 1 else torch.cat([as_tensor(part).bool() for part in parts], -1)
 
 
-def _sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
+def _find_sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
     """Return the number of choices in each part of a mask's row, or ``None`` if it is no mask for ``spec``."""
     if not isinstance(spec, _DISCRETE) or not mask_shape or min((*spec.shape, *mask_shape)) < 1:
         return None

@@ -39,7 +39,7 @@ class InnerEnv(TransformedEnv):
         _register_hook()
         super().__init__(*args, **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         _register_hook()
         super().__setstate__(state)
 

@@ -13,15 +13,14 @@ from torchrl.envs import CatFrames, Transform, TransformedEnv, VecNormV2
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.keys import Key, as_key
+from torchrl_devicekit.core.libraries import KNOWN_LIBRARIES, get_library
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms.chain import leaf_specs
-
-_LIBRARIES = ("torch", "tensordict", "torchrl", "torchrl_devicekit")
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 def is_user_module(module: nn.Module) -> bool:
     """Return whether the class of ``module`` is not torch's, tensordict's, TorchRL's or ours."""
-    return type(module).__module__.partition(".")[0] not in _LIBRARIES
+    return get_library(type(module)) not in KNOWN_LIBRARIES
 
 
 def iter_modules(env: TransformedEnv) -> Iterator[tuple[str, nn.Module]]:
@@ -47,7 +46,7 @@ def fit_state(env: TransformedEnv, state: dict[str, Any], saved_batch_size: torc
     kept = []
     for prefix, module in iter_modules(env):
         frames = torchrl_compat.get_frame_buffer_names(module)
-        for name, buffer in torch_compat.buffers(module).items():
+        for name, buffer in torch_compat.get_buffers(module).items():
             saved = state.get(prefix + name)
             if name in frames:
                 keeps = saved is None or _keeps_own_frames(module, frames[name], buffer, saved)
@@ -107,7 +106,7 @@ def _find_shapes(transform: Transform, key: Key) -> tuple[torch.Size, torch.Size
     """The batch size, and the shape of one env's value of ``key`` as the transform gets it, if the specs have it."""
     if (parent := transform.parent) is None:
         return None
-    spec = leaf_specs(parent.full_observation_spec, parent.full_reward_spec).get(key)
+    spec = flatten_specs(parent.full_observation_spec, parent.full_reward_spec).get(key)
     return None if spec is None else (parent.batch_size, spec.shape[parent.ndim :])
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+from torchrl.data import Composite
 from torchrl.envs import EnvBase, GymEnv, GymWrapper
 
 from torchrl_devicekit.compat import gymnasium_compat
@@ -26,7 +27,7 @@ from torchrl_devicekit.libs.common.lasting_state import read_lasting_state
 from torchrl_devicekit.libs.common.layers import name_innermost
 from torchrl_devicekit.libs.common.protocol import CannotReplay
 from torchrl_devicekit.libs.gymnasium.logged import add_log
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 def record_episodes(env: EnvBase) -> None:
@@ -82,6 +83,11 @@ def vary_seed(env: EnvBase, salt: int) -> None:
     sub_envs.set_seed(base, mix_seeds(entropy))
 
 
+def describe_shapes(*specs: Composite) -> str:
+    """Return the keys and shapes of some specs as text. Saved states hold this text, so it must not change."""
+    return ", ".join(sorted(f"{key!r} of shape {tuple(spec.shape)}" for key, spec in flatten_specs(*specs).items()))
+
+
 def _save(env: EnvBase) -> object:
     base = list_layers(env)[-1]
     if sub_envs.is_open_batch(base):
@@ -97,8 +103,8 @@ def _replay(saved: Any, env: EnvBase) -> list[str | None]:
     base = list_layers(env)[-1]
     advance_step_version(base)
     if sub_envs.is_open_batch(base):
-        by_member = sub_envs.run_on_each(base, [partial(_replay, part) for part in saved])
-        return [reason for reasons in by_member for reason in reasons]
+        by_sub_env = sub_envs.run_on_each(base, [partial(_replay, part) for part in saved])
+        return [reason for reasons in by_sub_env for reason in reasons]
     try:
         if "reason" in saved:
             raise CannotReplay(saved["reason"])
@@ -114,7 +120,7 @@ def _run_on_logs(base: EnvBase, tasks: Sequence[LogTask]) -> list[Any]:
     """Run a task on each sub-env's log. The first call starts the logs."""
     if isinstance(base, HostEnv):
         return base.runner.batch.run_on_logs(tasks)
-    inner = gymnasium_compat.wrapped_env(base) if type(base) in (GymEnv, GymWrapper) else None
+    inner = gymnasium_compat.get_wrapped_env(base) if type(base) in (GymEnv, GymWrapper) else None
     if base.batch_size or not isinstance(inner, gymnasium.Env):
         raise CannotReplay(f"a {type(base).__name__} cannot be replayed; a Gymnasium, PettingZoo or dm_env env can")
     gymnasium_compat.set_wrapped_env(base, logged := add_log(inner))
@@ -125,9 +131,8 @@ def _describe(env: EnvBase) -> str:
     """Say what an env must have in common with this one, for its episodes to fit."""
     base = list_layers(env)[-1]
     if sub_envs.is_open_batch(base):
-        members = sub_envs.run_on_each(base, [_describe] * base.num_workers)
-        return f"a TorchRL batch of {len(members)}: {'; '.join(dict.fromkeys(members))}"
+        parts = sub_envs.run_on_each(base, [_describe] * base.num_workers)
+        return f"a TorchRL batch of {len(parts)}: {'; '.join(dict.fromkeys(parts))}"
     names = dict.fromkeys(sub_envs.run_where_possible(base, name_innermost)) or [type(base).__name__]
-    specs = leaf_specs(base.full_observation_spec, base.full_action_spec)
-    shapes = ", ".join(sorted(f"{key!r} of shape {tuple(spec.shape)}" for key, spec in specs.items()))
+    shapes = describe_shapes(base.full_observation_spec, base.full_action_spec)
     return f"{' and '.join(names)} with {shapes}"

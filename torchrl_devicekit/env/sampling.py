@@ -14,7 +14,7 @@ from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import Step, policy_fast_path
 from torchrl_devicekit.env.masks import Mask, Masks
 from torchrl_devicekit.env.own_sampler import OwnSampler, has_own_sampler
-from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms, leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs, is_env_cast, iter_transforms
 
 
 class RandomActions:
@@ -29,30 +29,30 @@ class RandomActions:
 
 
 @policy_fast_path(RandomActions)
-def _random_actions(policy: RandomActions, placement: Placement) -> list[Step] | None:
+def build_random_actions(policy: RandomActions, placement: Placement) -> list[Step] | None:
     env = policy.env
     while type(env).rand_action is TransformedEnv.rand_action and isinstance(env.base_env, TransformedEnv):
         env = env.base_env  # As TorchRL does. That one's spec has the masks.
-    sampler = _sampler(env)
+    sampler = _get_sampler(env)
     if env.device != placement.device or sampler.is_foreign or "rand_action" in vars(env):
         return None
     masks, draws = sampler.masks, {key: Arithmetic(placement).sampler(spec) for key, spec in sampler.specs.items()}
 
-    def from_specs(row: Flat) -> None:
+    def from_specs(data: Flat) -> None:
         for key, draw in draws.items():
-            mask = masks.find(key, row, placement.device) if key in masks.actions else None
-            row[key] = draw() if mask is None else as_value(mask.draw())
+            mask = masks.find(key, data, placement.device) if key in masks.actions else None
+            data[key] = draw() if mask is None else as_value(mask.draw())
 
-    def from_env(row: Flat) -> None:
-        placement.fetch(row)
-        row.update(placement.flatten(placement.run(sampler.ask, env, placement.nest(row))))
+    def from_env(data: Flat) -> None:
+        placement.fetch(data)
+        data.update(placement.flatten(placement.run(sampler.ask, env, placement.nest(data))))
 
     return [Step(policy, from_specs, masks.keys) if sampler.own is None else Step(policy, from_env)]
 
 
 def rand_action(env: TransformedEnv, tensordict: TensorDictBase | None) -> TensorDictBase:
     """Sample a legal action, and put it into ``tensordict`` if there is one."""
-    sampler = _sampler(env)
+    sampler = _get_sampler(env)
     if sampler.own is not None:
         action = sampler.ask(env, tensordict)
     elif found := sampler.find_masks(tensordict):
@@ -68,7 +68,7 @@ def rand_action(env: TransformedEnv, tensordict: TensorDictBase | None) -> Tenso
 class _Sampler:
     def __init__(self, env: EnvBase) -> None:
         self.made_from = env.input_spec, env.output_spec
-        self.specs, self.masks, self.device = leaf_specs(env.full_action_spec), Masks(env), env.input_spec.device
+        self.specs, self.masks, self.device = flatten_specs(env.full_action_spec), Masks(env), env.input_spec.device
         ours = isinstance(env, TransformedEnv) and any(map(is_env_cast, iter_transforms(env.transform)))
         # ChessEnv's own sampler leaves all to its ActionMask.
         asks = has_own_sampler(env.base_env if ours else env) and not self.masks.declared.issuperset(self.specs)
@@ -89,7 +89,7 @@ class _Sampler:
         return action
 
 
-def _sampler(env: EnvBase) -> _Sampler:
+def _get_sampler(env: EnvBase) -> _Sampler:
     """Kept for just as long as the env keeps its specs, which any change to it drops, and they their device."""
     known, specs = vars(env).get("_sampler"), (env.input_spec, env.output_spec)
     if known is None or any(map(operator.is_not, specs, known.made_from)) or known.device != specs[0].device:

@@ -61,15 +61,15 @@ def prepare_undo(env: TransformedEnv) -> Callable[[], None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Querying state_dict on an uninitialized")  # VecNorm's.
         before = _save_layer(env)
-    live = [table for module in env.transform.modules() for table in (vars(module), torch_compat.buffers(module))]
-    tables = [(table, dict(table)) for table in live]
+    dicts = [live for module in env.transform.modules() for live in (vars(module), torch_compat.get_buffers(module))]
+    copies = [(live, dict(live)) for live in dicts]
     lazy = list(filter(is_lazy, env.transform.buffers()))
 
     def undo() -> None:
-        for table, entries in tables:
-            for name in table.keys() - entries.keys():
-                del table[name]
-            table.update(entries)
+        for live, entries in copies:
+            for name in live.keys() - entries.keys():
+                del live[name]
+            live.update(entries)
         for buffer in lazy:  # The reverse of materialize().
             buffer.data, buffer.__class__ = torch.empty(0, device=buffer.device), torch.nn.UninitializedBuffer
         load_entries(env, before, strict=False)
@@ -191,7 +191,7 @@ def _prepare_buffers(env: TransformedEnv, state: State) -> list[str]:
     """Give each buffer without a shape the saved one, and return the names of those that the state lacks too."""
     unset = []
     for prefix, module in iter_modules(env):
-        for name, buffer in torch_compat.buffers(module).items():
+        for name, buffer in torch_compat.get_buffers(module).items():
             if is_lazy(buffer) and (saved := state.get(prefix + name)) is not None:
                 fits = saved.dtype != torch.float64 or buffer.device.type == "cpu"
                 buffer.materialize(saved.shape, dtype=saved.dtype if fits else torch.float32)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import tensordict_compat
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.flat import Flat, nest
 from torchrl_devicekit.core.transfer import move_tensordict
 from torchrl_devicekit.engine import Placement, PolicySteps, RolloutState, Stepper, run
 from torchrl_devicekit.engine.placement import Guard
 from torchrl_devicekit.engine.recorder import join_step
 from torchrl_devicekit.transforms import DeviceCast
+
+if TYPE_CHECKING:
+    from torchrl_devicekit.env.device_env import DeviceEnv
 
 #: The host-side transforms, and the device-side ones.
 Sides = tuple[list[Transform], list[Transform]]
@@ -34,7 +38,9 @@ class StepperCache:
         return type(None), ()  # A pickled or copied env builds its own.
 
 
-def get_cached_stepper(env: EnvBase, core: Any, list_sides: Callable[[], Sides], guard: Guard | None) -> Stepper | None:
+def get_cached_stepper(
+    env: EnvBase, core: DeviceEnv, list_sides: Callable[[], Sides], guard: Guard | None
+) -> Stepper | None:
     """Return the stepper of ``env``, which is the ``DeviceEnv`` ``core`` or wraps it. A change builds it anew."""
     known: StepperCache | None = vars(env).get("_stepper")
     outer_specs = None if env is core else env.output_spec
@@ -56,7 +62,7 @@ def accepts(stepper: Stepper, tensordict: TensorDictBase) -> bool:
         and tensordict.batch_size == stepper.placement.batch_size
         and tensordict.device in (None, stepper.placement.device)
         and not tensordict.is_locked
-        and "_step" not in tensordict_compat.entries(tensordict)
+        and "_step" not in tensordict_compat.get_entries(tensordict)
     )
 
 
@@ -65,7 +71,7 @@ def reset(stepper: Stepper) -> TensorDictBase:
     return _deliver(stepper, stepper.reset())
 
 
-def outcome(stepper: Stepper, tensordict: TensorDictBase) -> TensorDictBase:
+def take_step(stepper: Stepper, tensordict: TensorDictBase) -> TensorDictBase:
     """Take a step, and return the entries of ``"next"``."""
     outputs = stepper.step(data := stepper.read_inputs(tensordict))
     _store_derived(stepper, data, tensordict)
@@ -82,7 +88,7 @@ def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[
         nonlocal stored
         if data is given:
             _store_derived(stepper, data, stored)
-            tensordict_compat.entries(stored)["next"] = nest(
+            tensordict_compat.get_entries(stored)["next"] = nest(
                 outputs, placement.batch_size, placement.device, placement.groups
             )
         else:
@@ -92,7 +98,7 @@ def step_and_maybe_reset(stepper: Stepper, tensordict: TensorDictBase) -> tuple[
     return stored, placement.nest(following)
 
 
-def rollout(stepper: Stepper, policy: Any, start: TensorDictBase | None, steps: int, stop: bool) -> TensorDictBase:
+def rollout(stepper: Stepper, policy: Policy, start: TensorDictBase | None, steps: int, stop: bool) -> TensorDictBase:
     """As ``EnvBase.rollout``, from ``start`` or else from a reset."""
     placement = stepper.placement
     state = RolloutState(stepper.admit(stepper.reset() if start is None else placement.flatten(start)))

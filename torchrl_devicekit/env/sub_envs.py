@@ -23,7 +23,7 @@ from torchrl_devicekit.processes.global_generators import seed_global_generators
 
 # A name that ParallelEnv lacks, and so looks up in each worker's env.
 _SERVICE = "run_pickled_task"
-_SERVED = "members_take_tasks"
+_SERVED = "sub_envs_take_tasks"
 #: With workers, the learner's env keeps the worker pool here, so that ``call`` and ``get_attr`` reach their envs.
 WORKER_POOL = "_worker_pool"
 #: Marks a closed stock batch under that env. Its sub-envs are left alone, since reaching them would start them again.
@@ -81,7 +81,7 @@ def is_open_batch(env: EnvBase) -> bool:
 def run_on_each(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
     """Run a task on each sub-env of a stock batch, in the process that has it, and return the results."""
     if isinstance(batch, SerialEnv):
-        return [task(sub_env) for task, sub_env in zip(tasks, gymnasium_compat.members(batch), strict=True)]
+        return [task(sub_env) for task, sub_env in zip(tasks, gymnasium_compat.get_sub_envs(batch), strict=True)]
     if batch.is_closed:
         batch.start()
     # ParallelEnv sends all its workers the same arguments, so each finds its task by its process id.
@@ -130,7 +130,7 @@ class _StockWorkers:
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         raise self._cannot(f"set {name!r}")
 
     def _cannot(self, what: str) -> DeviceKitError:
@@ -144,7 +144,7 @@ def _seed_globals(seed: int, sub_env: EnvBase) -> None:
     seed_global_generators(seed)
 
 
-def _serve(sub_env: EnvBase, shares: dict[int, bytes] | None) -> Any:
+def _serve(sub_env: EnvBase, shares: dict[int, bytes] | None) -> int | bytes:
     return os.getpid() if shares is None else pickling.dumps(pickle.loads(shares[os.getpid()])(sub_env))
 
 

@@ -41,7 +41,7 @@ def list_sides(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
     return host_side, device_side
 
 
-def get_step_version(env: EnvBase) -> int:
+def find_step_version(env: EnvBase) -> int:
     """Return a number that grows when the ``DeviceEnv`` in ``env``, or its base env, is stepped or reset."""
     core = find_device_env(env)
     return 0 if core is None else layers.get_step_version(core.base_env)

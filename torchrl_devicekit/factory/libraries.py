@@ -21,7 +21,7 @@ from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.seeds import Seed
 from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.batches import list_makers, make_adapted
+from torchrl_devicekit.libs.common.batches import Maker, list_makers, make_adapted
 from torchrl_devicekit.libs.common.info import InfoKeys
 from torchrl_devicekit.libs.dm_env import SEED_FIX, DmEnv, is_dm_env
 from torchrl_devicekit.libs.gymnasium.build import refuse_make_kwargs
@@ -42,7 +42,7 @@ class Request:
     #: The id or env that was passed, or else the result of the first of ``makers``.
     built: Any
     #: A function for each env, unless an id or an env was passed.
-    makers: list[Callable[[], Any]]
+    makers: list[Maker]
     #: Whether they were passed as a list, so that each must be called.
     is_list: bool
     num_envs: int | None
@@ -55,12 +55,18 @@ class Request:
     pixels: dict[str, Any]
     make_kwargs: dict[str, Any]
 
-    def wrap_envs(self, wrap: Callable[[Any], Any]) -> Request:
+    @property
+    def shared_options(self) -> dict[str, Any]:
+        """The keyword arguments that ``GymnasiumEnv`` and ``PettingZooEnv`` both take."""
+        names = "num_envs", "parallel", "info_keys", "frame_skip", "categorical_action_encoding", "seed"
+        return {name: getattr(self, name) for name in names}
+
+    def wrap_envs(self, wrap: Callable[[Any], object]) -> Request:
         """Return the same request, with ``wrap`` applied to each env."""
-        makers: list[Callable[[], Any]] = [functools.partial(make_adapted, wrap, make) for make in self.makers]
+        makers: list[Maker] = [functools.partial(make_adapted, wrap, make) for make in self.makers]
         return dataclasses.replace(self, built=wrap(self.built), makers=makers)
 
-    def take_makers(self) -> list[Callable[[], Any]]:
+    def take_makers(self) -> list[Maker]:
         """Return a function that builds each env. The first returns ``built``; in parallel, that is closed."""
         built = self.built
         makers = list_makers(self.makers or built, not self.makers, self.num_envs, self.parallel)
@@ -105,13 +111,8 @@ def _open_gymnasium(request: Request) -> EnvBase:
     is_batch = request.is_list or (is_one and request.num_envs is not None)
     return GymnasiumEnv(
         request.take_makers() if is_batch else request.built,
-        num_envs=request.num_envs,
-        parallel=request.parallel,
-        info_keys=request.info_keys,
-        frame_skip=request.frame_skip,
-        categorical_action_encoding=request.categorical_action_encoding,
-        seed=request.seed,
         reward_dtype=torch.float64,
+        **request.shared_options,
         **request.pixels,
         **request.make_kwargs,
     )
@@ -129,15 +130,7 @@ def _open_dm_env(request: Request) -> EnvBase:
 @register_library(is_pettingzoo)
 def _open_pettingzoo(request: Request) -> EnvBase:
     request.refuse("PettingZoo env")
-    return PettingZooEnv(
-        request.take_makers(),
-        num_envs=request.num_envs,
-        parallel=request.parallel,
-        info_keys=request.info_keys,
-        frame_skip=request.frame_skip,
-        categorical_action_encoding=request.categorical_action_encoding,
-        seed=request.seed,
-    )
+    return PettingZooEnv(request.take_makers(), **request.shared_options)
 
 
 @register_library(is_vmas)

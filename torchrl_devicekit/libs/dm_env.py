@@ -28,7 +28,7 @@ def is_dm_env(env: object) -> bool:
     return library is not None and isinstance(env, library.Environment) and not is_pool
 
 
-class DmEnv(gymnasium.Env[Any, Any]):
+class DmEnv(gymnasium.Env):
     """An episode's last step is ``terminated`` if its discount is 0, and otherwise ``truncated``.
 
     ``info`` holds the step's ``discount``. Attributes that it lacks, such as ``physics``, are the env's.

@@ -31,10 +31,10 @@ class Closable(Protocol):
         """Called as the child ends."""
 
 
-def shares(count: int, processes: int) -> list[range]:
+def split_evenly(count: int, processes: int) -> list[range]:
     """Which of ``count`` things each process takes, as evenly as can be.
 
-    >>> shares(5, 2)
+    >>> split_evenly(5, 2)
     [range(0, 2), range(2, 5)]
     """
     edges = [count * index // processes for index in range(processes + 1)]

@@ -97,8 +97,8 @@ def map_spec(
             step_mdp_static=spec.step_mdp_static,
             names=spec.names if any(spec.names) else None,
         )
-    if isinstance(spec, Choice) and isinstance(torchrl_compat.choices(spec)[0], TensorSpec):
-        return Choice([map_spec(choice, change, device, path) for choice in torchrl_compat.choices(spec)])
+    if isinstance(spec, Choice) and isinstance(torchrl_compat.get_choices(spec)[0], TensorSpec):
+        return Choice([map_spec(choice, change, device, path) for choice in torchrl_compat.get_choices(spec)])
     changed = change(as_key(path) if path else "the spec", spec)
     # A Composite writes its batch size into the leaves that it is given.
     return spec.clone() if changed is spec else changed

@@ -48,7 +48,7 @@ class PlannedTransform(Transform, Generic[T]):
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, object]:
-        state, holder = _drop_caches(super().__getstate__()), torchrl_compat.holder(self)
+        state, holder = _drop_caches(super().__getstate__()), torchrl_compat.get_holder(self)
         if isinstance(holder, Compose) and isinstance(holder.transforms, TransformList):
             state[torchrl_compat.HOLDER] = None
         return state
@@ -64,7 +64,7 @@ class TransformList(nn.ModuleList):
     """
 
     def __getstate__(self) -> dict[str, object]:
-        holders = [torchrl_compat.holder(part) if isinstance(part, PlannedTransform) else None for part in self]
+        holders = [torchrl_compat.get_holder(part) if isinstance(part, PlannedTransform) else None for part in self]
         return {**vars(self), "holders": holders}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -100,7 +100,7 @@ def is_env_cast(transform: object) -> bool:
 
 def find_root(transform: Transform) -> Transform:
     """The outermost Compose around ``transform``, or else itself."""
-    while isinstance(holder := torchrl_compat.holder(transform), Transform):
+    while isinstance(holder := torchrl_compat.get_holder(transform), Transform):
         transform = holder
     return transform
 
@@ -110,10 +110,10 @@ def find_neighbors(transform: Transform) -> tuple[EnvBase | None, list[Transform
     root = find_root(transform)
     chain = list(iter_transforms(root))
     index = next((index for index, other in enumerate(chain) if other is transform), len(chain))
-    return torchrl_compat.holder(root), chain[:index], chain[index + 1 :]
+    return torchrl_compat.get_holder(root), chain[:index], chain[index + 1 :]
 
 
-def leaf_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
+def flatten_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
     """The leaves of several composite specs, by key."""
     present = [composite for composite in composites if composite is not None]
     return {key: spec for composite in present for key, spec in composite.items(True, True) if spec is not None}
@@ -121,8 +121,8 @@ def leaf_specs(*composites: Composite | None) -> dict[Key, TensorSpec]:
 
 def find_read_only_keys(env: EnvBase, base: EnvBase) -> set[Key]:
     """Return the outputs that a step never reads back: observations and flags, but not counters or state."""
-    outputs = leaf_specs(base.full_observation_spec, base.full_done_spec)
-    return outputs.keys() - leaf_specs(env.full_state_spec).keys()
+    outputs = flatten_specs(base.full_observation_spec, base.full_done_spec)
+    return outputs.keys() - flatten_specs(env.full_state_spec).keys()
 
 
 def require_keys(transform: Transform, argument: str, keys: Iterable[Key], known: Iterable[Key]) -> None:
@@ -138,21 +138,21 @@ def require_keys(transform: Transform, argument: str, keys: Iterable[Key], known
             )
 
 
-def place(transform: Transform, device: torch.device, narrow: bool) -> Transform:
-    """Move a transform's state to ``device``; with ``narrow``, its float64 buffers and parameters as float32."""
+def move_state(transform: Transform, device: torch.device, to_float32: bool) -> Transform:
+    """Move a transform's state to ``device``; with ``to_float32``, its float64 buffers and parameters as float32."""
     for module in transform.modules():
-        if narrow:
+        if to_float32:
             _downcast_state(module)
         if isinstance(module, VecNormV2):
-            _move_statistics(module, device, narrow)
+            _move_statistics(module, device, to_float32)
     return transform.to(device)
 
 
-def _move_statistics(transform: VecNormV2, device: torch.device, narrow: bool) -> None:
+def _move_statistics(transform: VecNormV2, device: torch.device, to_float32: bool) -> None:
     """Move the statistics, which ``VecNormV2.to`` does not. Those in shared memory stay, for the other processes."""
     for name, value in list(vars(transform).items()):
         if isinstance(value, TensorDictBase) and not any(t.is_cpu and t.is_shared() for t in value.values(True, True)):
-            kept = value.named_apply(downcast, nested_keys=True) if narrow else value
+            kept = value.named_apply(downcast, nested_keys=True) if to_float32 else value
             setattr(transform, name, move_tensordict(kept, device))
 
 

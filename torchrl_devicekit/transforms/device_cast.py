@@ -26,10 +26,10 @@ from torchrl_devicekit.transforms.chain import (
     find_neighbors,
     find_read_only_keys,
     find_root,
+    flatten_specs,
     is_env_cast,
     iter_transforms,
-    leaf_specs,
-    place,
+    move_state,
     require_keys,
 )
 
@@ -125,12 +125,12 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         env, before, after = find_neighbors(self)
         if env is None or not self.whole:
             return
-        narrow = self.narrows_state or torch.float64 not in supported_dtypes(self.device)
+        to_float32 = self.narrows_state or torch.float64 not in supported_dtypes(self.device)
         for transform in takewhile(_keeps_device, after):
-            place(transform, self.device, narrow)
+            move_state(transform, self.device, to_float32)
         if all(map(_keeps_device, before)):
             for transform in before:
-                place(transform, env.base_env.device or HOST, narrow=False)
+                move_state(transform, env.base_env.device or HOST, to_float32=False)
 
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -219,7 +219,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
             return move_spec(spec, self.device)
         groups = [group for group in spec.values() if group is not None]
         require_keys(self, argument, getattr(self, argument), [key for group in groups for key in group.keys(True)])
-        for key, leaf in leaf_specs(*groups).items():
+        for key, leaf in flatten_specs(*groups).items():
             if key in getattr(self, argument):
                 require_dtype(key, leaf.dtype, self.device)
         return None
@@ -227,7 +227,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
     def _make_plan(self, parent: EnvBase) -> _Sides:
         self.place_state()
         _, before, after = find_neighbors(self)
-        outputs = leaf_specs(parent.full_observation_spec)
+        outputs = flatten_specs(parent.full_observation_spec)
         counters = [t for t in before if isinstance(t, stock.StepCounter)]
         zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
         host = parent.device or self.orig_device or HOST

@@ -20,7 +20,7 @@ from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import read_bounds
-from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
+from torchrl_devicekit.transforms.chain import PlannedTransform, flatten_specs, require_keys
 from torchrl_devicekit.transforms.exact_state import ROUNDED_DTYPES, ExactState
 
 _DOUBLE = {torch.float64: torch.float32}
@@ -278,14 +278,14 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
             raise NotImplementedError(f"DoubleToFloat needs an env or in_{keys} to transform a spec.")
         targets = dict(zip(in_keys, out_keys, strict=True))
         result = map_spec(spec, lambda key, leaf: downcast(key, leaf) if targets.get(key) == key else leaf)
-        for key, leaf in leaf_specs(spec).items():
+        for key, leaf in flatten_specs(spec).items():
             if targets.get(key, key) != key:
                 result[targets[key]] = downcast(key, leaf).clone()
         return result
 
     def _make_plan(self, parent: EnvBase) -> Plan:
-        outputs = leaf_specs(parent.full_observation_spec, parent.full_reward_spec)
-        actions, state = leaf_specs(parent.full_action_spec), leaf_specs(parent.full_state_spec)
+        outputs = flatten_specs(parent.full_observation_spec, parent.full_reward_spec)
+        actions, state = flatten_specs(parent.full_action_spec), flatten_specs(parent.full_state_spec)
         out_keys = self._choose_keys("in_keys", {key: _get_first_part(spec) for key, spec in outputs.items()})
         # A state key that is also an output must have one dtype in both specs.
         paired = [key for key in state if key in out_keys or key not in outputs]

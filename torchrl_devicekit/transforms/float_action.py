@@ -16,7 +16,7 @@ from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
 from torchrl_devicekit.specs.box import is_box, read_bounds
-from torchrl_devicekit.transforms.chain import PlannedTransform, leaf_specs, require_keys
+from torchrl_devicekit.transforms.chain import PlannedTransform, flatten_specs, require_keys
 
 #: Each action key, with the env's bounds and spec for it, or with ``None`` if the action needs no conversion.
 ActionPlan = dict[Key, tuple[Array, Array, TensorSpec] | None]
@@ -53,7 +53,7 @@ class FloatAction(PlannedTransform[ActionPlan]):
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         """Make the converted actions float32, with bounds rounded inward."""
-        keys = self._choose_keys(leaf_specs(action_spec))
+        keys = self._choose_keys(flatten_specs(action_spec))
         return map_spec(
             action_spec, lambda key, leaf: retype(leaf, torch.float32, key, inward=True) if key in keys else leaf
         )
@@ -62,7 +62,7 @@ class FloatAction(PlannedTransform[ActionPlan]):
         return f"FloatAction({f'in_keys_inv={self.in_keys_inv}' if self.in_keys_inv else ''})"
 
     def _make_plan(self, parent: EnvBase) -> ActionPlan:
-        specs = leaf_specs(parent.full_action_spec)
+        specs = flatten_specs(parent.full_action_spec)
         limits = {key: (*read_bounds(specs[key]), specs[key]) for key in self._choose_keys(specs)}
         return {key: limits.get(key) for key in parent.action_keys}
 

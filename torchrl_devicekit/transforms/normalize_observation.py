@@ -21,9 +21,9 @@ from torchrl_devicekit.core.arrays import FLOAT32, Array
 from torchrl_devicekit.core.flat import Entries, Value, as_array, as_tensor, list_holders, set_entry
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.transforms.chain import find_neighbors, leaf_specs, require_keys
+from torchrl_devicekit.transforms.chain import find_neighbors, flatten_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values
-from torchrl_devicekit.transforms.normalizer import Normalizer, Target, expand_mask, format_key, intersect_masks
+from torchrl_devicekit.transforms.normalizer import Normalizer, TargetKeys, expand_mask, format_key, intersect_masks
 from torchrl_devicekit.transforms.observation_keys import (
     find_padding_masks,
     list_first_release_keys,
@@ -89,7 +89,9 @@ class NormalizeObservation(Normalizer):
         #: The keys that ``PadSequences`` has padded, each with the key of its mask. Clones share it.
         self.padding: dict[Key, Key] = {}
 
-    def process_step(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
+    def process_step(
+        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
+    ) -> None:
         for in_key, out_key, presence in targets:
             value, mask_key = outputs[in_key], self.padding.get(in_key)
             mask = envs if presence is None else intersect_masks(envs, as_array(outputs[presence]))
@@ -186,7 +188,7 @@ class NormalizeObservation(Normalizer):
                 self._warn_if_empty(key)
         return next_tensordict
 
-    def _find_targets_in(self, tensordict: TensorDictBase) -> Iterator[Target]:
+    def _find_targets_in(self, tensordict: TensorDictBase) -> Iterator[TargetKeys]:
         found = super()._find_targets_in(tensordict)
         return (target for target in found if not self._was_written(tensordict, target[0], _WRITTEN_AS_NEXT))
 
@@ -211,13 +213,14 @@ class NormalizeObservation(Normalizer):
 
     def _note_written(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> None:
         for tensor in _find_tensors(tensordict, key):
-            written[tensor] = self.moments, torch_compat.version(tensor)
+            written[tensor] = self.moments, torch_compat.get_version(tensor)
 
     def _was_written(self, tensordict: TensorDictBase, key: Key, written: WeakIdKeyDictionary) -> bool:
         """Whether ``key`` still holds what it wrote there: a collector may have filled the same tensor anew."""
         notes = [(tensor, *written.get(tensor, (None, None))) for tensor in _find_tensors(tensordict, key)]
         return all(
-            moments is self.moments and version == torch_compat.version(tensor) for tensor, moments, version in notes
+            moments is self.moments and version == torch_compat.get_version(tensor)
+            for tensor, moments, version in notes
         )
 
     def _is_called_by_its_network(self) -> bool:
@@ -232,7 +235,7 @@ class NormalizeObservation(Normalizer):
         return False
 
     def _make_plan(self, parent: EnvBase) -> dict[Key, Key]:
-        specs, state = leaf_specs(parent.full_observation_spec), leaf_specs(parent.full_state_spec)
+        specs, state = flatten_specs(parent.full_observation_spec), flatten_specs(parent.full_state_spec)
         require_keys(self, "in_keys", self.in_keys, specs)
         targets = self._named
         for in_key, out_key in targets.items():

@@ -17,7 +17,7 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, Shape
-from torchrl_devicekit.core.dtypes import marked_rows, to_array
+from torchrl_devicekit.core.dtypes import to_array, to_env_flags
 from torchrl_devicekit.core.flat import Entries, as_tensor
 from torchrl_devicekit.core.keys import Key, as_key, as_path
 from torchrl_devicekit.core.saved_state import require_version
@@ -30,7 +30,7 @@ FORMAT_VERSION = 1
 
 N = TypeVar("N", bound="Normalizer")
 #: The key to read, the key to write, and the key of the mask that says which agents are present, if there is one.
-Target = tuple[Key, Key, Key | None]
+TargetKeys = tuple[Key, Key, Key | None]
 
 _UNTRACEABLE = (
     "A normaliser keeps its statistics in NumPy, where a trace can neither follow nor update them. "
@@ -143,7 +143,9 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         options = [f"in_keys={self.in_keys}"] * bool(self.in_keys) + [f"clip={self.clip}"] * (self.clip is not None)
         return f"{type(self).__name__}({', '.join(options + ['frozen'] * (not self.training))})"
 
-    def process_step(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
+    def process_step(
+        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
+    ) -> None:
         """Count and normalise a step's outputs, in place. The transform and its fast path both call this.
 
         Args:
@@ -154,7 +156,9 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         """
         raise NotImplementedError
 
-    def process_reset(self, outputs: Entries, targets: Iterable[Target], batch_dims: int, envs: Array | None) -> None:
+    def process_reset(
+        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
+    ) -> None:
         """Take a reset's outputs, by default as those of a step. The transform and its fast path both call this.
 
         Args:
@@ -225,7 +229,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
             )
         return value
 
-    def _find_targets_in(self, tensordict: TensorDictBase) -> Iterator[Target]:
+    def _find_targets_in(self, tensordict: TensorDictBase) -> Iterator[TargetKeys]:
         for in_key, out_key in self.targets.items():
             if self._read(tensordict, in_key) is not None:
                 yield in_key, out_key, find_presence_key(tensordict, in_key)
@@ -241,7 +245,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         self.process_reset(tensordict_reset, self._find_reset_targets(tensordict_reset), tensordict_reset.ndim, marked)
         return tensordict_reset
 
-    def _find_reset_targets(self, tensordict: TensorDictBase) -> Iterable[Target]:
+    def _find_reset_targets(self, tensordict: TensorDictBase) -> Iterable[TargetKeys]:
         return self._find_targets_in(tensordict)
 
     def _set_result_specs(self, specs: Composite, bound: float | None) -> Composite:
@@ -301,7 +305,7 @@ def find_marked_envs(inputs: Entries | None, key: Key, batch_size: torch.Size) -
     mask = None if inputs is None else inputs.get(key, None)
     if mask is None:
         return None
-    marked = marked_rows(as_tensor(mask), batch_size.numel())
+    marked = to_env_flags(as_tensor(mask), batch_size.numel())
     return None if marked.all() else marked.reshape(batch_size)
 
 

@@ -17,7 +17,7 @@ from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.mask_keys import is_action_mask
 from torchrl_devicekit.core.spaces import CONTAINERS, MASK, VALUES, PaddedSequence, get_root_path, walk_space
 from torchrl_devicekit.specs.box import is_box
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def find_presence_key(tree: Composite | TensorDictBase, key: Key) -> Key | None:
 
 def find_padding_masks(env: EnvBase) -> dict[Key, Key]:
     """Return each entry that ``PadSequences`` has padded, with the key of the innermost mask over it."""
-    specs = leaf_specs(env.full_observation_spec)
+    specs = flatten_specs(env.full_observation_spec)
     masks: dict[Key, Key] = {}
     if any(VALUES in as_path(key) for key in specs):  # Asking may mean building an env.
         for path in _ask_base_env(env, _find_padded_sequences):
@@ -63,10 +63,10 @@ def find_padding_masks(env: EnvBase) -> dict[Key, Key]:
 
 
 def _list_numeric_keys(env: EnvBase) -> list[Key]:
-    state, own = leaf_specs(env.full_state_spec), leaf_specs(env.base_env.full_observation_spec)
+    state, own = flatten_specs(env.full_state_spec), flatten_specs(env.base_env.full_observation_spec)
     return [
         key
-        for key, spec in leaf_specs(env.full_observation_spec).items()
+        for key, spec in flatten_specs(env.full_observation_spec).items()
         # Integers that a transform added are counters.
         if key not in state
         and is_box(spec)
@@ -89,7 +89,7 @@ def _ask_base_env(env: EnvBase, question: Callable[[EnvBase], T]) -> T:
     """Return ``question`` of the base env, or of the first sub-env's if that is a stock batch."""
     env = list_layers(env)[-1]
     if isinstance(env, SerialEnv):
-        return _ask_base_env(gymnasium_compat.members(env)[0], question)
+        return _ask_base_env(gymnasium_compat.get_sub_envs(env)[0], question)
     if not isinstance(env, ParallelEnv):
         return question(env)
     # A worker that is asked for an attribute that it lacks dies. So build one env here, as ParallelEnv does too.
@@ -106,7 +106,7 @@ def _find_info_keys(env: EnvBase) -> set[Key]:
     """The keys that a base env fills from ``info``."""
     keys, readers = (getattr(env, name, ()) for name in ("info_keys", "info_dict_reader"))
     specs = [getattr(reader, "info_spec", None) for reader in readers]  # A reader may be a plain function.
-    return {*keys, *leaf_specs(*(Composite(spec) if isinstance(spec, dict) else spec for spec in specs))}
+    return {*keys, *flatten_specs(*(Composite(spec) if isinstance(spec, dict) else spec for spec in specs))}
 
 
 def _find_padded_sequences(env: EnvBase) -> list[KeyPath]:

@@ -51,7 +51,7 @@ def pooled(monkeypatch):
 
     def build(make, policy, workers=1, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(factory, "local_pool", InProcess)
+            patch.setattr(factory, "start_local_pool", InProcess)
             return dk.make_collector(make, policy, workers=workers, **{"frames_per_batch": 10 * workers, **options})
 
     return build

@@ -217,7 +217,7 @@ def test_the_base_env_stays_the_user_s_and_what_is_done_to_it_is_followed():
     base = GymWrapper(Lenient())
     env = dk.make_env(base, device="cpu", seed=0)
     assert env.base_env is base and env.lean and len(env.rollout(9)) > 2
-    base._env = gymnasium.wrappers.TimeLimit(gymnasium_compat.wrapped_env(base), 2)
+    base._env = gymnasium.wrappers.TimeLimit(gymnasium_compat.get_wrapped_env(base), 2)
     assert len(env.rollout(9)) == 2 and env.lean
     base.read_reward = lambda reward: torch.tensor([7.0])
     assert env.rollout(1)["next", "reward"].item() == 7
@@ -227,11 +227,11 @@ def test_a_member_s_new_setting_is_followed_and_a_closed_serial_env_starts_anew(
     base = SerialEnv(2, member)
     env = dk.make_env(base, device="cpu", seed=0)
     env.rollout(2)
-    gymnasium_compat.members(base)[1].transform[1].max_steps = 1
+    gymnasium_compat.get_sub_envs(base)[1].transform[1].max_steps = 1
     assert env.rollout(3)["next", "truncated"].flatten().tolist() == [False, True]
     base.close()
     env.rollout(3)
-    assert [len(each.base_env.unwrapped.actions) for each in gymnasium_compat.members(base)] == [3, 3]
+    assert [len(each.base_env.unwrapped.actions) for each in gymnasium_compat.get_sub_envs(base)] == [3, 3]
 
 
 class Subclass(GymWrapper):
@@ -276,7 +276,7 @@ def test_a_method_that_the_instance_replaces_is_noticed(name):
 def test_the_stock_switches_are_where_they_were(monkeypatch):
     inner = Lenient()
     env = GymWrapper(inner)
-    assert gymnasium_compat.wrapped_env(env) is inner
+    assert gymnasium_compat.get_wrapped_env(env) is inner
     for fast in (True, False):
         env.fast_encoding(fast)
         assert gymnasium_compat.steps_as_stock(env)

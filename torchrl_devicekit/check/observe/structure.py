@@ -43,7 +43,7 @@ def list_branches(env: EnvBase) -> list[Branch]:
         return [Branch(base, transforms, ())]
     return [
         Branch(inner.base, inner.transforms + transforms, (index, *inner.env_index))
-        for index, sub_env in enumerate(gymnasium_compat.members(base))
+        for index, sub_env in enumerate(gymnasium_compat.get_sub_envs(base))
         for inner in list_branches(sub_env)
     ]
 

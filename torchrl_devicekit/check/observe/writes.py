@@ -76,12 +76,12 @@ class WriteLog:
 
     def _listen(self, transform: Transform, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = find_tensors(args[-1] if args else None)
-        versions = {key: torch_compat.version(value) for key, value in before.items()}
+        versions = {key: torch_compat.get_version(value) for key, value in before.items()}
         result = original(*args, **kwargs)
         after = find_tensors(result)
         for key in {**before, **after}:
             old, new = before.get(key), after.get(key)
-            if old is not new or (new is not None and torch_compat.version(new) != versions[key]):
+            if old is not new or (new is not None and torch_compat.get_version(new) != versions[key]):
                 self.latest[hook, key].append(Write(transform, old, new))
                 self._ever.add((id(transform), key))
         return result

@@ -18,7 +18,7 @@ from torchrl_devicekit.check.rules.specs import DOWNCAST_FIX
 from torchrl_devicekit.core.keys import Key, as_key, as_path
 from torchrl_devicekit.testing.device.locations import select_user_frames
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import find_neighbors, is_env_cast, leaf_specs
+from torchrl_devicekit.transforms.chain import find_neighbors, flatten_specs, is_env_cast
 
 _USE_OURS = "Use make_env, or torchrl_devicekit.DeviceCast in place of the stock cast."
 _NAME_THE_DEVICE = (
@@ -50,7 +50,7 @@ def find_float64_keys(crash: Crash) -> Sequence[Key]:
     keys: list[Key] = []
     for value in crash.iter_variables():
         if isinstance(value, (TensorDictBase, Composite)):
-            leaves = find_tensors(value) if isinstance(value, TensorDictBase) else leaf_specs(value)
+            leaves = find_tensors(value) if isinstance(value, TensorDictBase) else flatten_specs(value)
             found = [key for key, leaf in leaves.items() if leaf.dtype == torch.float64]
             keys = found or keys  # The outermost has the whole path.
     paths = [[n for n in as_path(key) if n != "next" and not re.fullmatch(r"full_\w+_spec", n)] for key in keys]

@@ -16,7 +16,7 @@ from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.devices import supported_dtypes
 from torchrl_devicekit.core.dtypes import SIGNED
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 DOWNCAST_FIX = (
     "Build the env with make_env, which downcasts on the host and then moves. "
@@ -29,7 +29,7 @@ DOUBLES = (torch.float64, torch.complex128)
 
 def list_all_specs(env: EnvBase) -> dict[Key, TensorSpec]:
     """Return every leaf spec of an env."""
-    return leaf_specs(
+    return flatten_specs(
         env.full_observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec, env.full_state_spec
     )
 
@@ -61,7 +61,7 @@ def check_specs(report: ReportBuilder, event: EnvBuilt) -> None:
     """Report dtypes that the device or a float policy cannot use."""
     env, device = event.env, event.device
     location = locate_definition(unwrap(env)[0], ("__init__",))
-    actions, observations = leaf_specs(env.full_action_spec), leaf_specs(env.full_observation_spec)
+    actions, observations = flatten_specs(env.full_action_spec), flatten_specs(env.full_observation_spec)
     for key, spec in list_all_specs(env).items():
         dtype = spec.dtype
         if not isinstance(dtype, torch.dtype):

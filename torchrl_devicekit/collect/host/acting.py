@@ -234,7 +234,7 @@ class Acting:
                     cpu_copy.check_originals(cpu_copy.list_changed_state())
                 self._judge(cpu_copy)
             if self._copy is cpu_copy and key in self._tried:
-                version = wrapped.get_step_version(self._env) if is_transform else None
+                version = wrapped.find_step_version(self._env) if is_transform else None
                 try:
                     return hook(*flats)
                 except Exception as error:
@@ -260,7 +260,7 @@ class Acting:
         """
         is_transform, may_change_originals = name != "forward", name in ("reset", "before_reset")
         with self._lock:
-            savepoint, version = Savepoint(cpu_copy, flats), wrapped.get_step_version(self._env)
+            savepoint, version = Savepoint(cpu_copy, flats), wrapped.find_step_version(self._env)
             try:
                 with _refuse_steps(twin), torch_compat.count_flops() as counter:
                     hook(*flats)
@@ -276,7 +276,7 @@ class Acting:
                 if self._work > MAX_MULTIPLICATIONS and not self._insisted:
                     self._give_up(cpu_copy, f"a step takes at least {self._work:,} multiplications")
                 return True
-            has_stepped = wrapped.get_step_version(self._env) != version
+            has_stepped = wrapped.find_step_version(self._env) != version
             if not has_stepped:
                 savepoint.restore()
             self._give_up(cpu_copy, cpu_copy.objection, keeps_policy=is_transform and self._insisted)
@@ -287,7 +287,7 @@ class Acting:
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
         reason = f"the CPU copy of {_name_failed_part(error, twin)} does not work: {failure}"
         self._give_up(cpu_copy, reason, keeps_policy=is_transform and self._insisted)
-        if version is not None and wrapped.get_step_version(self._env) != version:
+        if version is not None and wrapped.find_step_version(self._env) != version:
             raise DeviceKitError(
                 f"{_name(twin)} has stepped the base env and then failed on the CPU ({error}), so this batch is "
                 "lost. The next one runs it on the device; pass act_on='device' to start there."
@@ -311,7 +311,7 @@ def _refuse_steps(twin: object) -> Iterator[None]:
 
 
 def _has_user_reset(transform: Transform) -> bool:
-    hooks = torchrl_compat.transform_hooks(transform)
+    hooks = torchrl_compat.get_hooks(transform)
     return any(hook is not None and not is_from_library(hook) for hook in (hooks.reset, hooks.before_reset))
 
 

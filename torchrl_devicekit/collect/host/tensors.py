@@ -25,7 +25,7 @@ class TensorPair:
 
     def read_mark(self) -> tuple[int | None, int]:
         """Return what tells, without a download, that the original has changed. A write through ``.data`` is missed."""
-        return torch_compat.version(self.original), self.original.data_ptr()
+        return torch_compat.get_version(self.original), self.original.data_ptr()
 
     def has_original_changed(self) -> bool:
         """Return whether the original's mark has changed since the last transfer."""

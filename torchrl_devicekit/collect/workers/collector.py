@@ -18,7 +18,7 @@ from torchrl.envs import Transform
 from torchrl_devicekit.collect.host.choice import Choice, find_device
 from torchrl_devicekit.collect.saving import DeviceCollector
 from torchrl_devicekit.collect.workers import statistics, updates
-from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, spread_seed, vary_seed
+from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, derive_resume_seed, spread_seed
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.learner_env import close_until_used
 from torchrl_devicekit.collect.workers.pool import Backend, PoolAccess, count_reachable
@@ -51,7 +51,9 @@ class WorkerCollector(DeviceCollector):
     that they have seen are merged into it after each batch.
     """
 
-    def __init__(self, functions: EnvFunctions, policy: Any, workers: int, backend: Backend, **kwargs: Any) -> None:
+    def __init__(
+        self, functions: EnvFunctions, policy: Policy | None, workers: int, backend: Backend, **kwargs: Any
+    ) -> None:
         self.closed, self.num_workers = True, workers
         self._pool: PoolAccess | None = None
         env = require_device_env(functions.get_maker(0)())
@@ -97,7 +99,7 @@ class WorkerCollector(DeviceCollector):
         self._seeds = spread_seed(self._seed, self.num_workers, self.n_env)
         return seed + self.num_workers * self.n_env
 
-    def reset(self, index: Any = None, **kwargs: Any) -> None:
+    def reset(self, index: object = None, **kwargs: Any) -> None:
         """Start new episodes in all workers at the next batch."""
         if index is not None or kwargs:
             raise DeviceKitError("A collector with workers resets all its envs at once. Call reset() alone.")
@@ -172,7 +174,7 @@ class WorkerCollector(DeviceCollector):
         self._send_state, self._restart = self._shares_state, True
 
     def _start_new_episodes(self) -> None:
-        self._seeds = spread_seed(vary_seed(self._seed, self._frames), self.num_workers, self.n_env)
+        self._seeds = spread_seed(derive_resume_seed(self._seed, self._frames), self.num_workers, self.n_env)
 
     def _save_envs(self) -> dict[str, Any]:
         """The workers first take the learner's changes, so that none is under way when a resumed run loads this."""
@@ -223,7 +225,7 @@ class WorkerCollector(DeviceCollector):
         self._seeds, self._restart = [None] * self.num_workers, False
         return Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
 
-    def _call_workers(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+    def _call_workers(self, method: str, arguments: list[tuple[object, ...]]) -> list[Any]:
         assert self._pool is not None
         return self._pool.call_workers(method, arguments)
 
@@ -243,7 +245,7 @@ class WorkerCollector(DeviceCollector):
 
     def _count_learner_steps(self) -> tuple[int, int]:
         """A value that changes when the user steps the learner's env, which may open another base env."""
-        return id(list_layers(self._given)[-1]), wrapped.get_step_version(self._given)
+        return id(list_layers(self._given)[-1]), wrapped.find_step_version(self._given)
 
     def _divide_batch(self, frames: int) -> None:
         envs = self.num_workers * self.n_env
@@ -262,7 +264,7 @@ def _pickle_sources(functions: EnvFunctions, appended: list[Transform], seeds: l
         count = 1 if functions.are_alike else len(seeds)
         parts = [HostPickle((functions.get_maker(index), appended)) for index in range(count)]
     except Exception as error:
-        raise updates.cannot_send("env function", error) from error
+        raise updates.make_send_error("env function", error) from error
     return [EnvSource(parts[index % count], seed.global_generators) for index, seed in enumerate(seeds)]
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchrl.envs import EnvBase
 
+from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.errors import DeviceKitError
 
 #: What ``make_env(seed=)`` takes: one seed for an env or a batch, or one for each env of a batch.
@@ -64,12 +65,12 @@ def spread_seed(seed: EnvSeed, workers: int, envs: int) -> list[WorkerSeed]:
     return [WorkerSeed(seed + index * envs, seed + index * envs) for index in range(workers)]
 
 
-def vary_seed(seed: EnvSeed, frames: int) -> int:
+def derive_resume_seed(seed: EnvSeed, frames: int) -> int:
     """Return the seed for a run that resumes after ``frames`` frames, and must not repeat its first episodes."""
-    return int(np.random.SeedSequence([*np.ravel(seed).tolist(), frames]).generate_state(1)[0]) // 2
+    return mix_seeds(*np.ravel(seed).tolist(), frames)
 
 
-def _list_for_each(what: str, given: Any, workers: int) -> list[Any]:
+def _list_for_each(what: str, given: object, workers: int) -> list[Any]:
     if not isinstance(given, (list, tuple)):
         return [given] * max(workers, 1)
     if not given or len(given) != max(workers, 1):

@@ -65,8 +65,6 @@ class HostPickle:
 
         return _HostUnpickler(io.BytesIO(self._data), list(map(resolve, self._items))).load()
 
-    open = load
-
 
 class _HostPickler(pickling.Pickler):
     """Keeps what must be replaced out of the pickle, in ``items``, and writes its index there instead."""
@@ -78,7 +76,7 @@ class _HostPickler(pickling.Pickler):
         self._generators = generators
         self._indices: dict[int, tuple[int, object]] = {}
 
-    def persistent_id(self, value: Any) -> int | list[tuple[object, object]] | None:
+    def persistent_id(self, value: object) -> int | list[tuple[object, object]] | None:
         if type(value) is str:
             return self._set_aside(value, "cpu") if names_device(value) else None
         if type(value) is dict:
@@ -109,11 +107,11 @@ class _HostUnpickler(pickle.Unpickler):
         super().__init__(file)
         self._items = items
 
-    def persistent_load(self, found: Any) -> object:
+    def persistent_load(self, found: int | list[tuple[object, object]]) -> object:
         return self._items[found] if isinstance(found, int) else dict(found)
 
 
-def _protect_names(entries: dict[Any, Any]) -> list[tuple[object, object]] | None:
+def _protect_names(entries: dict[object, object]) -> list[tuple[object, object]] | None:
     """The entries of a dict in which a device's name means no device, with those names hidden from the pickler.
 
     Such are an attribute's name, as in ``args.cuda``, and a data key, as in ``in_keys=["mps"]``.

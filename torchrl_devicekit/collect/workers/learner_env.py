@@ -41,7 +41,7 @@ class _Reopener:
         self._env, self._make = env, make
         self.state: env_state.State | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # The env can still be pickled, though its function may be a lambda.
         return {**vars(self), "_make": pickling.Call(pickle.loads, pickling.dumps(self._make))}
 

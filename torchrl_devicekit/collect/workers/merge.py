@@ -94,7 +94,7 @@ class Merger:
         return objects.map_parts(value, lambda part: self._counterparts.get(id(part), (part, part))[1])
 
 
-def _reorder(entries: dict[Any, Any], order: Iterable[Any]) -> None:
+def _reorder(entries: dict[object, object], order: Iterable[object]) -> None:
     """Put these keys in this order, ahead of any others. A module calls its hooks in the order of a dict."""
     wanted = list(dict.fromkeys([*(key for key in order if key in entries), *entries]))
     for key in wanted if wanted != list(entries) else ():

@@ -25,6 +25,7 @@ from torchrl.data import ReplayBuffer, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.transforms.chain import CACHE_ATTRIBUTES
 
 SEQUENCES = (list, deque)
@@ -47,15 +48,10 @@ def walk(roots: Iterable[object], skipped: Container[int]) -> Iterator[tuple[Any
         if id(node) in seen or id(node) in skipped or not is_node(node, libraries):
             continue
         if isinstance(node, nn.Module):
-            libraries.add(get_library(node))
+            libraries.add(get_library(type(node)))
         seen[id(node)], slots = node, read_slots(node)
         yield node, slots
         pending.extend(slots.values())
-
-
-def get_library(value: object) -> str:
-    """The top-level package in which the class of ``value`` is defined."""
-    return str(type(value).__module__).split(".")[0]
 
 
 def is_node(value: object, libraries: Container[str] = TORCH_LIBRARIES) -> bool:
@@ -65,9 +61,8 @@ def is_node(value: object, libraries: Container[str] = TORCH_LIBRARIES) -> bool:
     if isinstance(value, (*_ALWAYS_NODES, nn.Module)):
         return True
     if type(value) is types.FunctionType:
-        library = str(value.__module__).split(".")[0]
-        return not _is_installed(value.__module__) or (bool(value.__closure__) and library in libraries)
-    library = get_library(value)
+        return not _is_installed(value.__module__) or (bool(value.__closure__) and get_library(value) in libraries)
+    library = get_library(type(value))
     is_known = library in libraries or not _is_installed(type(value).__module__)
     return hasattr(value, "__dict__") and is_known and library != _PACKAGE
 

@@ -14,13 +14,13 @@ from torchrl_devicekit.collect.workers.worker import EnvSource, Worker
 from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
-from torchrl_devicekit.processes.children import Processes, shares
+from torchrl_devicekit.processes.children import Processes, split_evenly
 
 
 class Pool(Protocol):
     """Numbered workers. ``Processes`` and ``RayPool`` are the two kinds."""
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         """Call ``method`` in the listed workers at once. A failure or a death is a ``WorkerError``."""
 
     def close(self) -> None:
@@ -31,7 +31,7 @@ class Pool(Protocol):
 Backend = Callable[[list[EnvSource], dict[str, Any]], Pool]
 
 
-def local_pool(sources: list[EnvSource], options: dict[str, Any]) -> Pool:
+def start_local_pool(sources: list[EnvSource], options: dict[str, Any]) -> Pool:
     """Workers in processes of this machine."""
     return Processes([partial(Worker, source, **options) for source in sources])
 
@@ -54,7 +54,7 @@ class PoolAccess(SubEnvs):
         self._pool, self._size, self._envs_each, self._lock = pool, size, envs_each, threading.Lock()
         self._keeps_statistics = False
 
-    def call_workers(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call_workers(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         """Call ``method`` in every worker, each with its own arguments, and return the answers in order."""
         with self._lock:
             answers = self._pool.call(method, dict(enumerate(arguments)))
@@ -92,5 +92,5 @@ class PoolAccess(SubEnvs):
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Run a task on each sub-env, in the order that they have in a batch."""
-        arguments = [(tasks[share.start : share.stop],) for share in shares(len(tasks), self._size)]
+        arguments = [(tasks[share.start : share.stop],) for share in split_evenly(len(tasks), self._size)]
         return [result for results in self.call_workers("run_tasks", arguments) for result in results]

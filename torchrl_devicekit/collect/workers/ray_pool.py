@@ -98,7 +98,7 @@ class RayPool:
             self.close()
             raise
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         """Call ``method`` in the listed workers at once. Any failure stops them all."""
         if self._closed:
             raise DeviceKitError("The Ray workers have been closed. Make a new collector.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torchrl.envs import EnvBase, Transform
@@ -15,7 +15,7 @@ from torchrl_devicekit.compat.torchrl_compat import HOLDER, Policy
 from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 class Update(NamedTuple):
@@ -23,7 +23,7 @@ class Update(NamedTuple):
 
     policy: Policy | None
     #: Those of each of :func:`list_transforms`.
-    attributes: list[dict[str, Any]]
+    attributes: list[dict[str, object]]
     env_parameters: list[nn.Parameter]
 
 
@@ -42,22 +42,26 @@ class UpdatePickler:
         both = transforms + self._transforms
         for transform in both:
             if sum(transform is other for other in both) < 2:
-                raise _cannot_follow(transform, "has been added to the env or taken from it since the workers started")
+                raise _make_follow_error(
+                    transform, "has been added to the env or taken from it since the workers started"
+                )
         attributes = [_read_attributes(transform) for transform in transforms]
         for transform, sent, unsent in zip(transforms, attributes, self._unsent, strict=True):
             for name, value in unsent.items():
                 if sent.pop(name, None) is not value:
-                    raise _cannot_follow(transform, f"has a new {name!r}, which cannot be pickled")
+                    raise _make_follow_error(transform, f"has a new {name!r}, which cannot be pickled")
         try:
             update = Update(policy, attributes, list(self._env.parameters()))
             return HostPickle(update, find_shared_objects(self._env), self._generators)
         except Exception as error:
             for transform, sent in zip(transforms, attributes, strict=True):
                 if failure := self._try_pickling(sent):
-                    raise _cannot_follow(transform, f"has come to hold what cannot be pickled ({failure})") from error
-            raise cannot_send("policy", error) from error
+                    raise _make_follow_error(
+                        transform, f"has come to hold what cannot be pickled ({failure})"
+                    ) from error
+            raise make_send_error("policy", error) from error
 
-    def _find_unpicklable(self, attributes: dict[str, Any]) -> dict[str, Any]:
+    def _find_unpicklable(self, attributes: dict[str, object]) -> dict[str, object]:
         if self._try_pickling(attributes) is None:
             return {}
         return {name: value for name, value in attributes.items() if self._try_pickling(value)}
@@ -86,7 +90,7 @@ def find_shared_objects(env: EnvBase) -> dict[Hashable, object]:
     shared.update(enumerate(list_transforms(env)))
     for depth, layer in enumerate(layers):
         shared.update({("env", depth): layer, ("specs", depth): layer.full_action_spec})
-        shared.update({("spec", depth, key): spec for key, spec in leaf_specs(layer.full_action_spec).items()})
+        shared.update({("spec", depth, key): spec for key, spec in flatten_specs(layer.full_action_spec).items()})
     gym_envs = base.gym_env if isinstance(base, GymnasiumEnv) else None
     for index, gym_env in enumerate(gym_envs if isinstance(gym_envs, list) else [gym_envs]):
         if gym_env is not None:
@@ -94,19 +98,19 @@ def find_shared_objects(env: EnvBase) -> dict[Hashable, object]:
     return shared
 
 
-def cannot_send(what: str, error: Exception) -> DeviceKitError:
+def make_send_error(what: str, error: Exception) -> DeviceKitError:
     """The error for a policy or an env function that cannot be pickled."""
     return DeviceKitError(
         f"The {what} cannot be sent to a worker ({error}). Keep open files, locks and the like out of it."
     )
 
 
-def _read_attributes(transform: Transform) -> dict[str, Any]:
+def _read_attributes(transform: Transform) -> dict[str, object]:
     slots = objects.read_slots(transform).items()
     return {name: value for name, value in slots if name != HOLDER and not statistics.is_statistic(transform, name)}
 
 
-def _cannot_follow(transform: Transform, what: str) -> DeviceKitError:
+def _make_follow_error(transform: Transform, what: str) -> DeviceKitError:
     return DeviceKitError(
         f"{type(transform).__name__} {what}, so the workers cannot follow. "
         "Make the change in the env function, and make a new collector."

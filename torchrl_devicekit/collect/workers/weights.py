@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import warnings
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -16,7 +15,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import RandomPolicy
 
 from torchrl_devicekit.collect.workers.generators import Generator
-from torchrl_devicekit.collect.workers.objects import get_library
+from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.processes import pickling
 
 _NO_WEIGHTS = TensorSpec | gymnasium.Space | gymnasium.Env | EnvBase | Generator
@@ -45,14 +44,14 @@ class _WeightFinder(pickling.Pickler):
         self.found = False
         self._settings: set[int] = set()
 
-    def persistent_id(self, value: Any) -> bool | None:
+    def persistent_id(self, value: object) -> bool | None:
         """Return ``True`` for what need not be looked into."""
         if isinstance(value, (nn.Parameter, torch.jit.ScriptModule)):
             self.found = True
         elif isinstance(value, (torch.Tensor, np.ndarray)):
             self.found |= id(value) not in self._settings
             return True
-        elif isinstance(value, nn.Module) and get_library(value) in ("torchrl", "tensordict"):
+        elif isinstance(value, nn.Module) and get_library(type(value)) in ("torchrl", "tensordict"):
             self.found |= any(True for _ in value.parameters())
             for held in vars(value).values():
                 self._settings.update(map(id, held.values() if type(held) is dict else [held]))

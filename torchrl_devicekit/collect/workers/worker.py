@@ -22,7 +22,7 @@ from torchrl_devicekit.env import DeviceEnv, sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Task
 from torchrl_devicekit.processes.global_generators import seed_global_generators
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 @dataclass
@@ -201,7 +201,7 @@ def require_device_env(env: object) -> DeviceEnv:
 
 def describe_env(env: EnvBase) -> dict[str, str]:
     """What the envs of all workers must have in common, by name."""
-    specs = leaf_specs(env.full_observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec)
+    specs = flatten_specs(env.full_observation_spec, env.full_action_spec, env.full_reward_spec, env.full_done_spec)
     return {
         "the batch size": str(list(env.batch_size)),
         "the transforms": str([type(transform).__name__ for transform in updates.list_transforms(env)]),

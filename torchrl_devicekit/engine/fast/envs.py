@@ -7,7 +7,7 @@ import torch
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.compat.gymnasium_compat import get_reset_buffer, has_sub_envs, members
+from torchrl_devicekit.compat.gymnasium_compat import get_reset_buffer, get_sub_envs, has_sub_envs
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import to_array, to_numpy_dtype
@@ -35,7 +35,7 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
     entries = stock.describe_entries(env, batch_dims=1)
     if len(env.batch_size) != 1 or not is_host(env.device) or entries is None:
         return None
-    envs = members(env)
+    envs = get_sub_envs(env)
     alike = [sub_env for sub_env in envs if stock.describe_entries(sub_env) == entries]
     steppers = list(filter(None, map(_build_stepper, alike)))
     if len(steppers) < len(envs):

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.core.dtypes import marked_rows, to_array, to_numpy_dtype
+from torchrl_devicekit.core.dtypes import to_array, to_env_flags, to_numpy_dtype
 from torchrl_devicekit.core.flat import Entries, Groups, nest
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.keys import Key, as_path
@@ -158,7 +158,7 @@ class HostEnv(EnvBase):
 
     def _get_mask(self, tensordict: TensorDictBase | None, key: str) -> Array | None:
         mask = None if tensordict is None else tensordict.get(key, None)
-        return None if mask is None else marked_rows(mask, self.batch_size.numel())
+        return None if mask is None else to_env_flags(mask, self.batch_size.numel())
 
     def _wrap(self, arrays: Arrays) -> TensorDictBase:
         return nest({key: _as_entry(array) for key, array in arrays.items()}, self.batch_size, HOST, self._node_sizes)

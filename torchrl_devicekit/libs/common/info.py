@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torchrl_devicekit.core.arguments import listed
+from torchrl_devicekit.core.arguments import require_list
 from torchrl_devicekit.core.arrays import FLOAT64, choose_host_dtype
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.mask_keys import is_action_mask
@@ -41,7 +41,7 @@ def parse_info_keys(info_keys: InfoKeys) -> ParsedInfoKeys:
     """Return ``info_keys`` as a list of names, or as a dict from name to default."""
     keys: Any = [info_keys] if isinstance(info_keys, str) else info_keys
     if not isinstance(keys, Mapping):
-        keys = listed("info_keys", keys or (), "a list of names, or a dict from name to default")
+        keys = require_list("info_keys", keys or (), "a list of names, or a dict from name to default")
     for key in keys:
         if not isinstance(key, (str, tuple)) or not all(isinstance(name, str) for name in as_path(key)):
             raise DeviceKitError(f"info_keys holds {key!r}, expected a name or a tuple of names.")

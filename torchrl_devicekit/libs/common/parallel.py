@@ -19,7 +19,7 @@ from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_schemas
 from torchrl_devicekit.libs.common.serial import SerialBatch
 from torchrl_devicekit.processes import pickling
-from torchrl_devicekit.processes.children import Processes, shares
+from torchrl_devicekit.processes.children import Processes, split_evenly
 from torchrl_devicekit.processes.global_generators import seed_global_generators
 from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
 
@@ -34,7 +34,7 @@ class ParallelBatch(SubEnvs):
 
     def __init__(self, makers: Makers, processes: int, seeds: Sequence[int] = ()) -> None:
         self.size = len(makers)
-        self._shares = shares(self.size, processes)
+        self._shares = split_evenly(self.size, processes)
         self._places = [(child, index) for child, share in enumerate(self._shares) for index in range(len(share))]
         self._children = Processes([functools.partial(_Child, makers[s.start : s.stop], s) for s in self._shares])
         try:

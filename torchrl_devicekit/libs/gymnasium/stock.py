@@ -38,7 +38,7 @@ class StockEnv:
     """
 
     def __init__(self, env: GymWrapper) -> None:
-        self.env, self._inner = env, gymnasium_compat.wrapped_env(env)
+        self.env, self._inner = env, gymnasium_compat.get_wrapped_env(env)
         self._decode = _make_decoder(env)
         self._reward = _make_encoder(env.reward_spec)
         self._no_reward = to_array(env.reward_spec.zero())
@@ -49,7 +49,7 @@ class StockEnv:
 
     def is_current(self) -> bool:
         """Return whether the wrapper still has the same env, and the stock methods."""
-        return gymnasium_compat.wrapped_env(self.env) is self._inner and gymnasium_compat.steps_as_stock(self.env)
+        return gymnasium_compat.get_wrapped_env(self.env) is self._inner and gymnasium_compat.steps_as_stock(self.env)
 
     def reset(self, mask: Array | None = None) -> Arrays:
         """Return the first entries of an episode."""
@@ -113,7 +113,7 @@ def can_step_directly(env: EnvBase) -> bool:
     """Return whether :class:`StockEnv` is certain to give what the env's own ``step`` and ``reset`` would."""
     if type(env) not in (GymEnv, GymWrapper) or env.batch_size or not is_host(env.device):
         return False
-    inner = gymnasium_compat.wrapped_env(env)
+    inner = gymnasium_compat.get_wrapped_env(env)
     if not isinstance(inner, gymnasium.Env) or isinstance(inner.unwrapped, VectorEnv):
         return False
     entries = describe_entries(env)
@@ -152,7 +152,7 @@ def describe_entries(env: EnvBase, batch_dims: int = 0) -> dict[Key, tuple[Shape
 
 def _locate_observations(env: GymWrapper) -> list[tuple[KeyPath, Key]]:
     """Return where each part stands in an observation, and the key that TorchRL gives it."""
-    space = gymnasium_compat.wrapped_env(env).observation_space
+    space = gymnasium_compat.get_wrapped_env(env).observation_space
     if not isinstance(space, spaces.Dict):
         return [((), next(iter(env.observation_spec.keys(True, True))))]
     names = {} if "observation" in space.spaces else {"state": "observation"}

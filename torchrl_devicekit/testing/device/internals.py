@@ -79,6 +79,6 @@ def finish_interpreter() -> None:
     atexit._run_exitfuncs()
 
 
-def check() -> None:
+def require_all() -> None:
     if missing := [name.replace(":", ".") for name in REQUIRED if not exists(name)]:
         raise make_unknown_torch_error(f"it needs {', '.join(missing)}")

@@ -287,7 +287,7 @@ def register_operators() -> tuple[torch.library.Library, ...]:
 
 
 @functools.cache
-def try_out() -> None:
+def run_self_test() -> None:
     """Raise if this torch has the names that the kernels use, but gives them another meaning."""
     with torch._C.DisableTorchFunction():
         tensor = torch.arange(4, device=CARRIER)

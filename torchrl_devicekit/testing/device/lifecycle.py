@@ -103,7 +103,7 @@ def _check_possible(kind: str) -> None:
         )
     if is_present(kind):
         raise DeviceKitError(f"Cannot simulate {kind!r}: this machine really has that device. Use it directly.")
-    internals.check()
+    internals.require_all()
 
 
 def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> None:
@@ -118,7 +118,7 @@ def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> N
     try:
         kernels.register_operators()
         kernels.register_factories(library, sim.kind)
-        kernels.try_out()
+        kernels.run_self_test()
     except (AttributeError, RuntimeError, TypeError) as error:
         raise internals.make_unknown_torch_error(f"a trial run raised {error!r}") from error
     patches.set(state, current=sim)

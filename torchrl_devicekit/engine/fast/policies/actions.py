@@ -22,7 +22,7 @@ from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.core.keys import as_path
 from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
 from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 #: Reads nothing and writes nothing.
 _IDLE: KeyedFormula = (), dict
@@ -35,7 +35,7 @@ def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> KeyedFo
     spec = policy.action_spec
     if spec is None or spec.device != arithmetic.device:
         return None
-    specs = leaf_specs(spec) if isinstance(spec, Composite) else {unravel_key(policy.action_key): spec}
+    specs = flatten_specs(spec) if isinstance(spec, Composite) else {unravel_key(policy.action_key): spec}
     samplers = {key: arithmetic.sampler(leaf) for key, leaf in specs.items()}
     return (), lambda: {key: sample() for key, sample in samplers.items()}
 

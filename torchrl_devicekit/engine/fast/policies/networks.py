@@ -124,7 +124,7 @@ def build_conv_net(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
 @network_fast_path(MultiAgentMLP)
 def build_multi_agent_mlp(network: MultiAgentMLP, arithmetic: Arithmetic | None) -> Function | None:
     """Its template has the layers, and its ``params`` the weights, stacked by agent unless they are shared."""
-    template, stacked = torchrl_compat.template(network), not network.share_params
+    template, stacked = torchrl_compat.get_template(network), not network.share_params
     kinds = (nn.Linear, *_ACTIVATIONS)
     plain = all(torch_compat.only_calls_forward(layer) and type(layer) in kinds for layer in template)
     if not plain or not torch_compat.only_calls_forward(template) or network.agent_dim != -2:

@@ -24,7 +24,7 @@ from torchrl_devicekit.core.flat import Flat, Value, as_tensor, as_value
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Hook, Placement
 from torchrl_devicekit.engine.stages import Stage, transform_fast_path
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 ValueFunction = Callable[[Value], Value]
 
@@ -51,8 +51,8 @@ _FORMULAS: dict[type, tuple[Callable[..., Array], tuple[str, ...]]] = {
 @transform_fast_path(*_FORMULAS)
 def build_elementwise(transform: Transform, placement: Placement) -> Stage | None:
     """Fast path for the transforms of ``_FORMULAS``. Falls back for a key that the specs lack."""
-    parent, (forward, backward) = transform.parent, torchrl_compat.value_functions(transform)
-    known = {*leaf_specs(parent.full_observation_spec, parent.full_reward_spec, parent.full_done_spec)}
+    parent, (forward, backward) = transform.parent, torchrl_compat.get_value_functions(transform)
+    known = {*flatten_specs(parent.full_observation_spec, parent.full_reward_spec, parent.full_done_spec)}
     known.update(transform.out_keys)
     if len(transform.in_keys) != len(transform.out_keys) or not known.issuperset(transform.in_keys):
         return None
@@ -81,7 +81,7 @@ def _build_stage(transform: Transform, forward: ValueFunction, backward: ValueFu
 
         return hook if pairs else None
 
-    has_reset = torchrl_compat.transform_hooks(transform).reset
+    has_reset = torchrl_compat.get_hooks(transform).reset
     return Stage(
         inverse=map_keys(backward, transform.out_keys_inv, transform.in_keys_inv, strict=True),
         step=map_keys(forward, transform.in_keys, transform.out_keys, strict=True),
@@ -95,9 +95,9 @@ def _make_cast(dtype: torch.dtype) -> ValueFunction:
     return lambda value: value.astype(array_dtype) if isinstance(value, np.ndarray) else as_value(value.to(dtype))
 
 
-def _prefer_numpy(transform: Transform, own: ValueFunction) -> ValueFunction:
+def _prefer_numpy(transform: Transform, own: Callable[[torch.Tensor], torch.Tensor]) -> ValueFunction:
     """Use the NumPy formula where it keeps the value's dtype, and the transform's ``own`` function elsewhere."""
-    (formula, names), buffers = _FORMULAS[type(transform)], torch_compat.buffers(transform)
+    (formula, names), buffers = _FORMULAS[type(transform)], torch_compat.get_buffers(transform)
     if any(name not in buffers and getattr(transform, name) is not None for name in names):
         return partial(_call_in_torch, own)
     marks: Sequence[object] = [...]
@@ -121,5 +121,5 @@ def _prefer_numpy(transform: Transform, own: ValueFunction) -> ValueFunction:
     return apply
 
 
-def _call_in_torch(function: ValueFunction, value: Value) -> Value:
+def _call_in_torch(function: Callable[[torch.Tensor], torch.Tensor], value: Value) -> Value:
     return as_value(function(as_tensor(value)))

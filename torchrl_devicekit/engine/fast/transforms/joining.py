@@ -9,13 +9,13 @@ from torchrl.envs import CatTensors
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stages import Stage, transform_fast_path
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 @transform_fast_path(CatTensors)
 def build_cat_tensors(transform: CatTensors, placement: Placement) -> Stage | None:
     """Fast path for ``CatTensors`` of root observations. Deleting a nested one could leave an empty node."""
-    specs, keys = leaf_specs(transform.parent.full_observation_spec), list(transform.in_keys)
+    specs, keys = flatten_specs(transform.parent.full_observation_spec), list(transform.in_keys)
     if transform.unsqueeze_if_oor or not all(type(key) is str and key in specs for key in keys):
         return None
     target, dim = transform.out_keys[0], transform.dim

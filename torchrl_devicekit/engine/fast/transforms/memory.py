@@ -13,13 +13,13 @@ from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.core.keys import as_path
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stages import Stage, build_fallback, transform_fast_path
-from torchrl_devicekit.transforms.chain import leaf_specs
+from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 @transform_fast_path(TensorDictPrimer)
 def build_primer(transform: TensorDictPrimer, placement: Placement) -> Stage | None:
     """Fast path for ``TensorDictPrimer``: carries each entry on, unless the policy or the env wrote its next value."""
-    specs = leaf_specs(transform.primers)
+    specs = flatten_specs(transform.primers)
     keys = list(specs)
 
     def step(inputs: Flat, outputs: Flat) -> None:
@@ -51,7 +51,7 @@ def build_cat_frames(transform: CatFrames, placement: Placement) -> Stage | None
 
     def step(inputs: Flat, outputs: Flat) -> None:
         for in_key, out_key in zip(transform.in_keys, transform.out_keys, strict=True):
-            frame, frames = as_tensor(outputs[in_key]), torchrl_compat.frame_buffer(transform, in_key)
+            frame, frames = as_tensor(outputs[in_key]), torchrl_compat.get_frame_buffer(transform, in_key)
             size = frame.shape[dim]
             stacked = torch.cat([frames.narrow(dim, size, frames.shape[dim] - size), frame.to(frames.dtype)], dim)
             frames.copy_(stacked)
