@@ -20,6 +20,8 @@ Arrays = dict[Key, Array]
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+#: Up to this length, Python checks the values of a vector sooner than NumPy does.
+SHORT = 32
 
 #: Few torch ops take these dtypes on any device, so they travel as signed integers.
 SIGNED_NAMES = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -60,8 +62,10 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
     dtype('float32')
     """
     source = array.dtype
-    if source == FLOAT64 and dtype == FLOAT32 and np.vdot(array, array) < 1e76:
-        return array.astype(dtype, order="C")
+    if source == FLOAT64 and dtype == FLOAT32:
+        is_short = array.ndim == 1 and len(array) <= SHORT
+        if math.hypot(*array.tolist()) < 1e38 if is_short else np.vdot(array, array) < 1e76:
+            return array.astype(dtype, order="C")
     if source.kind not in "biufc" or (source.kind == "c" and dtype.kind != "c"):
         raise DeviceKitError(
             f"{key!r} holds {array.tolist()!r:.60} of dtype {source}, expected {dtype}. {fix or REDECLARE}",
@@ -91,7 +95,8 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
 
 def refuse_nan(action: Array, key: Key) -> None:
     """Raise if a floating action holds a NaN."""
-    if math.isnan(np.vdot(action, action)):
+    is_short = action.ndim == 1 and len(action) <= SHORT
+    if math.isnan(sum(map(abs, action.tolist())) if is_short else np.vdot(action, action)):
         raise DeviceKitError(
             f"{key!r} holds {describe_first(action, np.isnan(action))}, expected a number. The policy has diverged "
             "or was given a NaN: check the observations, the loss and the learning rate.",

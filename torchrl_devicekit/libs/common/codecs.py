@@ -14,14 +14,13 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
-from torchrl_devicekit.core.arrays import FLOAT64, Array, Shape, convert, describe_first, refuse_nan
+from torchrl_devicekit.core.arrays import FLOAT64, SHORT, Array, Shape, convert, describe_first, refuse_nan
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
 _REWARD_FIX = "Return one number, or declare the shape of a vector reward in the env's reward_space."
 _INT64 = np.dtype(np.int64)
 _MOST_DECODED = 256
-_SHORT = 32
 
 
 def parse_array(value: object, key: Key) -> Array:
@@ -154,8 +153,7 @@ class BoxCodec(Codec):
         super().__init__(key, space.shape, dtype)
         self.space, self.declared = space, np.dtype(space.dtype)
         self.binary = isinstance(space, spaces.MultiBinary)
-        # Python finds a NaN in a short vector sooner than NumPy does.
-        is_short = self.declared.kind == "f" and len(self.shape) == 1 and self.shape[0] <= _SHORT
+        is_short = self.declared.kind == "f" and len(self.shape) == 1 and self.shape[0] <= SHORT
         self._short = self.shape if is_short else None
 
     def decode(self, action: Array, batch: Shape) -> Array:

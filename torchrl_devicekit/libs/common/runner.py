@@ -91,8 +91,9 @@ class BatchRunner:
                 result[codec.key] = np.array(codec.encode(values[codec.key]), codec.dtype, order="C")
             for codec in schema.rewards:
                 result[codec.key] = np.array(codec.encode(values[codec.key]), ndmin=1)
-            terminated = self._encode_terminated(values["terminated"])
-            truncated = self._encode_truncated(values["truncated"])
+            terminated, truncated = values["terminated"], values["truncated"]
+            if type(terminated) is not bool or type(truncated) is not bool:
+                terminated, truncated = self._encode_terminated(terminated), self._encode_truncated(truncated)
             result["done"] = _FLAG[terminated or truncated].copy()
             result["terminated"] = _FLAG[terminated].copy()
             result["truncated"] = _FLAG[truncated].copy()
