@@ -21,6 +21,7 @@ RELEASES = ("cf5d5db", "0dbcdeb")
 
 @functools.cache
 def samples(release):
+    pytest.importorskip("numpy._core")  # The samples were pickled by NumPy 2, which NumPy 1.26.0 cannot read.
     return pickle.loads(lzma.decompress((Path(__file__).parents[1] / f"data/pickles_{release}.xz").read_bytes()))
 
 

@@ -35,6 +35,7 @@ class Arithmetic:
         self.xp: ModuleType = np if placement.on_host else torch
         self.kind: type[Operand] = np.ndarray if placement.on_host else torch.Tensor
         self.float32: np.dtype | torch.dtype = FLOAT32 if placement.on_host else torch.float32
+        self.boolean: np.dtype | torch.dtype = np.dtype(bool) if placement.on_host else torch.bool
         self._scratch: dict[tuple[Shape, torch.dtype], tuple[torch.Tensor, Array]] = {}
 
     @classmethod

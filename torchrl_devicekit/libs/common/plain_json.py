@@ -15,8 +15,8 @@ from torchrl_devicekit.libs.common.codecs import parse_array
 def dumps(value: object) -> str:
     """Return ``value`` as text. Equal values in equal dtypes give equal texts.
 
-    >>> loads(dumps({0: (np.float32(0.5), np.arange(2))}))
-    {0: (np.float32(0.5), array([0, 1]))}
+    >>> loads(dumps({0: (0.5, np.arange(2))}))
+    {0: (0.5, array([0, 1]))}
     """
     return json.dumps(_LenientEncoder().encode(value), separators=(",", ":"))
 

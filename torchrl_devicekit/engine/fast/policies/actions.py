@@ -44,6 +44,7 @@ def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> KeyedFo
 def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``QValueModule`` with one discrete action, as an index or one-hot."""
     xp, one_hot = arithmetic.xp, module.action_space == "one_hot"
+    lowest = arithmetic.constant(_FLOAT32.min)  # As a Python float it would make NumPy 1 widen the values.
     keys = [unravel_key(key) for key in module.out_keys]
     spec, group = module.spec.get(keys[0], None), as_path(keys[0])[:-1]
     shape = None if spec is None else spec.shape[(module.spec[group] if group else module.spec).ndim :]
@@ -52,9 +53,9 @@ def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula |
         if not arithmetic.is_float32(values) or shape not in (None, values.shape[-1:] if one_hot else ()):
             return None
         if mask:
-            if type(mask[0]) is not arithmetic.kind or mask[0].dtype != xp.bool:
+            if type(mask[0]) is not arithmetic.kind or mask[0].dtype != arithmetic.boolean:
                 return None
-            values = xp.where(mask[0], values, _FLOAT32.min)
+            values = xp.where(mask[0], values, lowest)
         action = xp.asarray(values.argmax(-1))
         chosen = arithmetic.pick(values, action)
         if one_hot:  # A tie marks all the best, as in TorchRL.
