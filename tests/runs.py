@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import pytest
 import torch
 from tensordict import is_non_tensor
 from torchrl.collectors import Collector
 from torchrl.envs import Transform
 
-from torchrl_devicekit import DeviceEnv
+from torchrl_devicekit import DeviceEnv, DeviceKitError
 
 STEPS = 18  # Two resets or more in every env of the zoo.
 
@@ -42,6 +43,14 @@ def mixed(env):
     """``env``, with a transform that takes the fallback."""
     assert env.append_transform(Unknown()).lean is None
     return env
+
+
+#: The simulated device follows the installed torch, and so reports this fault of TorchRL's where a Mac would have it.
+stock_downloads_unsafely = pytest.mark.xfail(
+    torch.__version__ < "2.13",
+    reason="stock TorchRL frees the destination of a non_blocking download, which MPS mishandles before torch 2.13",
+    raises=DeviceKitError,
+)
 
 
 def roll(env, policy=None, steps=STEPS):

@@ -11,8 +11,9 @@ from torchrl.envs import Compose, SerialEnv, Transform, TransformedEnv, check_en
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
-from tests.runs import assert_on, assert_same, collect, counting_policy, general, roll
+from tests.runs import assert_on, assert_same, collect, counting_policy, general, roll, stock_downloads_unsafely
 from tests.torchrl_envs import Walk
+from torchrl_devicekit.compat import torch_compat
 
 CPU = torch.device("cpu")
 PATHS = pytest.mark.parametrize("path", [lambda env: env, general], ids=["lean", "general"])
@@ -169,6 +170,7 @@ SOURCES = [
     "source",
     [name if name == "torch_outputs" else pytest.param(name, marks=pytest.mark.one_device) for name in SOURCES],
 )
+@stock_downloads_unsafely
 def test_neither_the_thread_nor_the_default_device_matters(accelerator, source):
     def work(run, device):
         env = busy(source, device)
@@ -183,7 +185,7 @@ def test_neither_the_thread_nor_the_default_device_matters(accelerator, source):
             try:
                 data = work(run, device)
             finally:
-                torch.set_default_device(None)
+                torch_compat.clear_default_device()
             assert_on(data, device)
             assert_same(data, expected, tolerance=1e-5)
 

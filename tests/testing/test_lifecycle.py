@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import multiprocessing.spawn
 import threading
@@ -195,3 +196,10 @@ def test_tensordict_forgets_what_it_knew_of_mps():
 def test_the_deprecated_flag_is_true_and_still_names_its_replacement(simulation):
     with pytest.warns(UserWarning, match=rf"please use 'torch\.backends\.{simulation.kind}\.is_built\(\)'"):
         assert getattr(torch, f"has_{simulation.kind}") is True
+
+
+def test_a_tensor_outlives_the_garbage_that_saving_it_leaves(mps):
+    tensor = torch.arange(3.0, device="mps")
+    torch.save(tensor, io.BytesIO())
+    gc.collect()
+    assert (tensor + 1).tolist() == [1, 2, 3]

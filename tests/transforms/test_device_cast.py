@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torchrl.envs import Compose, GymEnv, SerialEnv, TransformedEnv, check_env_specs
 
 import torchrl_devicekit as dk
-from tests.runs import assert_on, assert_same, collect, counting_policy, roll
+from tests.runs import assert_on, assert_same, collect, counting_policy, roll, stock_downloads_unsafely
 from tests.torchrl_envs import Walk
 
 CPU = torch.device("cpu")
@@ -17,6 +17,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("run", [roll, collect])
 @pytest.mark.parametrize("base", [Walk, lambda: SerialEnv(3, Walk)], ids=["single", "batched"])
 @pytest.mark.parametrize("build", ["compose", "nested", "append"])
+@stock_downloads_unsafely
 def test_counters_on_both_sides_give_the_data_of_an_env_without_a_cast(accelerator, build, base, run):
     def data(*cast):
         parts = [stock.StepCounter(5), dk.DoubleToFloat(), *cast, stock.RewardSum(), stock.InitTracker()]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from torchrl_devicekit import testing
+from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.processes.global_generators import preserve_global_generators, seed_global_generators
@@ -93,7 +94,7 @@ def _restore_torch_settings() -> Iterator[None]:
     finally:
         torch.set_default_dtype(dtype)
         if torch.get_default_device() != device:
-            torch.set_default_device(None if device == HOST else device)
+            torch_compat.clear_default_device() if device == HOST else torch.set_default_device(device)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         if torch.are_deterministic_algorithms_enabled() != strict:

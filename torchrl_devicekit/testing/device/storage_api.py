@@ -19,6 +19,8 @@ def _on_device(storage: torch.UntypedStorage) -> bool:
 
 def install(patches: Patches, sim: state.Simulation) -> None:
     original = {name: getattr(_Storage, name) for name in ("to", "clone", "is_shared", "_write_file", "_set_from_file")}
+    if torch.__version__ < "2.13":
+        _keep_saved_storages(patches)
 
     def to(self: torch.UntypedStorage, *, device: object, non_blocking: bool = False) -> Any:
         __tracebackhide__ = True
@@ -52,3 +54,18 @@ def install(patches: Patches, sim: state.Simulation) -> None:
         _set_from_file=set_from_file,
         **{sim.kind: to_simulated},
     )
+
+
+def _keep_saved_storages(patches: Patches) -> None:
+    """``torch.save`` leaves its storages in a garbage cycle, and an older torch then clears their attributes.
+
+    That would free the memory of a tensor that is still in use, so they stay referenced until the simulation ends.
+    """
+    location_tag, saved = torch.serialization.location_tag, {}
+
+    def keep_and_tag(storage: Any) -> str:
+        if isinstance(storage, torch.UntypedStorage) and _on_device(storage):
+            saved[id(storage)] = storage
+        return location_tag(storage)
+
+    patches.set(torch.serialization, location_tag=keep_and_tag)
