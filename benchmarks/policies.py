@@ -139,7 +139,8 @@ def resumable(repeats: int) -> None:
         env = dk.make_env(CHEETAH, device="cpu", seed=0)
         return iter(dk.make_collector(env, trained.modules(env), frames_per_batch=frames, resumable=resumable)).__next__
 
-    cells = pairs.compare(collector(True), collector(False), frames, 3 * repeats, 1.05)
+    turns = 15 * repeats  # The difference is far smaller than the noise of one turn.
+    cells = pairs.compare(collector(True), collector(False), frames, turns, 1.05)
     table.show(f"resumable=True over the default: {CHEETAH}, TanhNormal", pairs.COLUMNS, [cells])
 
 
