@@ -21,7 +21,7 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 #: Up to this length, Python checks the values of a vector sooner than NumPy does.
-SHORT = 32
+_SHORT = 32
 
 #: Few torch ops take these dtypes on any device, so they travel as signed integers.
 SIGNED_NAMES = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -63,7 +63,7 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
     """
     source = array.dtype
     if source == FLOAT64 and dtype == FLOAT32:
-        is_short = array.ndim == 1 and len(array) <= SHORT
+        is_short = array.ndim == 1 and len(array) <= _SHORT
         if math.hypot(*array.tolist()) < 1e38 if is_short else np.vdot(array, array) < 1e76:
             return array.astype(dtype, order="C")
     if source.kind not in "biufc" or (source.kind == "c" and dtype.kind != "c"):
@@ -95,7 +95,7 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
 
 def refuse_nan(action: Array, key: Key) -> None:
     """Raise if a floating action holds a NaN."""
-    is_short = action.ndim == 1 and len(action) <= SHORT
+    is_short = action.ndim == 1 and len(action) <= _SHORT
     if math.isnan(sum(map(abs, action.tolist())) if is_short else np.vdot(action, action)):
         raise DeviceKitError(
             f"{key!r} holds {describe_first(action, np.isnan(action))}, expected a number. The policy has diverged "

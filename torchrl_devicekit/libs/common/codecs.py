@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
-from torchrl_devicekit.core.arrays import FLOAT64, SHORT, Array, Shape, convert, describe_first, refuse_nan
+from torchrl_devicekit.core.arrays import FLOAT64, Array, Shape, convert, describe_first, refuse_nan
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX, DeviceKitError
 
@@ -153,8 +152,6 @@ class BoxCodec(Codec):
         super().__init__(key, space.shape, dtype)
         self.space, self.declared = space, np.dtype(space.dtype)
         self.binary = isinstance(space, spaces.MultiBinary)
-        is_short = self.declared.kind == "f" and len(self.shape) == 1 and self.shape[0] <= SHORT
-        self._short = self.shape if is_short else None
 
     def decode(self, action: Array, batch: Shape) -> Array:
         if action.dtype.kind == "f":
@@ -170,7 +167,8 @@ class BoxCodec(Codec):
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
 
     def decode_one(self, action: Array) -> Array:
-        if action.shape == self._short and action.dtype == self.declared and not math.isnan(sum(action.tolist())):
+        if action.shape == self.shape and action.dtype == self.declared and action.dtype.kind == "f":
+            refuse_nan(action, self.key)
             return action.copy()
         return super().decode_one(action)
 
