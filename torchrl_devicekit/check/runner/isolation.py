@@ -94,7 +94,10 @@ def _restore_torch_settings() -> Iterator[None]:
     finally:
         torch.set_default_dtype(dtype)
         if torch.get_default_device() != device:
-            torch_compat.clear_default_device() if device == HOST else torch.set_default_device(device)
+            if device == HOST:
+                torch_compat.clear_default_device()
+            else:
+                torch.set_default_device(device)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         if torch.are_deterministic_algorithms_enabled() != strict:
