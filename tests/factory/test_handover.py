@@ -101,6 +101,27 @@ def test_the_stock_env_and_its_copies_give_what_they_gave(mps, duplicate):
     assert mps.counts.downloads == 0
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])
+def test_a_transform_that_is_copied_with_the_stock_env_stays_that_env_s(duplicate):
+    given = LAYOUTS["alone"](counter := stock.StepCounter(3))
+    dk.make_env(given)
+    copied, its_counter = duplicate((given, counter))
+    its_counter.max_steps = 7
+    assert [len(each.rollout(50)) for each in (given, copied)] == [3, 7]
+
+
+@pytest.mark.parametrize("use", [lambda env: env.rollout(5), lambda env: env.reset()], ids=["rollout", "reset"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_collector_starts_a_new_episode_after_the_stock_env_was_used(mps, layout, use):
+    given = LAYOUTS[layout](stock.StepCounter(100))
+    collector = dk.make_collector(dk.make_env(given, seed=0), None, frames_per_batch=10)
+    first, second = collector.next(), collector.next()
+    use(given)
+    third = collector.next()
+    assert [int(batch["step_count"][0]) for batch in (first, second, third)] == [0, 10, 0]
+    assert third["collector", "traj_ids"][0] != second["collector", "traj_ids"][-1]
+
+
 @pytest.mark.parametrize("frame_skip", [1, 2])
 def test_a_second_env_gets_clones(frame_skip):
     given = TransformedEnv(GymEnv("Pendulum-v1"), normaliser := dk.NormalizeObservation())

@@ -15,6 +15,7 @@ from torch import nn
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.core.layers import advance_step_version, list_layers
 
 T = TypeVar("T")
 
@@ -48,6 +49,8 @@ def release(transform: Transform, env: TransformedEnv) -> None:
         for name in _BORROWING_METHODS:
             # Not a bound method, which pickle would look up by its name, and so find what has replaced it.
             method = vars(env).get(name) or partial(getattr(type(env), name), env)
+            if name in torchrl_compat.STEP_AND_RESET:
+                method = partial(_count_step, env, method)
             vars(env)[name] = partial(_borrow, record, method)
     record.places[transform] = torchrl_compat.get_place(transform)
     transform.reset_parent()
@@ -64,6 +67,12 @@ def reattach_taken(env: nn.Module) -> None:
                 record.places[transform] = torchrl_compat.get_place(transform)
                 transform.reset_parent()
                 transform.set_container(taker.transform)
+
+
+def _count_step(env: TransformedEnv, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Step or reset the stock env, so that a collector of the new env can tell that its episodes are gone."""
+    advance_step_version(list_layers(env)[-1])
+    return method(*args, **kwargs)
 
 
 def _borrow(record: Record, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
