@@ -21,7 +21,7 @@ Check = Callable[["Simulation", Arguments], Arguments]
 # The first torch release in which MPS gets each of these right.
 KEEPS_COPIED_MEMORY_ALIVE = (2, 13)  # pytorch#181017
 READS_SCALAR_VIEWS = (2, 14)  # pytorch#187229
-DOWNLOADS_THROUGH_VIEWS = (2, 14)  # pytorch#189572, #189966
+DOWNLOADS_THROUGH_VIEWS = (2, 14)  # pytorch#189572, #189966; reported in #189961, #189563, #194344
 MAX_POOLS_ANY_SIZE = (2, 14)  # pytorch#189659
 AVERAGE_POOLS_ANY_SIZE = (2, 16)
 DOWNLOADS_TO_ANY_ADDRESS = (2, 16)
