@@ -181,6 +181,10 @@ BROKEN = {
         "float data",
     ),
 }
+if torch.__version__ < "2.13":
+    # There these two meet another fault first: StepCounter's reset frees the destination of a download.
+    for case in ("StepCounter before a cast", "no device, so state on the device"):
+        BROKEN[case] = BROKEN[case][0], ("unsafe-copy", None, None), "Before torch 2.13"
 
 
 @pytest.mark.parametrize("name", BROKEN)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
+import torch
 
 from torchrl_devicekit.testing import is_present
 
@@ -110,6 +111,7 @@ def test_a_bad_name_gets_one_line(devicekit, write, monkeypatch, argv, words):
 
 
 @pytest.mark.skipif(is_present("mps"), reason="The docs show a simulated device.")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the docs show the report that torch 2.13 and later give")
 def test_the_report_in_the_docs_is_real(devicekit, write):
     docs = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
     source, shown = re.search(r"`my_env.py`:\s+```python\n(.*?)```\s+```console\n.*?\n(.*?)```", docs, re.S).groups()
