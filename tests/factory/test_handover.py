@@ -122,6 +122,19 @@ def test_a_collector_starts_a_new_episode_after_the_stock_env_was_used(mps, layo
     assert third["collector", "traj_ids"][0] != second["collector", "traj_ids"][-1]
 
 
+class Subclass(TransformedEnv):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "frame_skip"), [(TransformedEnv, 1), (TransformedEnv, 2), (Subclass, 1)])
+def test_a_collector_starts_a_new_episode_after_an_evaluation_however_the_env_nests(kind, frame_skip):
+    env = dk.make_env(kind(GymEnv("Pendulum-v1"), stock.StepCounter(100)), seed=0, frame_skip=frame_skip)
+    collector = dk.make_collector(env, None, frames_per_batch=10)
+    first, second = collector.next(), collector.next()
+    env.rollout(5)
+    assert [int(batch["step_count"][0]) for batch in (first, second, collector.next())] == [0, 10 * frame_skip, 0]
+
+
 @pytest.mark.parametrize("frame_skip", [1, 2])
 def test_a_second_env_gets_clones(frame_skip):
     given = TransformedEnv(GymEnv("Pendulum-v1"), normaliser := dk.NormalizeObservation())

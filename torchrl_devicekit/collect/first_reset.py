@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.checksum import compute_checksum
-from torchrl_devicekit.core.layers import get_step_version, list_layers
+from torchrl_devicekit.core.layers import get_step_version
 from torchrl_devicekit.env import DeviceEnv, wrapped
 from torchrl_devicekit.processes.global_generators import preserve_global_generators
 
@@ -19,7 +19,7 @@ class FirstReset:
 
     def __init__(self, env: EnvBase) -> None:
         self._core: DeviceEnv | None = wrapped.find_device_env(env)
-        self._uses_seed = get_step_version(list_layers(env)[-1]) == 0
+        self._uses_seed = get_step_version(env) == 0
         self._checksum: int | None = None
 
     def note(self, env: EnvBase) -> None:

@@ -13,11 +13,12 @@ def list_layers(env: EnvBase) -> list[EnvBase]:
     return layers
 
 
-def get_step_version(base_env: EnvBase) -> int:
+def get_step_version(env: EnvBase) -> int:
     """Return a number that grows with each step or reset, by which a collector tells that others used its env."""
-    return vars(base_env).get("_step_version", 0)
+    return vars(list_layers(env)[-1]).get("_step_version", 0)
 
 
-def advance_step_version(base_env: EnvBase) -> None:
-    """Note that ``base_env`` is stepped or reset."""
-    vars(base_env)["_step_version"] = get_step_version(base_env) + 1
+def advance_step_version(env: EnvBase) -> None:
+    """Note that ``env`` is stepped or reset. The base env keeps the count, since all its wrappers share it."""
+    state = vars(list_layers(env)[-1])
+    state["_step_version"] = state.get("_step_version", 0) + 1

@@ -15,7 +15,7 @@ from torch import nn
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
-from torchrl_devicekit.core.layers import advance_step_version, list_layers
+from torchrl_devicekit.core.layers import advance_step_version
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def reattach_taken(env: nn.Module) -> None:
 
 def _count_step(env: TransformedEnv, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Step or reset the stock env, so that a collector of the new env can tell that its episodes are gone."""
-    advance_step_version(list_layers(env)[-1])
+    advance_step_version(env)
     return method(*args, **kwargs)
 
 
