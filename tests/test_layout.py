@@ -16,12 +16,15 @@ LAYERS = [
     ["collect"],
     ["factory"],
     ["env"],
+    ["stock"],
+    ["state"],
     ["engine"],
     ["wrappers"],
     ["libs"],
     ["transforms", "specs"],
     ["processes"],
     ["checkpoint"],
+    ["state.values"],
     ["core"],
     ["compat"],
     ["errors", "__version__"],
@@ -39,13 +42,18 @@ def list_imports(source, package):
             yield from ((f"{module}.{alias.name}", node.lineno) for alias in node.names)
 
 
+def find_depth(parts):
+    """The layer of a module, from the parts of its name below the package. A subfolder may have a layer of its own."""
+    return DEPTH.get(".".join(parts[:2]), DEPTH.get(".".join(parts[:1]), -1))
+
+
 def find_upward_imports(path, source):
     """The lines at which the module at ``path`` imports from a higher layer. The root's names are above all layers."""
-    own_depth = DEPTH[path.parts[0].removesuffix(".py")]
+    own_depth = find_depth(path.with_suffix("").parts)
     return [
         f"{path}:{line} imports {name}"
         for name, line in list_imports(source, ".".join([PACKAGE.name, *path.parent.parts]))
-        if name.split(".")[0] == PACKAGE.name and DEPTH.get([*name.split("."), ""][1], -1) < own_depth
+        if name.split(".")[0] == PACKAGE.name and find_depth(name.split(".")[1:]) < own_depth
     ]
 
 
@@ -58,7 +66,7 @@ def test_imports_point_down_the_layers():
 def test_each_form_of_an_upward_import_is_found():
     upward = [
         "import torchrl_devicekit",
-        "import torchrl_devicekit.env.state",
+        "import torchrl_devicekit.env.sampling",
         "from torchrl_devicekit import make_env",
         "from torchrl_devicekit import collect",
         "from ..env import DeviceEnv",

@@ -21,8 +21,8 @@ from typing import Any
 import torch
 
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.saved_state import copy_state, require_version
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state.values.tensors import copy_state, require_version
 
 _HEADER = ("kind", "format_version")
 _EXPECTED = "expected tensors, numbers, strings, lists and dicts. Save state dicts, and convert NumPy values."

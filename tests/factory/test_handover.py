@@ -12,8 +12,8 @@ from torchrl.envs import Compose, GymEnv, TransformedEnv
 from torchrl.record import CSVLogger, VideoRecorder
 
 import torchrl_devicekit as dk
-from tests.env.test_outer import Film
 from tests.runs import assert_same, counting_policy, roll
+from tests.stock.test_outer import Film
 from tests.torchrl_envs import Walk
 
 LAYOUTS = {

@@ -8,10 +8,10 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torch_compat
-from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.layers import get_step_version
 from torchrl_devicekit.env import DeviceEnv, wrapped
-from torchrl_devicekit.processes.global_generators import preserve_global_generators
+from torchrl_devicekit.state.values.generators import preserve_global_generators
+from torchrl_devicekit.state.values.tensors import compute_checksum
 
 
 class FirstReset:

@@ -13,13 +13,12 @@ from tensordict.utils import expand_right
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_devicekit.core.arrays import Array
-from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.saved_state import require_version
-from torchrl_devicekit.core.tensor_data import TensorEncoder
 from torchrl_devicekit.core.transfer import move_tensordict
-from torchrl_devicekit.env import episode_state, replay, wrapped
+from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state import episode_state, replay
+from torchrl_devicekit.state.values.tensors import TensorEncoder, compute_checksum, require_version
 
 #: Of the whole entry, the parts that ``env.replay``, ``env.episode_state`` and the workers write included.
 FORMAT_VERSION = 1

@@ -17,9 +17,10 @@ from torchrl_devicekit.collect.local import LoopCollector
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.engine import RolloutState
 from torchrl_devicekit.engine.placement import Placement
-from torchrl_devicekit.env import DeviceEnv, replay
+from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.processes.global_generators import preserve_global_generators
+from torchrl_devicekit.state import replay
+from torchrl_devicekit.state.values.generators import preserve_global_generators
 
 
 class DeviceCollector(LoopCollector):

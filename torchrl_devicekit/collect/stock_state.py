@@ -9,8 +9,8 @@ from numbers import Integral
 from torch import Tensor, nn
 
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.saved_state import copy_state
 from torchrl_devicekit.errors import DeviceKitError, StateError
+from torchrl_devicekit.state.values.tensors import copy_state
 
 #: The dicts of counts that newer releases of TorchRL save, each with the keys that it must have.
 _COUNTERS = {"collector_progress": (), "traj_pool": ("traj_id",)}

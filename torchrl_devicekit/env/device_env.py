@@ -22,12 +22,12 @@ from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.core.transfer import iter_tensors
 from torchrl_devicekit.engine import Stepper
 from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
-from torchrl_devicekit.env import sampling, state, stepping, sub_envs, wrapper_statistics
-from torchrl_devicekit.env.discretizer import warn_of_lost_action
-from torchrl_devicekit.env.outer import InnerEnv
-from torchrl_devicekit.env.stock_double import accept_float32
+from torchrl_devicekit.env import sampling, stepping
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.state import env_state, sub_envs, wrapper_statistics
+from torchrl_devicekit.stock.outer import InnerEnv
+from torchrl_devicekit.stock.transforms import accept_float32, warn_of_lost_action
 from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import iter_transforms, move_state
 
@@ -295,7 +295,7 @@ class DeviceEnv(InnerEnv):
             prefix: What each key starts with.
             keep_vars: Ignored: the tensors are always copies on the host.
         """
-        saved = state.save(self) | wrapper_statistics.save(self)
+        saved = env_state.save(self) | wrapper_statistics.save(self)
         destination = OrderedDict() if destination is None else destination
         destination.update((prefix + key, value) for key, value in saved.items())
         return destination
@@ -315,7 +315,7 @@ class DeviceEnv(InnerEnv):
             state_dict: What :meth:`state_dict` gave.
             strict: Whether a missing or an unexpected entry is an error.
         """
-        state.load(self, state_dict, strict)
+        env_state.load(self, state_dict, strict)
 
     def close(self, *, raise_if_closed: bool = False) -> None:
         """Close the env. Closing again does nothing.

@@ -13,8 +13,8 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor
 from torchrl_devicekit.core.transfer import move_tensordict
-from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.transforms import DeviceCast, DoubleToFloat, FloatAction
 from torchrl_devicekit.transforms.chain import flatten_specs, iter_transforms
 

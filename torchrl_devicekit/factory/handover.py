@@ -1,7 +1,7 @@
 """Takes a TorchRL env apart for ``make_env``, and keeps that env working.
 
 A transform runs in the first env that ``make_env`` makes from it, so that what the user does to the object takes
-effect. Any later env gets a clone. ``env/lending.py`` lets the stock env go on using the same objects.
+effect. Any later env gets a clone. ``stock/lending.py`` lets the stock env go on using the same objects.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ import torch
 from torchrl.envs import ConditionalSkip, EnvBase, MultiAction, Transform, TransformedEnv
 
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.env import DeviceEnv, lending
-from torchrl_devicekit.env.stock_double import accept_float32
+from torchrl_devicekit.env import DeviceEnv
+from torchrl_devicekit.stock import lending
+from torchrl_devicekit.stock.transforms import accept_float32
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 

@@ -19,7 +19,7 @@ from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.host_only import stay_on_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.seeds import Seed
-from torchrl_devicekit.env import DeviceEnv, sub_envs
+from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.batches import Maker, list_makers, make_adapted
 from torchrl_devicekit.libs.common.info import InfoKeys
@@ -32,6 +32,7 @@ from torchrl_devicekit.libs.pettingzoo.game import is_pettingzoo, is_turn_based
 from torchrl_devicekit.libs.vmas import VmasEnv, is_vmas, is_vmas_wrapper
 from torchrl_devicekit.processes.fork_server import register_start_method
 from torchrl_devicekit.processes.gym_registry import dump_registry, load_registry
+from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
 

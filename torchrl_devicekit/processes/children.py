@@ -68,8 +68,7 @@ class Processes:
 
     def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         """Call ``method`` in the children that ``arguments`` lists, all at once, and return their answers."""
-        if not self._stop.still_active():
-            raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
+        self._require_open()
         return self._exchange(
             {i: pickling.dumps((method, given)) if given else _pickle_call(method) for i, given in arguments.items()}
         )
@@ -78,9 +77,25 @@ class Processes:
         """Make the same call in every child."""
         return list(self.call(method, dict.fromkeys(range(len(self._pipes)), arguments)).values())
 
+    def send(self, index: int, method: str, *arguments: object) -> None:
+        """Start a call in a child that has answered its last one."""
+        self._require_open()
+        with self._ending_on_failure(_DIED_WORKING):
+            self._pipes[index].send_bytes(pickling.dumps((method, arguments)))
+
+    def receive(self) -> dict[int, Any]:
+        """Wait for any child's answer, and return all answers that have come."""
+        self._require_open()
+        with self._ending_on_failure(_DIED_WORKING):
+            return {index: _open_answer(index, answer) for index, answer in self._receive(1).items()}
+
     def close(self) -> None:
         """Close the objects and end the processes. Closing again does nothing."""
         self._stop()
+
+    def _require_open(self) -> None:
+        if not self._stop.still_active():
+            raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
 
     def _start_child(self) -> None:
         ours, theirs = multiprocessing.Pipe()

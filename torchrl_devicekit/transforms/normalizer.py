@@ -20,8 +20,8 @@ from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, Shape
 from torchrl_devicekit.core.dtypes import to_array, to_env_flags
 from torchrl_devicekit.core.flat import Entries, as_tensor
 from torchrl_devicekit.core.keys import Key, as_key, as_path
-from torchrl_devicekit.core.saved_state import require_version
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state.values.tensors import require_version
 from torchrl_devicekit.transforms.chain import PlannedTransform, find_neighbors, require_keys
 from torchrl_devicekit.transforms.moments import FIELDS, Moments
 from torchrl_devicekit.transforms.observation_keys import find_presence_key

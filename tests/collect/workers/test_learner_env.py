@@ -11,7 +11,7 @@ from torchrl import envs
 
 import torchrl_devicekit as dk
 from tests.collect.stateful import false_rows, linear, pendulum
-from tests.env.test_wrapper_statistics import normalised
+from tests.state.test_wrapper_statistics import normalised
 
 
 def counted(folder):

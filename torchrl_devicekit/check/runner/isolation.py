@@ -13,7 +13,7 @@ from torchrl_devicekit import testing
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.processes.global_generators import preserve_global_generators, seed_global_generators
+from torchrl_devicekit.state.values.generators import preserve_global_generators, seed_global_generators
 from torchrl_devicekit.testing.device.patches import Patches
 
 

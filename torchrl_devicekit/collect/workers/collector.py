@@ -36,8 +36,9 @@ from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.engine import Batch
-from torchrl_devicekit.env import episode_state, sub_envs, wrapped
+from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
+from torchrl_devicekit.state import episode_state, sub_envs
 from torchrl_devicekit.transforms.chain import iter_transforms
 
 _WORKER_OPTIONS = ("max_frames_per_traj", "reset_at_each_iter", "resumable")

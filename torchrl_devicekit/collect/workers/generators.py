@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.core.checksum import compute_checksum
-from torchrl_devicekit.core.plain_data import Encoded, Encoder
+from torchrl_devicekit.state.values.plain_data import Encoded, Encoder
+from torchrl_devicekit.state.values.tensors import compute_checksum
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 

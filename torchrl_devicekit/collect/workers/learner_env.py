@@ -13,10 +13,10 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.compat.torchrl_compat import STEP_AND_RESET
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.env import DeviceEnv, sub_envs
-from torchrl_devicekit.env import state as env_state
+from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.processes import pickling
-from torchrl_devicekit.processes.global_generators import preserve_global_generators
+from torchrl_devicekit.state import env_state, sub_envs
+from torchrl_devicekit.state.values.generators import preserve_global_generators
 
 _METHODS = (*STEP_AND_RESET, "set_seed")
 

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.collect.workers.worker import EnvSource, Worker
-from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
 from torchrl_devicekit.processes.children import Processes, split_evenly
+from torchrl_devicekit.state import sub_envs
 
 
 class Pool(Protocol):

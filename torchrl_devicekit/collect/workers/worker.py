@@ -18,10 +18,11 @@ from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.merge import Merger
 from torchrl_devicekit.collect.workers.statistics import Statistics
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.env import DeviceEnv, sub_envs
+from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Task
-from torchrl_devicekit.processes.global_generators import seed_global_generators
+from torchrl_devicekit.state import sub_envs
+from torchrl_devicekit.state.values.generators import seed_global_generators
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 

@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.plain_data import Encoded
-from torchrl_devicekit.core.saved_state import copy_state
-from torchrl_devicekit.core.tensor_data import TensorEncoder
+from torchrl_devicekit.state.values.plain_data import Encoded
+from torchrl_devicekit.state.values.tensors import TensorEncoder, compute_checksum, copy_state
 
 
 def save_global_generators() -> Encoded:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
-from torchrl_devicekit.core.plain_data import Encoded, Encoder, NotPlainError
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common import plain_json
 from torchrl_devicekit.libs.common.lasting_state import LastingState, Snapshot
 from torchrl_devicekit.libs.common.layers import assign, list_inner_objects
 from torchrl_devicekit.libs.common.schema import Values
+from torchrl_devicekit.state.values.plain_data import Encoded, Encoder, NotPlainError
 
 if TYPE_CHECKING:
     from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options

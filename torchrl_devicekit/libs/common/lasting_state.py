@@ -12,10 +12,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorWrapper
 
-from torchrl_devicekit.core.generators import read_generator, write_generator
 from torchrl_devicekit.core.spaces import walk_space
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.layers import list_inner_objects
+from torchrl_devicekit.state.values.generators import read_generator, write_generator
 
 #: For each name such as ``"CartPoleEnv.0 _np_random"``, the kind of the attribute and a copy of its state.
 Snapshot = dict[str, tuple[str, Any]]

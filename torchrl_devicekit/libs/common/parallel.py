@@ -20,8 +20,8 @@ from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_sc
 from torchrl_devicekit.libs.common.serial import SerialBatch
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.children import Processes, split_evenly
-from torchrl_devicekit.processes.global_generators import seed_global_generators
 from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
+from torchrl_devicekit.state.values.generators import seed_global_generators
 
 T = TypeVar("T")
 Makers = Sequence[Callable[[], ArrayEnv]]

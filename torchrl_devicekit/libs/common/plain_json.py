@@ -1,4 +1,4 @@
-"""What envs take and give, as JSON in the encoding of ``core.plain_data``. Reading it runs no code."""
+"""What envs take and give, as JSON in the encoding of ``plain_data``. Reading it runs no code."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.core.plain_data import Encoded, Encoder
 from torchrl_devicekit.libs.common.codecs import parse_array
+from torchrl_devicekit.state.values.plain_data import Encoded, Encoder
 
 
 def dumps(value: object) -> str:

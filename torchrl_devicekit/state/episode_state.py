@@ -25,15 +25,14 @@ from torch import nn
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
-from torchrl_devicekit.core.checksum import compute_checksum
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.core.plain_data import Encoded, NotPlainError
-from torchrl_devicekit.core.tensor_data import TensorEncoder
-from torchrl_devicekit.env import state as env_state
-from torchrl_devicekit.env.per_env_state import is_user_module
-from torchrl_devicekit.env.sub_envs import WORKER_POOL, is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state import env_state
+from torchrl_devicekit.state.per_env_state import is_user_module
+from torchrl_devicekit.state.sub_envs import WORKER_POOL, is_open_batch, run_on_each
+from torchrl_devicekit.state.values.plain_data import Encoded, NotPlainError
+from torchrl_devicekit.state.values.tensors import TensorEncoder, compute_checksum
 from torchrl_devicekit.transforms.chain import PlannedTransform, flatten_specs, iter_transforms
 
 #: The attributes that every transform has. They are torch's and TorchRL's, not the user's.

@@ -19,7 +19,7 @@ from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
-from torchrl_devicekit.processes.global_generators import seed_global_generators
+from torchrl_devicekit.state.values.generators import seed_global_generators
 
 # A name that ParallelEnv lacks, and so looks up in each worker's env.
 _SERVICE = "run_pickled_task"

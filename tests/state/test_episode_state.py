@@ -15,7 +15,7 @@ import torchrl_devicekit as dk
 from tests import zoo
 from tests.runs import assert_same, counting_policy
 from tests.transforms.test_exact_state import Clock
-from torchrl_devicekit.env.episode_state import check_episode_state, load_episode_state, save_episode_state
+from torchrl_devicekit.state.episode_state import check_episode_state, load_episode_state, save_episode_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*VecNorm")
 OBSERVATION = ["observation"]

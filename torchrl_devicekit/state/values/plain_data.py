@@ -1,6 +1,6 @@
 """Encodes Python and NumPy data in lists, strings and numbers, and restores it bit for bit. It needs no torch.
 
-JSON and ``weights_only=True`` both take the result. ``tensor_data`` adds torch's kinds, and ``plain_json`` makes text.
+JSON and ``weights_only=True`` both take the result. ``tensors`` adds torch's kinds, and ``plain_json`` makes text.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from torchrl_devicekit.core.generators import read_generator, write_generator
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state.values.generators import read_generator, write_generator
 
 #: ``None``, a number or a string as it is. Any other value is a list: the name of its kind, and then its content.
 Encoded = Any

@@ -18,7 +18,6 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper
 from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import advance_step_version, list_layers
 from torchrl_devicekit.core.seeds import mix_seeds
-from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common import plain_json
 from torchrl_devicekit.libs.common.episode_log import EpisodeLog, LogTask
@@ -27,6 +26,7 @@ from torchrl_devicekit.libs.common.lasting_state import read_lasting_state
 from torchrl_devicekit.libs.common.layers import name_innermost
 from torchrl_devicekit.libs.common.protocol import CannotReplay
 from torchrl_devicekit.libs.gymnasium.logged import add_log
+from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 

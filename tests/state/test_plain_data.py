@@ -10,9 +10,9 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 from tests.runs import assert_same
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.plain_data import NotPlainError
-from torchrl_devicekit.core.tensor_data import TensorEncoder
 from torchrl_devicekit.libs.common import plain_json
+from torchrl_devicekit.state.values.plain_data import NotPlainError
+from torchrl_devicekit.state.values.tensors import TensorEncoder
 
 
 def round_trip(value, source=HOST, target=HOST):

@@ -1,10 +1,12 @@
-"""Reads and writes the state of a random generator of NumPy, Python or torch. Importing this does not import torch."""
+"""The random generators of NumPy, Python and torch, the global ones too. Importing this does not import torch."""
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -44,3 +46,32 @@ def _make_generator(kind: str, state: Any) -> object:
         return random.Random() if kind == "python" else sys.modules["torch"].Generator(state[1])
     bits = getattr(np.random, state["bit_generator"])()
     return np.random.Generator(bits) if kind == "numpy" else np.random.RandomState(bits)
+
+
+if TYPE_CHECKING:
+    import torch
+
+
+def seed_global_generators(seed: int) -> None:
+    """Seed all three in a child, whose envs may draw from them. Torch's is left out unless torch is imported."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed % 2**64)
+
+
+@contextlib.contextmanager
+def preserve_global_generators(device: torch.device | None = None) -> Iterator[None]:
+    """Undo what the block draws or seeds. Of torch's generators, that is the CPU's and that of ``device``."""
+    import torch
+
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            if device is not None and device.type != "cpu":
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -20,10 +20,9 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.env import lending, wrapper_statistics
-from torchrl_devicekit.env import state as env_state
-from torchrl_devicekit.env.discretizer import warn_of_lost_action
-from torchrl_devicekit.env.stock_double import accept_float32
+from torchrl_devicekit.state import env_state, wrapper_statistics
+from torchrl_devicekit.stock import lending
+from torchrl_devicekit.stock.transforms import accept_float32, warn_of_lost_action
 from torchrl_devicekit.transforms.chain import find_neighbors, iter_transforms
 from torchrl_devicekit.transforms.normalizer import Normalizer
 

@@ -16,8 +16,8 @@ from torchrl.record import CSVLogger, VideoRecorder
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.env.test_wrapper_statistics import normalised
 from tests.runs import assert_same, counting_policy, roll
+from tests.state.test_wrapper_statistics import normalised
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nested TransformedEnvs")
 

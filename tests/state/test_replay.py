@@ -17,7 +17,7 @@ import torchrl_devicekit as dk
 from tests import zoo
 from tests.runs import assert_same, general
 from tests.torchrl_envs import Walk
-from torchrl_devicekit.env.replay import check_episodes, record_episodes, replay_episodes, save_episodes, vary_seed
+from torchrl_devicekit.state.replay import check_episodes, record_episodes, replay_episodes, save_episodes, vary_seed
 
 os.environ.setdefault("MUJOCO_GL", "disable")
 make_env = partial(dk.make_env, device="cpu")

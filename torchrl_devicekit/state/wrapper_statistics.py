@@ -14,12 +14,12 @@ from torchrl.envs import EnvBase, ParallelEnv
 
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.layers import list_layers
-from torchrl_devicekit.env import sub_envs
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common import plain_json
 from torchrl_devicekit.libs.common.attributes import SubEnvs
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.common.lasting_state import keeps_statistics, read_statistics, write_statistics
+from torchrl_devicekit.state import sub_envs
 
 KEY = "wrapper_statistics"
 

@@ -16,11 +16,11 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.core.saved_state import copy_state, require_version
-from torchrl_devicekit.env import wrapper_statistics
-from torchrl_devicekit.env.per_env_state import fit_state, has_per_env_buffers, iter_modules
-from torchrl_devicekit.env.sub_envs import is_open_batch, run_on_each
 from torchrl_devicekit.errors import DeviceKitError, StateError
+from torchrl_devicekit.state import wrapper_statistics
+from torchrl_devicekit.state.per_env_state import fit_state, has_per_env_buffers, iter_modules
+from torchrl_devicekit.state.sub_envs import is_open_batch, run_on_each
+from torchrl_devicekit.state.values.tensors import copy_state, require_version
 
 FORMAT_VERSION = 1
 

@@ -1,0 +1,1 @@
+"""Living beside stock TorchRL: its wrappers around our env, and the transforms that its envs hand over."""
