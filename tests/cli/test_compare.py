@@ -13,10 +13,11 @@ from torchrl.modules import Actor
 
 import torchrl_devicekit as dk
 from torchrl_devicekit import testing
-from torchrl_devicekit.cli import compare, trial
+from torchrl_devicekit.cli import compare, frame_log, trial
+from torchrl_devicekit.cli.frame_log import Entry
 from torchrl_devicekit.collect.local import LoopCollector
 from torchrl_devicekit.core import frame_counter
-from torchrl_devicekit.core.frame_counter import LOG_VARIABLE, Entry
+from torchrl_devicekit.core.frame_counter import LOG_VARIABLE
 
 #: ``run(speed)`` logs ten seconds at that speed at once.
 FAKE = f"""
@@ -197,15 +198,16 @@ def test_frames_that_child_processes_have_counted_do_not_count_again(own, expect
 
 def test_random_frames_and_the_first_batch_after_them_are_start_up(tmp_path, monkeypatch):
     monkeypatch.setenv(LOG_VARIABLE, str(log := tmp_path / "log"))
-    monkeypatch.setattr(frame_counter, "_SECONDS_BETWEEN_ENTRIES", 0)
-    monkeypatch.setattr(frame_counter, "_tally", frame_counter._Tally())
+    monkeypatch.setattr(frame_log, "_SECONDS_BETWEEN_ENTRIES", 0)
+    monkeypatch.setattr(frame_log, "_tally", frame_log._Tally())
+    monkeypatch.setattr(frame_counter, "_log", frame_log)
     monkeypatch.setattr(LoopCollector, "rollout", frame_counter.count_frames(LoopCollector.rollout))
     env = dk.make_env("Pendulum-v1", device="cpu")
     policy = Actor(torch.nn.Linear(3, 1))
     list(dk.make_collector(env, policy, frames_per_batch=2, total_frames=16, init_random_frames=8))
     # Each entry is written as a batch begins: four random batches, the policy's first, and three more.
-    assert [entry.is_startup for entry in trial.read_log(log)] == [True] * 6 + [False] * 2
-    assert trial.measure(trial.read_log(log), warm_up=0).frames == 4
+    assert [entry.is_startup for entry in frame_log.read_log(log)] == [True] * 6 + [False] * 2
+    assert trial.measure(frame_log.read_log(log), warm_up=0).frames == 4
 
 
 def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch):
@@ -214,6 +216,7 @@ def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch)
         from torchrl import envs
         from torchrl.collectors import Collector
         import torchrl_devicekit as dk
+        from torchrl_devicekit.cli import frame_log
         from torchrl_devicekit.core import frame_counter
 
         def make(**options):
@@ -230,8 +233,8 @@ def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch)
             list(collector), collector.shutdown()
 
         def count():
-            frame_counter._tally.written_at = 0
-            frame_counter._begin_call(log := os.environ[frame_counter.LOG_VARIABLE], object())  # Writes the rest.
+            frame_log._tally.written_at = 0
+            frame_log._begin_call(log := os.environ[frame_counter.LOG_VARIABLE], object())  # Writes the rest.
             total = sum(sum(json.loads(line)["frames"].values()) for line in open(log))
             os.remove(log)
             return total

@@ -13,8 +13,6 @@ import pytest
 import torch
 from torch import nn
 
-from torchrl_devicekit.compat import torch_compat
-
 only_mps = pytest.mark.parametrize("accelerator", ["mps"], indirect=True)
 only_cuda = pytest.mark.parametrize("accelerator", ["cuda"], indirect=True)
 
@@ -85,7 +83,7 @@ def test_the_default_device_applies(accelerator):
         assert torch.zeros(1, device="cpu").is_cpu
         assert getattr(made[0], f"is_{accelerator.type}")
     finally:
-        torch_compat.clear_default_device()
+        torch.set_default_device(None)
     assert {tensor.device.type for tensor in made} == {accelerator.type}
 
 

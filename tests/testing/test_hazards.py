@@ -47,7 +47,7 @@ def test_a_silent_fault_is_reported_on_mps_until_the_release_that_fixes_it(simul
 
 @only_mps
 def test_their_safe_neighbours_pass_in_every_release(simulation):
-    simulation.release = (2, 8)
+    simulation.release = (2, 11)
     x, table = torch.arange(4.0, device="mps"), torch.arange(1.0, 9)
     for scalar, value in ((table[0], 1), (table[4].clone(), 5), (table.double()[4], 5), (table[4].to("mps"), 5)):
         assert (x * scalar)[1].item() == value

@@ -138,8 +138,7 @@ def test_nesting_is_refused_and_harms_nothing(simulation):
         (lambda device: torch.eye(2).to_sparse().to(device), "dense tensors only"),
     ],
 )
-def test_what_cannot_be_imitated_is_refused(simulation, action, message, monkeypatch):
-    monkeypatch.setenv("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # In torch 2.8, MPS lacks to_sparse.
+def test_what_cannot_be_imitated_is_refused(simulation, action, message):
     with pytest.raises(DeviceKitError, match=message):
         action(simulation.device)
 

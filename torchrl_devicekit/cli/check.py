@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import importlib
 import json
@@ -23,8 +24,6 @@ def main(arguments: argparse.Namespace) -> int:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     with _redirect_stdout():
-        import dataclasses
-
         from torchrl_devicekit.check import check_env
         from torchrl_devicekit.check.runner.isolation import isolate
 

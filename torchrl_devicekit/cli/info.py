@@ -18,8 +18,8 @@ from torchrl_devicekit.core.devices import (
     supported_dtypes,
 )
 
-# The releases of torch that each release of TorchRL has its C++ extension built for. Its wheels do not say.
-_BUILT_FOR = {"0.13": "2.12", "0.14": "2.14", "0.15": "2.14"}
+# The release of torch that TorchRL 0.15 has its C++ extension built for. Its wheels do not say.
+_BUILT_FOR = "2.14"
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -61,10 +61,9 @@ def _try_prioritized_replay(torchrl: str, torch_release: str) -> str:
     except ImportError as error:
         return f"fails: TorchRL cannot be imported ({error})"
     except RuntimeError:
-        wanted = _BUILT_FOR.get(".".join(torchrl.split(".")[:2]))
         fix = "Build TorchRL from its source, beside this torch"
-        if wanted and not torch_release.startswith(f"{wanted}."):
-            fix = f"Install the torch that it is built for: pip install 'torch=={wanted}.*'"
+        if torchrl.startswith("0.15.") and not torch_release.startswith(f"{_BUILT_FOR}."):
+            fix = f"Install the torch that it is built for: pip install 'torch=={_BUILT_FOR}.*'"
         return f"fails: the C++ extension of TorchRL {torchrl} does not load beside torch {torch_release}. {fix}"
     return "works"
 

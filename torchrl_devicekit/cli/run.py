@@ -122,18 +122,15 @@ def _list_linked_errors(error: BaseException | None, found: list[BaseException])
 
 def _hide_own_frames(error: BaseException) -> None:
     """Remove our frames from a traceback, so that it ends where it would on hardware."""
-    kept = None
-    for frame, line, instruction in reversed(list(_iter_entries(error.__traceback__))):
-        name = frame.f_globals.get("__name__", "")
-        if name != __name__ and not name.startswith("torchrl_devicekit.testing."):
-            kept = types.TracebackType(kept, frame, instruction, line)
-    error.__traceback__ = kept
-
-
-def _iter_entries(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameType, int, int]]:
+    entries, entry = [], error.__traceback__
     while entry is not None:
-        yield entry.tb_frame, entry.tb_lineno, entry.tb_lasti
+        entries.append(entry)
         entry = entry.tb_next
+    error.__traceback__ = None
+    for entry in reversed(entries):
+        name = entry.tb_frame.f_globals.get("__name__", "")
+        if name != __name__ and not name.startswith("torchrl_devicekit.testing."):
+            entry.tb_next, error.__traceback__ = error.__traceback__, entry
 
 
 def _show_faults(log: FaultLog, kind: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -15,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrl_devicekit.core.frame_counter import LOG_VARIABLE, Entry
+from torchrl_devicekit.cli.frame_log import Entry, read_log
+from torchrl_devicekit.core.frame_counter import LOG_VARIABLE
 
 #: A script is ended after this many seconds and five times the seconds that it is to be timed for.
 PATIENCE = 45.0
@@ -65,12 +65,6 @@ def run_trial(argv: Sequence[str], variables: dict[str, str], seconds: float) ->
     return Trial(timing, bool(entries), exit_code, lines[-_OUTPUT_LINES:])
 
 
-def read_log(log: Path) -> list[Entry]:
-    """Return the entries that have been written whole, in the order of their times."""
-    lines = log.read_text(encoding="utf-8").split("\n")[:-1]
-    return sorted((Entry(**json.loads(line)) for line in lines), key=lambda entry: entry.time)
-
-
 def measure(entries: Sequence[Entry], warm_up: float) -> Timing | None:
     """Time the longest stretch of the log that has no start-up in it, leaving out its first ``warm_up`` seconds."""
     stretches: list[list[Entry]] = []
@@ -92,10 +86,7 @@ def measure(entries: Sequence[Entry], warm_up: float) -> Timing | None:
 
 
 def _add_frames(entries: Sequence[Entry]) -> Counter[str]:
-    frames: Counter[str] = Counter()
-    for entry in entries:
-        frames.update(entry.frames)
-    return frames
+    return sum((Counter(entry.frames) for entry in entries), Counter())
 
 
 @contextlib.contextmanager

@@ -1,107 +1,27 @@
-"""Counts the frames that pass through our envs and collectors, for ``devicekit compare``.
+"""The two hooks through which ``devicekit compare`` counts the frames of our envs and collectors.
 
-That command names a log file in a variable before it starts a script. Without the variable nothing is counted.
+That command names a log file in a variable before it starts a script. Only then is its counter loaded, from ``cli``.
 """
 
 from __future__ import annotations
 
-import functools
-import json
-import multiprocessing
+import importlib
 import os
-import sys
-import threading
-import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any, TypeVar, cast
-
-import torch
-
-from torchrl_devicekit.core.host_only import stays_on_host
+from typing import Any, TypeVar
 
 LOG_VARIABLE = "TORCHRL_DEVICEKIT_FRAME_LOG"
-_SECONDS_BETWEEN_ENTRIES = 0.02
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-@dataclass
-class Entry:
-    """One line of the log, as JSON. It is written as a call begins, so the time between two spans whole iterations."""
-
-    #: By ``time.monotonic``, which all processes share.
-    time: float
-    #: The frames that this thread has made since its last entry, by the type of their env's device.
-    frames: dict[str, int]
-    #: Whether all up to here is start-up.
-    is_startup: bool
-    threads: int
-    #: Whether a child process wrote it, such as one of a stock ``ParallelEnv``.
-    is_child: bool = False
-
-
-class _Tally(threading.local):
-    """What one thread has not yet written."""
-
-    def __init__(self) -> None:
-        self.frames: Counter[str] = Counter()
-        self.written_at = 0.0
-        self.is_in_call = self.has_startup = False
-        #: How many of the coming calls have start-up before them.
-        self.startup_calls = 0
-
-
-_tally = _Tally()
-_known_lines: set[tuple[str, int]] = set()
+_log = importlib.import_module("torchrl_devicekit.cli.frame_log") if os.environ.get(LOG_VARIABLE) else None
 
 
 def count_frames(method: _Method) -> _Method:
-    """Decorate a method of an env or a collector that returns a tensordict of new frames, alone or first in a tuple.
-
-    Only the outermost such call counts, so each frame counts once. Our child processes count nothing: their frames
-    count when the learner gets them.
-    """
-    path = os.environ.get(LOG_VARIABLE)
-    if not path:
-        return method
-
-    @functools.wraps(method)
-    def counting(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if _tally.is_in_call or stays_on_host():
-            return method(owner, *args, **kwargs)
-        caller = sys._getframe(1)
-        _begin_call(path, (caller.f_code.co_filename, caller.f_lineno))
-        _tally.is_in_call = True
-        try:
-            result = method(owner, *args, **kwargs)
-        finally:
-            _tally.is_in_call = False
-        env: Any = owner if isinstance(owner, torch.nn.Module) else owner.env  # An env is a module.
-        device: torch.device | None = env.device
-        _tally.frames[device.type if device else "cpu"] += (result[0] if type(result) is tuple else result).numel()
-        return result
-
-    return cast(_Method, counting)
+    """Decorate a method of an env or a collector that returns a tensordict of new frames, alone or first in a tuple."""
+    return method if _log is None else _log.wrap_method(method, os.environ[LOG_VARIABLE])
 
 
 def restart_clock() -> None:
     """Count all up to the end of the next iteration as start-up, because the script is not yet doing its real work."""
-    _tally.startup_calls = 2
-
-
-def _begin_call(path: str, line: tuple[str, int]) -> None:
-    if line not in _known_lines:  # A loop's first iteration builds caches and optimiser state.
-        _known_lines.add(line)
-        restart_clock()
-    if _tally.startup_calls:
-        _tally.startup_calls -= 1
-        _tally.has_startup = True
-    if (now := time.monotonic()) - _tally.written_at >= _SECONDS_BETWEEN_ENTRIES:
-        is_child = multiprocessing.parent_process() is not None
-        entry = Entry(now, dict(_tally.frames), _tally.has_startup, torch.get_num_threads(), is_child)
-        with open(path, "a", encoding="utf-8") as log:
-            log.write(f"{json.dumps(asdict(entry))}\n")
-        _tally.frames.clear()
-        _tally.written_at, _tally.has_startup = now, False
+    if _log is not None:
+        _log.restart_clock()

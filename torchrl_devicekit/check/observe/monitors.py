@@ -18,9 +18,8 @@ from torchrl_devicekit.check.observe import events, gym_values
 from torchrl_devicekit.check.observe.definitions import locate_definition, locate_gym_method
 from torchrl_devicekit.check.observe.events import Emit, Transition
 from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
-from torchrl_devicekit.check.observe.intercept import intercept
 from torchrl_devicekit.check.observe.structure import Branch, copy_to_arrays, find_gym_env
-from torchrl_devicekit.check.observe.writes import WriteLog
+from torchrl_devicekit.check.observe.writes import WriteLog, intercept
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv

@@ -64,14 +64,14 @@ def iter_placements(env: EnvBase) -> Iterator[tuple[Transform, torch.device]]:
             device = torch.device(transform.device)
 
 
-def find_gym_env(holder: object) -> Any:
-    """Return the first Gymnasium env that ``holder`` wraps. TorchRL's wrappers keep theirs under a private name."""
-    if isinstance(holder, DeviceEnv):
+def find_gym_env(wrapper: object) -> Any:
+    """Return the first Gymnasium env that ``wrapper`` wraps. TorchRL's wrappers keep theirs under a private name."""
+    if isinstance(wrapper, DeviceEnv):
         # Its fast path steps the Gymnasium env directly, so no frame of the base env shows.
-        holder = getattr(holder, "base_env", None)
-    values = [*getattr(holder, "__dict__", {}).values()]
-    if isinstance(holder, GymnasiumEnv):
-        wrapped = getattr(holder, "gym_env", None)  # Absent if it crashed while it was built.
+        wrapper = getattr(wrapper, "base_env", None)
+    values = [*getattr(wrapper, "__dict__", {}).values()]
+    if isinstance(wrapper, GymnasiumEnv):
+        wrapped = getattr(wrapper, "gym_env", None)  # Absent if it crashed while it was built.
         values = wrapped if isinstance(wrapped, list) else [wrapped]
     return next((value for value in values if isinstance(value, (gymnasium.Env, VectorEnv))), None)
 
@@ -95,9 +95,9 @@ def copy_to_arrays(tensordict: object) -> Arrays:
     return {key: to_array(value).copy() for key, value in find_tensors(tensordict).items()}
 
 
-def iter_state(holder: object) -> Iterator[tuple[str, torch.Tensor, bool]]:
+def iter_state(root: object) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Yield the name of each tensor that a module holds, the tensor, and whether ``.to()`` moves it."""
-    modules = holder.named_modules() if isinstance(holder, torch.nn.Module) else [("", holder)]
+    modules = root.named_modules() if isinstance(root, torch.nn.Module) else [("", root)]
     for prefix, module in modules:
         prefix += "." * bool(prefix)
         if isinstance(module, torch.nn.Module):

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torchrl.envs import StepCounter, Transform, VecNormV2
 
-from torchrl_devicekit.check.observe.intercept import intercept
 from torchrl_devicekit.check.observe.structure import find_tensors
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.arrays import Array
@@ -85,3 +84,16 @@ class WriteLog:
                 self.latest[hook, key].append(Write(transform, old, new))
                 self._ever.add((id(transform), key))
         return result
+
+
+@contextlib.contextmanager
+def intercept(target: object, name: str, listener: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, have ``target.name(...)`` call ``listener(original, ...)``."""
+    attributes = vars(target)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = functools.partial(listener, getattr(target, name))
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(own)

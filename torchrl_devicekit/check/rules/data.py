@@ -1,18 +1,18 @@
-"""Rules that compare a TorchRL env's data with its specs, at every step."""
+"""Rules that compare a TorchRL env's data and the policy's actions with their specs, at every step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torchrl.data import TensorSpec
 from torchrl.envs import VecNormV2
 
-from torchrl_devicekit.check.observe.events import BatchCollected, EnvMethod, Output
-from torchrl_devicekit.check.observe.run import Run
+from torchrl_devicekit.check.observe.events import ActionsChosen, BatchCollected, EnvMethod, Output, Run
 from torchrl_devicekit.check.observe.structure import CASTS
-from torchrl_devicekit.check.report import FindingCode, ReportBuilder, Severity
+from torchrl_devicekit.check.report import FindingCode, ReportBuilder
 from torchrl_devicekit.check.rules.bounds import NAN_FIX, find_outside_spec, has_shape, is_finite
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import report_dtype
@@ -115,7 +115,8 @@ class _EntryChecker:
             culprit = self.run.writes.blame(self.hook, key, lambda _: True)
             found, fix = "a key that no spec declares", "Add it to the observation spec."
             expected = "a spec for it: batched envs and collectors drop or miss undeclared keys"
-            self._report("key-mismatch", key, found, expected, fix, culprit, "warning")
+            add = partial(self.report.add, transform=culprit, location=self.run.locate_hook(self.hook, culprit))
+            add("key-mismatch", key, found, expected, fix, severity="warning")
 
     def _check_dtype(self, key: Key, value: torch.Tensor) -> None:
         culprit = self.run.writes.blame(self.hook, key, lambda t: t.dtype == value.dtype)
@@ -127,15 +128,38 @@ class _EntryChecker:
         if culprit is not None or not self.report.has([code], key):
             self._report(code, key, found, expected, fix, culprit)
 
-    def _report(
-        self,
-        code: FindingCode,
-        key: Key,
-        found: str,
-        expected: str,
-        fix: str,
-        culprit: object,
-        severity: Severity = "error",
-    ) -> None:
+    def _report(self, code: FindingCode, key: Key, found: str, expected: str, fix: str, culprit: object) -> None:
         location = self.run.locate_hook(self.hook, culprit)
-        self.report.add(code, key, found, expected, fix, severity=severity, transform=culprit, location=location)
+        self.report.add(code, key, found, expected, fix, transform=culprit, location=location)
+
+
+@register_rule(ActionsChosen)
+def check_actions(report: ReportBuilder, event: ActionsChosen) -> None:
+    """Report an action that is missing, misshapen, NaN, out of bounds or of another dtype."""
+    run = event.run
+
+    def report_illegal(key: Key, found: str, expected: str, fix: str) -> None:
+        if run.sampled:
+            found = f"the action spec's own sample: {found}"
+            fix = "Give the spec finite bounds that float32 can hold, or use make_env, whose specs sample legally."
+        if run.sampled or not report.has(["non-finite"]):
+            report.add("illegal-action", key, found, expected, fix, of_policy=not run.sampled)
+
+    for key, spec in run.actions.items():
+        if key not in event.values:
+            report_illegal(key, "the policy did not write it", f"the keys {list(run.actions)}", "Add it to out_keys.")
+            continue
+        value, array = event.values[key], event.copies[key]
+        if not has_shape(value, spec):
+            found, expected = f"shape {tuple(value.shape)}", f"shape {tuple(spec.shape)}"
+            report_illegal(key, found, expected, "Size the policy's output from env.action_spec.")
+        elif not is_finite(array):
+            fix = "The policy has diverged or was given a NaN: check its inputs and weights."
+            report_illegal(key, describe_first(array, ~np.isfinite(array)), "finite numbers", fix)
+        elif problem := find_outside_spec(spec, run.bounds[key], array):
+            fix = "Bound the policy's output, as TanhNormal, OneHotCategorical or safe=True do."
+            report_illegal(key, *problem, fix)
+        elif value.dtype != spec.dtype and value.is_floating_point():
+            found, expected = f"the policy wrote {value.dtype}", f"{spec.dtype}, as the spec declares"
+            fix = "Make the policy produce the spec's dtype, or let make_env convert it."
+            report.add("dtype-mismatch", key, found, expected, fix, severity="warning", of_policy=not run.sampled)

@@ -13,7 +13,7 @@ from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl_devicekit.check.observe.crash import Crash
 from torchrl_devicekit.check.observe.gym_values import find_env_spaces
 from torchrl_devicekit.check.observe.structure import find_tensors, iter_state, unwrap
-from torchrl_devicekit.check.rules.placement import choose_placement_fix
+from torchrl_devicekit.check.rules.modules import choose_placement_fix
 from torchrl_devicekit.check.rules.specs import DOWNCAST_FIX
 from torchrl_devicekit.core.keys import Key, as_key, as_path
 from torchrl_devicekit.testing.device.locations import select_user_frames

@@ -37,10 +37,9 @@ class Checker:
 
     def run(self) -> None:
         """Run every phase."""
-        with self.target.collect_fallbacks() as fallbacks:
-            self._build_and_check()
+        self._build_and_check()
         self.report.when = "in the steps taken"
-        for operator, location in fallbacks.items():
+        for operator, location in self.target.fallbacks.items():
             self.emit(events.FellBack(operator, location))
 
     def _build_and_check(self) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from torchrl_devicekit import testing
-from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST, DeviceLike, detect_device, resolve_device
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state.values.generators import preserve_global_generators, seed_global_generators
@@ -24,15 +23,8 @@ class Target:
     device: torch.device
     simulated: bool
     existed_before: bool
-
-    @contextlib.contextmanager
-    def collect_fallbacks(self) -> Iterator[dict[str, str]]:
-        """Yield a dict that collects the operators which a simulated device runs on the CPU, with their lines."""
-        found: dict[str, str] = {}
-        with Patches() as patches:
-            if self.simulated:
-                patches.set(testing.active(), fallbacks=found)
-            yield found
+    #: The operators that a simulated device has run on the CPU in this check, with their lines.
+    fallbacks: dict[str, str]
 
 
 @contextlib.contextmanager
@@ -42,14 +34,17 @@ def isolate(device: DeviceLike) -> Iterator[Target]:
     running = testing.active()
     simulated = kind in ("mps", "cuda") and not testing.is_present(kind)
     starts = simulated and (running is None or running.kind != kind)
-    with contextlib.ExitStack() as stack:
+    with Patches() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(_seed_generators(None if simulated or kind == "cpu" else kind))
         if starts:
             stack.enter_context(testing.simulate(kind))
         stack.enter_context(_restore_torch_settings())
-        yield Target(HOST if kind == "cpu" else resolve_device(device), simulated, existed_before=not starts)
+        target = Target(HOST if kind == "cpu" else resolve_device(device), simulated, not starts, fallbacks={})
+        if simulated:
+            stack.set(testing.active(), fallbacks=target.fallbacks)
+        yield target
 
 
 def _parse_kind(device: DeviceLike) -> str:
@@ -94,10 +89,7 @@ def _restore_torch_settings() -> Iterator[None]:
     finally:
         torch.set_default_dtype(dtype)
         if torch.get_default_device() != device:
-            if device == HOST:
-                torch_compat.clear_default_device()
-            else:
-                torch.set_default_device(device)
+            torch.set_default_device(None if device == HOST else device)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         if torch.are_deterministic_algorithms_enabled() != strict:

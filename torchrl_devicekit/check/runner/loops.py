@@ -15,9 +15,8 @@ from torchrl.collectors import Collector
 from torchrl.envs import AutoResetTransform, EnvBase, VecGymEnvTransform
 
 from torchrl_devicekit.check.observe import events
-from torchrl_devicekit.check.observe.events import Emit
+from torchrl_devicekit.check.observe.events import Emit, Run
 from torchrl_devicekit.check.observe.monitors import GymMonitor, make_monitors
-from torchrl_devicekit.check.observe.run import Run
 from torchrl_devicekit.check.observe.structure import copy_to_arrays, find_tensors, list_branches
 from torchrl_devicekit.check.observe.writes import WriteLog
 from torchrl_devicekit.check.report import ReportBuilder
@@ -139,7 +138,7 @@ class EnvRunner:
         return following, {key: array for key, array in result.items() if key in run.observations}
 
     def _emit_output(self, run: Run, hook: events.EnvMethod, tensordict: TensorDictBase) -> events.Output:
-        output = events.Output(run, hook, find_tensors(tensordict), copy_to_arrays(tensordict))
+        output = events.Output(run, find_tensors(tensordict), copy_to_arrays(tensordict), hook)
         self.emit(output)
         return output
 

@@ -14,6 +14,8 @@ from typing import Any
 from torchrl_devicekit.errors import Code, DeviceKitError
 from torchrl_devicekit.testing.device.locations import called_by_autograd, find_running_line
 
+__tracebackhide__ = True
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -42,17 +44,14 @@ class Faults:
         self, code: Code, error: Exception, fix: str, *, found: str | None = None, repairable: bool = True
     ) -> None:
         """Handle a call that hardware refuses with ``error``. ``found`` is a shorter text for the log."""
-        __tracebackhide__ = True
         fault = Fault(code, found or f"{type(error).__name__}: {error}", fix, find_running_line())
         self._handle(fault, error, repairable)
 
     def report(self, code: Code, found: str, fix: str, location: str | None = None) -> None:
         """Handle a call that hardware gets wrong without an error."""
-        __tracebackhide__ = True
         self._handle(Fault(code, found, fix, location or find_running_line()), DeviceKitError(f"{found} {fix}"), True)
 
     def _handle(self, fault: Fault, error: Any, repairable: bool) -> None:
-        __tracebackhide__ = True
         if self.log is not None and not self._is_repeated_by_autograd(fault):
             self.log.add(fault)
             self._has_moved_operands |= fault.code == "wrong-device"

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from torchrl_devicekit.testing.device.state import Simulation
+from torchrl_devicekit.testing.device.state import Simulation
+
+__tracebackhide__ = True
 
 Arguments = tuple[Any, ...]
 Check = Callable[["Simulation", Arguments], Arguments]
@@ -32,7 +33,6 @@ _TO_FLOAT = "Convert it with .float() first."
 
 
 def check_dimensions(sim: Simulation, tensor: torch.Tensor) -> None:
-    __tracebackhide__ = True
     if tensor.dim() > _MOST_DIMENSIONS:
         error = RuntimeError(f"MPS supports tensors with dimensions <= {_MOST_DIMENSIONS}, but got {tensor.dim()}.")
         sim.faults.refuse("unsupported-operation", error, "Merge some of its dimensions, or keep it on the CPU.")
@@ -40,7 +40,6 @@ def check_dimensions(sim: Simulation, tensor: torch.Tensor) -> None:
 
 def check_host_scalars(sim: Simulation, name: str, scalars: Iterable[torch.Tensor]) -> None:
     """Check the 0-dim CPU operands of the operator ``name``. MPS converts a float64 first, so that one is safe."""
-    __tracebackhide__ = True
     if sim.kind != "mps" or sim.release >= READS_SCALAR_VIEWS or name not in _ARITHMETIC:
         return
     for scalar in scalars:
@@ -55,7 +54,6 @@ def check_host_scalars(sim: Simulation, name: str, scalars: Iterable[torch.Tenso
 
 def check_download(sim: Simulation, destination: torch.Tensor, source: torch.Tensor) -> None:
     """Check a copy from MPS. A side that is neither contiguous nor strided like the other goes through a temporary."""
-    __tracebackhide__ = True
     alike = destination.stride() == source.expand_as(destination).stride()
     # A cast to a wider dtype is made in a temporary too, and not over the source, so it may go to any offset.
     sides = (source,) if destination.element_size() > source.element_size() else (source, destination)
@@ -87,7 +85,6 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
 
 
 def _check_pooling(sim: Simulation, args: Arguments, *, averages: bool = False) -> Arguments:
-    __tracebackhide__ = True
     pairs = list(zip(args[0].shape[-2:], args[1], strict=False))
     fixed_in = AVERAGE_POOLS_ANY_SIZE if averages else MAX_POOLS_ANY_SIZE
     if sim.release >= fixed_in or not all(given and wanted for given, wanted in pairs):
@@ -110,7 +107,6 @@ def _check_pooling(sim: Simulation, args: Arguments, *, averages: bool = False) 
 
 
 def _check_linear(sim: Simulation, args: Arguments) -> Arguments:
-    __tracebackhide__ = True
     for tensor, what in zip(args, ("inputs", "weights", "bias"), strict=False):
         if tensor is not None and not _is_float(tensor):
             error = RuntimeError(f"MPS device does not support linear for non-float {what}")
@@ -120,7 +116,6 @@ def _check_linear(sim: Simulation, args: Arguments) -> Arguments:
 
 
 def _check_convolution(sim: Simulation, args: Arguments) -> Arguments:
-    __tracebackhide__ = True
     if _is_float(args[0]):
         return args
     sim.faults.refuse("operand-dtype", RuntimeError("Convolution is supported only for Floating types"), _TO_FLOAT)
@@ -153,7 +148,6 @@ def forbid_backward(sim: Simulation, results: Iterable[torch.Tensor]) -> None:
     error = RuntimeError("cudnn RNN backward can only be called in training mode")
 
     def refuse(gradient: torch.Tensor) -> None:
-        __tracebackhide__ = True
         sim.faults.refuse("unsupported-operation", error, "Call .train() on the RNN before its forward pass.")
 
     for result in results:

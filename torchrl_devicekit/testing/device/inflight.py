@@ -11,6 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torchrl_devicekit.testing.device.faults import Faults
 from torchrl_devicekit.testing.device.locations import find_running_line
 
+__tracebackhide__ = True
+
 # A real queue drains by itself. Past this length the oldest copy counts as done, which also bounds memory.
 _MAX_QUEUED = 4096
 
@@ -103,7 +105,6 @@ class InFlight:
 
     def finish(self, upto: int | None = None, *, check: bool = True) -> None:
         """Finish the copies queued at or before the position ``upto``, or all of them."""
-        __tracebackhide__ = True
         if not self._queue:
             return
         corrupted = []
@@ -117,7 +118,6 @@ class InFlight:
 
     def order_after(self, kind: type[Copy], tensor: torch.Tensor) -> None:
         """Finish the queued copies of this ``kind`` that use ``tensor``, before one in the other direction starts."""
-        __tracebackhide__ = True
         if not self._queue:
             return
         memory = tensor.untyped_storage()._cdata

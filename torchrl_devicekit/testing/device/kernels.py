@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.device import (
-    composites,
-    hazards,
-    locations,
-    memory,
-    operators,
-    refusals,
-    state,
-    transfers,
-)
+from torchrl_devicekit.testing.device import hazards, locations, memory, operators, refusals, state, transfers
 from torchrl_devicekit.testing.device.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
+
+__tracebackhide__ = True
 
 Kernel = Callable[..., Any]
 
@@ -44,7 +37,6 @@ _ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_em
 
 def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Run the CPU's kernel of ``op`` on the device tensors' memory. ``waits`` says that the host needs the result."""
-    __tracebackhide__ = True
     sim = state.current
     views: list[tuple[torch.Tensor, torch.Tensor]] = []
     host_operands: list[torch.Tensor] = []
@@ -80,7 +72,7 @@ def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-@functools.cache
+@cache
 def _queues_a_kernel(op: OpOverload, kind: str) -> bool:
     """Whether ``op`` counts in ``Counts.operators``: it computes, and does so on the device."""
     falls_back = kind == "mps" and op.name().removeprefix("aten::") in operators.list_missing()
@@ -91,7 +83,6 @@ def _run_moved(
     op: OpOverload, waits: bool, operands: list[refusals.Operand], args: tuple[object, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Run ``op`` with all of its operands on the device, or on the host if it writes there."""
-    __tracebackhide__ = True
     on_host = any(operand.is_written and not operand.on_device for operand in operands)
     # A derivative gets the operands of the forward pass, which has reported any float64 among them already.
     repeats = state.current is not None and state.current.kind == "mps" and locations.called_by_autograd()
@@ -104,7 +95,7 @@ def _run_moved(
         downcasts = repeats and value.dtype is torch.float64 and not memory.on_device(value)
         return (value.float() if downcasts else value).to(_CPU if on_host else CARRIER)
 
-    run = op if on_host else functools.partial(_run, op, waits)
+    run = op if on_host else partial(_run, op, waits)
     return run(*move(args), **{name: move(value) for name, value in kwargs.items()})
 
 
@@ -126,7 +117,6 @@ def _to_host(
 
 
 def _to_device(result: object, views: list[tuple[torch.Tensor, torch.Tensor]]) -> object:
-    __tracebackhide__ = True
     if isinstance(result, list):
         return [_to_device(part, views) for part in result]
     if not isinstance(result, _Tensor):
@@ -148,7 +138,6 @@ def _iter_operands(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _run_indexing(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run an indexing operator. The host waits for a mask on the device, and host indices count as uploads."""
-    __tracebackhide__ = True
     indices = [index for index in args[1] if index is not None]
     if not memory.on_device(args[0]) and len(args) > 2:
         if state.current is not None:
@@ -167,13 +156,11 @@ def _run_indexing(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_repeat_interleave(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     return _run(op, kwargs.get("output_size") is None, *args, **kwargs)
 
 
 def _run_missing(op: OpOverload, lacking: str, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     """Run ``op``, for which MPS is ``lacking`` an operator. A fallback to the CPU counts its transfers."""
-    __tracebackhide__ = True
     sim = state.current
     if sim is None or sim.kind != "mps":
         return kernel(*args, **kwargs)
@@ -190,12 +177,51 @@ def _run_missing(op: OpOverload, lacking: str, kernel: Kernel, /, *args: Any, **
 
 def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """Run ``one_hot`` without a wait. Torch's generic kernel downloads the indices, except on CUDA and MPS."""
-    __tracebackhide__ = True
     return _run(torch.ops.aten.one_hot.default, num_classes == -1, indices, num_classes)
 
 
 def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.set_(memory.adopt_storage(torch.empty(0, dtype=tensor.dtype, device="cpu")))
+
+
+def _list_composites() -> dict[OpOverload, Kernel]:
+    """Return kernels, above autograd, for operators that torch would split here but that a real backend runs whole."""
+    aten: Any = torch.ops.aten
+    linear = partial(_run_checked, hazards.MPS_CHECKS["linear"], partial(_decompose, aten.linear.default))
+    recurrent = [getattr(getattr(aten, name), form) for name in hazards.RECURRENT for form in ("input", "data")]
+    with_tolerances = [aten.linalg_pinv.atol_rtol_float, aten.linalg_matrix_rank.atol_rtol_float]
+    return {
+        aten.linear.default: linear,
+        **{op: partial(_run_recurrent, op) for op in recurrent},
+        **{op: partial(_run_upcasting, op) for op in with_tolerances},
+    }
+
+
+def _run_checked(check: hazards.Check, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Run ``kernel``. On MPS its arguments first go through ``check``, one of ``hazards.MPS_CHECKS``."""
+    sim = state.current
+    return kernel(*(check(sim, args) if sim is not None and sim.kind == "mps" else args), **kwargs)
+
+
+def _decompose(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's C++ decomposition of ``op``. ``op.decompose`` would prefer the compiler's Python version."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _run_recurrent(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    results = _decompose(op, *args, **kwargs)
+    training = args[[argument.name for argument in op._schema.arguments].index("train")]
+    if state.current is not None and state.current.kind == "cuda" and not training and torch.backends.cudnn.enabled:
+        hazards.forbid_backward(state.current, results)
+    return results
+
+
+def _run_upcasting(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    token = refusals.upcasting.set(True)
+    try:
+        return _decompose(op, *args, **kwargs)
+    finally:
+        refusals.upcasting.reset(token)
 
 
 def _choose_kernel(op: OpOverload) -> Kernel | None:
@@ -206,23 +232,23 @@ def _choose_kernel(op: OpOverload) -> Kernel | None:
         "aten::_to_copy": transfers.to_copy,
         "aten::one_hot": _one_hot,
         "aten::set_": _set_empty,
-        "aten::_efficientzerotensor": functools.partial(_run, torch.ops.aten.zeros.default, False),  # It has no memory.
+        "aten::_efficientzerotensor": partial(_run, torch.ops.aten.zeros.default, False),  # It has no memory.
     }
     if op.name() in special:
         return special[op.name()]
     if name in _GENERIC or name.startswith("_foreach_") or not _has_kernel(op, *_KEYS_WITH_A_CPU_KERNEL):
         return None
     if _is_metadata_only(op):
-        return functools.partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op, "CPU") else None
+        return partial(op._handle.redispatch_boxed, CPU_KEYS) if _has_kernel(op, "CPU") else None
     if name in refusals.INDEXING:
-        return functools.partial(_run_indexing, op)
+        return partial(_run_indexing, op)
     if name == "repeat_interleave":
-        return functools.partial(_run_repeat_interleave, op)
-    kernel = functools.partial(_run, op, refusals.always_waits(op))
+        return partial(_run_repeat_interleave, op)
+    kernel = partial(_run, op, name in refusals.WAITING)
     if lacking := operators.list_missing().get(op.name().removeprefix("aten::")):
-        return functools.partial(_run_missing, op, lacking, kernel)
+        return partial(_run_missing, op, lacking, kernel)
     if name in hazards.MPS_CHECKS:
-        return functools.partial(composites.run_checked, hazards.MPS_CHECKS[name], kernel)
+        return partial(_run_checked, hazards.MPS_CHECKS[name], kernel)
     return kernel
 
 
@@ -234,7 +260,6 @@ def _is_metadata_only(op: OpOverload) -> bool:
 
 def _launch(kernel: Kernel, queues_work: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Enter a kernel from torch. An error keeps only this frame of ours, since a real kernel leaves none."""
-    __tracebackhide__ = True
     sim = state.current
     try:
         # A scripted function calls its operators with torch function modes still on.
@@ -248,7 +273,7 @@ def _has_kernel(op: OpOverload, *keys: str) -> bool:
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
-@functools.cache
+@cache
 def _list_kernels() -> dict[OpOverload, Kernel]:
     kernels: dict[OpOverload, Kernel] = {}
     for qualified in torch._C._dispatch_get_all_op_names():
@@ -258,35 +283,31 @@ def _list_kernels() -> dict[OpOverload, Kernel]:
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             if (kernel := _choose_kernel(op)) is not None:
                 queues_work = not _is_metadata_only(op) and name not in _ALLOCATING
-                kernels[op] = functools.partial(_launch, kernel, queues_work)
+                kernels[op] = partial(_launch, kernel, queues_work)
     return kernels
 
 
-@functools.cache
-def _list_factories() -> dict[OpOverload, Kernel]:
-    """Return the kernels that a ``device=`` argument selects."""
-    return {
-        op: kernel
-        for op, kernel in _list_kernels().items()
-        if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
-    }
+@cache
+def _list_factories() -> list[OpOverload]:
+    """Return the operators whose kernel a ``device=`` argument selects."""
+    return [op for op in _list_kernels() if any(a.name == "device" and a.kwarg_only for a in op._schema.arguments)]
 
 
-@functools.cache
+@cache
 def register_operators() -> tuple[torch.library.Library, ...]:
     """Register the kernels for the life of the process, since device tensors may outlive their simulation."""
     aten = torch.library.Library("aten", "IMPL")
     for op, kernel in _list_kernels().items():
         aten.impl(op, kernel, memory.DISPATCH_KEY)
-    for op, kernel in composites.list_kernels().items():
+    for op, kernel in _list_composites().items():
         for key in (memory.DISPATCH_KEY, f"Autograd{memory.DISPATCH_KEY}"):
-            aten.impl(op, functools.partial(_launch, kernel, False), key)
+            aten.impl(op, partial(_launch, kernel, False), key)
     others = torch.library.Library("_", "IMPL")
     others.fallback(lambda op, *args, **kwargs: _launch(_run, True, op, False, *args, **kwargs), memory.DISPATCH_KEY)
     return aten, others
 
 
-@functools.cache
+@cache
 def run_self_test() -> None:
     """Raise if this torch has the names that the kernels use, but gives them another meaning."""
     with torch._C.DisableTorchFunction():
@@ -302,5 +323,5 @@ def register_factories(library: torch.library.Library, kind: str) -> None:
         # A build for this kind of device has kernels already. They come back when the library is destroyed.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for key in (kind.upper(), "Lazy"):
-            for op, kernel in _list_factories().items():
-                library.impl(op, kernel, key, allow_override=True)
+            for op in _list_factories():
+                library.impl(op, _list_kernels()[op], key, allow_override=True)

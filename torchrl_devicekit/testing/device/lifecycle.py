@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import multiprocessing.spawn
 import threading
 from collections.abc import Callable, Iterator
 
@@ -12,9 +13,12 @@ import torch
 
 from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.processes.pickling import Call
 from torchrl_devicekit.testing.device import internals, state
 from torchrl_devicekit.testing.device.faults import FaultLog
 from torchrl_devicekit.testing.device.patches import Patches
+
+__tracebackhide__ = True
 
 _starting = threading.Lock()
 _for_life = contextlib.ExitStack()
@@ -75,7 +79,6 @@ def simulate(kind: str, *, profile: bool = False) -> Iterator[state.Simulation]:
         ...     torch.ones(2).to(sim.device).sum().item(), sim.counts.uploads, sim.counts.waits
         (2.0, 1, 1)
     """
-    __tracebackhide__ = True
     with simulating(kind, profile=profile, log=None) as sim:
         yield sim
 
@@ -83,7 +86,6 @@ def simulate(kind: str, *, profile: bool = False) -> Iterator[state.Simulation]:
 @contextlib.contextmanager
 def simulating(kind: str, *, profile: bool, log: FaultLog | None) -> Iterator[state.Simulation]:
     """Do what ``simulate`` does. Given a ``log``, the device writes each fault there, repairs it and goes on."""
-    __tracebackhide__ = True
     with Patches() as patches:
         with _starting:
             _check_possible(kind)
@@ -93,7 +95,6 @@ def simulating(kind: str, *, profile: bool, log: FaultLog | None) -> Iterator[st
 
 
 def _check_possible(kind: str) -> None:
-    __tracebackhide__ = True
     if kind not in ("mps", "cuda"):
         raise DeviceKitError(f"Cannot simulate {kind!r}. Pass 'mps' or 'cuda'.")
     if state.current is not None:
@@ -108,7 +109,7 @@ def _check_possible(kind: str) -> None:
 
 def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> None:
     # These modules bind private names as they load, so they come after the check for those.
-    from torchrl_devicekit.testing.device import backend_api, kernels, repairs, storage_api, tensor_api, workers
+    from torchrl_devicekit.testing.device import backend_api, kernels, repairs, storage_api, tensor_api
 
     # Optimisers import this on first use, and it builds tables of torch's functions, which must be the real ones.
     importlib.import_module("torch._dynamo")
@@ -124,11 +125,13 @@ def _install(patches: Patches, sim: state.Simulation, log: FaultLog | None) -> N
     patches.set(state, current=sim)
     patches.callback(lambda: sim.in_flight.finish(check=log is not None))
     tensor_api.install(patches, sim)
-    storage_api.install(patches, sim)
     backend_api.install(patches, sim)
     if log is not None:
         repairs.install(patches, sim, log)
-    workers.install(patches, sim, _join)
+    storage_api.install(patches, sim)
+    # A spawned child unpickles this entry before it imports the main module or unpickles its work.
+    prepare, join = multiprocessing.spawn.get_preparation_data, Call(_join, sim.kind, log)
+    patches.set(multiprocessing.spawn, get_preparation_data=lambda name: {**prepare(name), "devicekit": join})
 
 
 def _join(kind: str, log: FaultLog | None) -> None:

@@ -56,11 +56,12 @@ def find_running_line(innermost: FrameType | None = None) -> str:
     return find_user_line(list(traceback.walk_stack(innermost))) or f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
 
-def find_user_frame() -> FrameType:
-    """Return the innermost frame of the user's code. In a thread that runs none, return that of torch's caller."""
+def find_profiled_line() -> tuple[str, int, str]:
+    """Return the user's innermost file, line and function. In a thread that runs none, those of torch's caller."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     found = (frame for frame in frames if is_user_code(frame.f_globals.get("__name__"), frame.f_code.co_filename))
-    return next(found, None) or list_frames_to_caller()[-1]
+    frame = next(found, None) or list_frames_to_caller()[-1]
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
 
 
 def list_frames_to_caller(innermost: FrameType | None = None) -> list[FrameType]:

@@ -18,6 +18,8 @@ import torch
 
 from torchrl_devicekit.testing.device import hazards, refusals, state
 
+__tracebackhide__ = True
+
 CARRIER = torch.device("lazy", 0)
 DISPATCH_KEY = "HPU"
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -53,7 +55,6 @@ def on_device(tensor: torch.Tensor) -> bool:
 
 def adopt_storage(host: torch.Tensor) -> torch.UntypedStorage:
     """Return a device storage over the memory of ``host``."""
-    __tracebackhide__ = True
     sim = state.current
     if sim is not None:
         refusals.check_process(sim)
@@ -66,7 +67,6 @@ def adopt_storage(host: torch.Tensor) -> torch.UntypedStorage:
 
 def adopt(host: torch.Tensor) -> torch.Tensor:
     """Return a device tensor over the memory of ``host``, which the caller must not use again."""
-    __tracebackhide__ = True
     refusals.check_layout(host)
     sim = state.current
     if sim is not None and sim.kind == "mps":
@@ -122,7 +122,6 @@ def is_pinned(tensor: torch.Tensor) -> bool:
 
 def to_carrier(device: Any) -> Any:
     """Return ``CARRIER`` if ``device`` names the simulated device, and otherwise ``device`` as it is."""
-    __tracebackhide__ = True
     sim = state.current
     if sim is None:
         return device

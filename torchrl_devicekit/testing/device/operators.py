@@ -10,14 +10,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING
 
 import torch
 
 from torchrl_devicekit.testing.device import internals, locations
-
-if TYPE_CHECKING:
-    from torchrl_devicekit.testing.device.state import Simulation
+from torchrl_devicekit.testing.device.state import Simulation
 
 FALLBACK_VARIABLE = "PYTORCH_ENABLE_MPS_FALLBACK"
 
@@ -28,9 +25,6 @@ _ALWAYS_FALL_BACK = {
     "_linalg_svd.U": "linalg_svd",
     "upsample_nearest3d.out": "upsample_nearest3d.vec",
 }
-# In torch 2.8 the table misleads about these. Dropout calls the first two on the carrier device but not on MPS,
-# and the generic mvlgamma does not call its out= form.
-_NEVER_NEEDED = ("native_dropout", "native_dropout_backward", "mvlgamma", "mvlgamma_")
 
 
 @functools.cache
@@ -49,7 +43,7 @@ def list_missing() -> dict[str, str]:
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "MPS")
         return name in late or (has_kernel and name not in _ALWAYS_FALL_BACK)
 
-    return {name: lacking for name, lacking in found.items() if not is_in_python(lacking) and name not in _NEVER_NEEDED}
+    return {name: lacking for name, lacking in found.items() if not is_in_python(lacking)}
 
 
 def parse_missing(native_functions: str) -> dict[str, str]:

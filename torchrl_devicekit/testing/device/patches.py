@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import MutableMapping
 from contextlib import ExitStack
 from typing import TypeVar
+from unittest import mock
 
 K = TypeVar("K")
 V = TypeVar("V")
-
-_ABSENT = object()
 
 
 class Patches(ExitStack):
@@ -18,12 +17,7 @@ class Patches(ExitStack):
     def set(self, owner: object, **values: object) -> None:
         """Set attributes of a module or class. One that was inherited is inherited again afterwards."""
         for name, value in values.items():
-            previous = vars(owner).get(name, _ABSENT)
-            setattr(owner, name, value)
-            if previous is _ABSENT:
-                self.callback(delattr, owner, name)
-            else:
-                self.callback(setattr, owner, name, previous)
+            self.enter_context(mock.patch.object(owner, name, value, create=True))
 
     def replace(self, owner: object, **values: object) -> None:
         """Like ``set``, but leave out the names that this release of ``owner`` lacks."""

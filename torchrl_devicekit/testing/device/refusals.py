@@ -6,15 +6,15 @@ import functools
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing.device.state import Simulation
 
-if TYPE_CHECKING:
-    from torchrl_devicekit.testing.device.state import Simulation
+__tracebackhide__ = True
 
 _MPS_DTYPES = frozenset(
     getattr(torch, name)
@@ -44,7 +44,7 @@ INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", 
 _TAKE_A_SCALAR = frozenset({"fill", "masked_fill", "index_fill", "floor_divide", "rsub", "linspace", "logspace"})
 
 # Their result is a Python value, or has a shape that depends on the data.
-_WAIT = frozenset(
+WAITING = frozenset(
     {
         *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
         *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
@@ -72,7 +72,6 @@ def list_dtypes(sim: Simulation) -> set[torch.dtype]:
 
 
 def check_process(sim: Simulation) -> None:
-    __tracebackhide__ = True
     if sim.kind == "cuda" and sim.in_bad_fork:
         error = RuntimeError(
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the "
@@ -83,7 +82,6 @@ def check_process(sim: Simulation) -> None:
 
 def require_dtype(sim: Simulation, dtype: torch.dtype) -> torch.dtype:
     """Return ``dtype`` if the device can hold it. If not, refuse it, and return the dtype that repairs it."""
-    __tracebackhide__ = True
     if sim.kind != "mps" or dtype in _MPS_DTYPES or dtype in list_dtypes(sim) or _is_torch_upcasting():
         return dtype
     if dtype in (torch.float64, torch.complex128):
@@ -105,7 +103,6 @@ def _is_torch_upcasting() -> bool:
 
 
 def check_layout(tensor: torch.Tensor) -> None:
-    __tracebackhide__ = True
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise DeviceKitError(
             "The simulated device holds dense tensors only, and this one is sparse, nested or quantized. "
@@ -115,7 +112,6 @@ def check_layout(tensor: torch.Tensor) -> None:
 
 
 def check_pinning(sim: Simulation) -> None:
-    __tracebackhide__ = True
     if sim.kind == "mps":
         raise DeviceKitError(
             "Pinned memory cannot be simulated on MPS, where what it does depends on the torch release. "
@@ -125,16 +121,14 @@ def check_pinning(sim: Simulation) -> None:
 
 
 def check_index(sim: Simulation, index: int | None) -> None:
-    __tracebackhide__ = True
     if index:
         error = RuntimeError(f"Invalid device 'mps:{index}': there is one MPS device, 'mps:0'.")
         if sim.kind == "cuda":
-            error = getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
+            error = torch.AcceleratorError("CUDA error: invalid device ordinal")
         sim.faults.refuse("absent-device", error, f"Name the device {sim.kind!r}, without an index.")
 
 
 def check_generator(sim: Simulation, generator: torch.Generator) -> None:
-    __tracebackhide__ = True
     if generator._cdata not in device_generators:  # type: ignore[attr-defined]
         error = RuntimeError(f"Expected a '{sim.kind}' device type for generator but found 'cpu'")
         sim.faults.refuse("wrong-device", error, "Make the generator with torch.Generator(device).")
@@ -153,13 +147,8 @@ def _is_pointwise(name: str) -> bool:
     return name.startswith("__") or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
-def always_waits(op: OpOverload) -> bool:
-    return get_family(op) in _WAIT
-
-
 def check_mixed(sim: Simulation, op: OpOverload, operands: list[Operand]) -> bool:
     """Refuse host operands that ``op`` does not take. Return whether the caller is to move them."""
-    __tracebackhide__ = True
     message = _describe_mismatch(sim, op, operands)
     if message is None:
         return False

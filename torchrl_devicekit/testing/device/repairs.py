@@ -13,6 +13,8 @@ from torchrl_devicekit.testing.device import memory, refusals, state
 from torchrl_devicekit.testing.device.faults import FaultLog, get_fault
 from torchrl_devicekit.testing.device.patches import Patches
 
+__tracebackhide__ = True
+
 
 def install(patches: Patches, sim: state.Simulation, log: FaultLog) -> None:
     """Have ``sim`` write its faults to ``log`` and repair them."""
@@ -72,7 +74,6 @@ class _MoveAndRetry(TorchFunctionMode):
         self.sim = sim
 
     def __torch_function__(self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError as error:
@@ -89,7 +90,6 @@ class _MoveAndRetry(TorchFunctionMode):
         return func(*self._move(args, needs_gradient), **named)
 
     def _move(self, value: Any, needs_gradient: bool) -> Any:
-        __tracebackhide__ = True
         if type(value) in (list, tuple):
             return type(value)(self._move(item, needs_gradient) for item in value)
         if not isinstance(value, torch.Tensor) or not value.is_cpu:

@@ -14,7 +14,7 @@ import torch
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device.faults import Faults
 from torchrl_devicekit.testing.device.inflight import InFlight
-from torchrl_devicekit.testing.device.locations import find_user_frame
+from torchrl_devicekit.testing.device.locations import find_profiled_line
 from torchrl_devicekit.testing.device.threads import OneThreadAtATime
 
 
@@ -141,7 +141,7 @@ class Simulation:
     def record(self, **amounts: int) -> None:
         """Add to the named fields of ``counts``."""
         with self._lock:
-            for counts in (self.counts, self._lines[_find_calling_line()]) if self._profile else (self.counts,):
+            for counts in (self.counts, self._lines[find_profiled_line()]) if self._profile else (self.counts,):
                 for name, amount in amounts.items():
                     setattr(counts, name, getattr(counts, name) + amount)
 
@@ -159,11 +159,6 @@ current: Simulation | None = None
 def active() -> Simulation | None:
     """Return the ``Simulation`` that this process runs under, or ``None``. It also works in a child process."""
     return current
-
-
-def _find_calling_line() -> tuple[str, int, str]:
-    frame = find_user_frame()
-    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
 
 
 def _after_fork() -> None:

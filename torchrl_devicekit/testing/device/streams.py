@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
 from torchrl_devicekit.testing.device import state
 
+__tracebackhide__ = True
+
 
 def synchronize(device: object = None) -> None:
     """Replace each device-wide ``synchronize``. TorchRL keeps this function, so it is not tied to one simulation."""
-    __tracebackhide__ = True
     if state.current is not None:
         state.current.wait(device_wide=True)
 
@@ -27,13 +29,11 @@ class Event:
         self._time = time.perf_counter()
 
     def synchronize(self) -> None:
-        __tracebackhide__ = True
         if state.current is not None:
             state.current.wait(upto=self._position)
 
     def query(self) -> bool:
         """The device is always done when asked, or a loop that polls would never end."""
-        __tracebackhide__ = True
         if state.current is not None:
             state.current.in_flight.finish(self._position)
         return True
@@ -45,19 +45,14 @@ class Event:
         return (end_event._time - self._time) * 1000
 
 
-class Stream:
+class Stream(contextlib.nullcontext[Any]):
     """A stream. Every one is the device's single queue."""
 
     def __init__(self, device: object = None, priority: int = 0, **kwargs: Any) -> None:
+        super().__init__(self)
         self.device = state.current.device if state.current is not None else device
         self.device_index = self.stream_id = 0
         self.priority = priority
-
-    def __enter__(self) -> Stream:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        return None
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -65,11 +60,9 @@ class Stream:
         return event
 
     def synchronize(self) -> None:
-        __tracebackhide__ = True
         self.record_event().synchronize()
 
     def query(self) -> bool:
-        __tracebackhide__ = True
         return self.record_event().query()
 
     def is_capturing(self) -> bool:

@@ -17,6 +17,8 @@ from torchrl_devicekit.testing.device import memory, refusals, state
 from torchrl_devicekit.testing.device.memory import CARRIER, on_device, to_carrier, true_device
 from torchrl_devicekit.testing.device.patches import Patches
 
+__tracebackhide__ = True
+
 _Base = torch._C.TensorBase
 
 # Kernels alone cannot serve these. The first three ask the device's guard for an index, all take ``pin_memory``, and
@@ -31,7 +33,6 @@ _FACTORY_NAMES = (
 def _wrap_factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(original)
     def factory(*args: Any, **kwargs: Any) -> torch.Tensor:
-        __tracebackhide__ = True
         sim = state.current
         if sim is None or not kwargs:
             return original(*args, **kwargs)
@@ -52,7 +53,6 @@ def _wrap_factory(original: Callable[..., torch.Tensor]) -> Callable[..., torch.
 
 
 def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    __tracebackhide__ = True
     if args:
         args = (to_carrier(args[0]), *args[1:])
     elif "device" in kwargs:
@@ -66,20 +66,17 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _cuda(self: torch.Tensor, device: object = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
-    __tracebackhide__ = True
     if device is not None and to_carrier(device) != CARRIER:
         raise RuntimeError("Invalid device, must be cuda device")
     return _Base.to(self, CARRIER, non_blocking=non_blocking, **kwargs)
 
 
 def _new_tensor(self: torch.Tensor, data: Any, *, device: object = None, **kwargs: Any) -> torch.Tensor:
-    __tracebackhide__ = True
     device = true_device(self) if device is None else to_carrier(device)
     return _Base.new_tensor(self, data, device=device, **kwargs)
 
 
 def _new(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    __tracebackhide__ = True
     if not on_device(self):
         return _Base.new(self, *args, **kwargs)
     if args and isinstance(args[0], torch.Tensor) and on_device(args[0]):
@@ -91,7 +88,6 @@ def _new(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
-    __tracebackhide__ = True
     if not force and on_device(self):
         error = TypeError(
             f"can't convert {self.device} device type tensor to numpy. "
@@ -105,7 +101,6 @@ def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
 
 
 def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     kind = self.device.type
     if dtype is None and on_device(self):
         return torch.empty(0, dtype=self.dtype, device="cpu").type().replace("torch.", f"torch.{kind}.")
@@ -115,7 +110,6 @@ def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> A
 
 
 def _pin_memory(self: torch.Tensor, device: object = None) -> torch.Tensor:
-    __tracebackhide__ = True
     if state.current is not None:
         refusals.check_pinning(state.current)
     if on_device(self):
@@ -154,7 +148,6 @@ def install(patches: Patches, sim: state.Simulation) -> None:
     def with_default_carrier(
         self: Any, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        __tracebackhide__ = True
         if func in _device_constructors() and (not kwargs or kwargs.get("device") is None):
             kwargs = {**(kwargs or {}), "device": to_carrier(self.device)}
         return with_default_device(self, func, types, args, kwargs)

@@ -13,6 +13,8 @@ import time
 from torchrl_devicekit.testing.device.faults import Faults
 from torchrl_devicekit.testing.device.locations import find_running_line
 
+__tracebackhide__ = True
+
 _PAUSE = 0.1
 # Threads that do take turns pay for each pause, so all pauses together take at most these seconds and this share.
 _FREE_SECONDS, _SHARE = 0.5, 0.05
@@ -31,7 +33,6 @@ class OneThreadAtATime:
         self._started, self._paused = time.monotonic(), 0.0
 
     def __enter__(self) -> None:
-        __tracebackhide__ = True
         if not self._inside.acquire(blocking=False):
             self._report_overlap()
             self._inside.acquire()
@@ -49,7 +50,6 @@ class OneThreadAtATime:
         self._inside.release()
 
     def _pause(self) -> None:
-        __tracebackhide__ = True
         start = time.monotonic()
         if self._is_known or self._paused > _FREE_SECONDS + _SHARE * (start - self._started):
             return
@@ -65,7 +65,6 @@ class OneThreadAtATime:
         return self._overlap is not None and self._faults.log is not None
 
     def _report_overlap(self) -> None:
-        __tracebackhide__ = True
         if not self._is_known:
             frame = sys._current_frames().get(self._last[0].ident or 0)
             here, there = find_running_line(), "an unknown line" if frame is None else find_running_line(frame)

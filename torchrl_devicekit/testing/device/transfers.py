@@ -7,12 +7,13 @@ import torch
 from torchrl_devicekit.testing.device import hazards, locations, memory, refusals, state
 from torchrl_devicekit.testing.device.inflight import Download, Upload
 
+__tracebackhide__ = True
+
 _aten = torch.ops.aten
 
 
 def copy_(destination: torch.Tensor, source: torch.Tensor | complex, non_blocking: bool = False) -> torch.Tensor:
     """The kernel of ``aten::copy_``."""
-    __tracebackhide__ = True
     if not isinstance(source, torch.Tensor):
         _copy_within(memory.host_view(destination), source)
     elif not memory.on_device(destination):
@@ -35,7 +36,6 @@ def to_copy(
     memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
     """The kernel of ``aten::_to_copy``."""
-    __tracebackhide__ = True
     refusals.check_layout(source)
     from_device = memory.on_device(source)
     to_device = device is None or memory.to_carrier(device) == memory.CARRIER
@@ -65,7 +65,6 @@ def _copy_within(destination: torch.Tensor, source: torch.Tensor | complex) -> N
 
 
 def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
-    __tracebackhide__ = True
     sim = state.current
     if sim is None or not destination.numel():
         destination.copy_(source)
@@ -84,7 +83,6 @@ def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool)
 
 
 def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
-    __tracebackhide__ = True
     sim = state.current
     if sim is None or not destination.numel():
         destination.copy_(source)

@@ -1,22 +1,25 @@
-"""Rules for where the tensors of transforms and policies are, and whether a checkpoint has them."""
+"""Rules for what transforms and policies hold: where their tensors are, what is saved, and their statistics."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
-from torchrl.envs import Transform, TransformedEnv
+from torchrl.envs import ObservationNorm, Transform, TransformedEnv
 
-from torchrl_devicekit.check.observe.events import EnvBuilt, EnvRan, FellBack, PolicyBuilt
+from torchrl_devicekit.check.observe.events import EnvBuilt, EnvEvent, EnvRan, FellBack, PolicyBuilt, StepsEnded
 from torchrl_devicekit.check.observe.structure import iter_placements, iter_state, unwrap
 from torchrl_devicekit.check.report import ReportBuilder
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import DOUBLES
+from torchrl_devicekit.core.arrays import describe_first
 from torchrl_devicekit.core.devices import is_host, supported_dtypes
+from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.transforms.chain import is_env_cast
 
 
 @register_rule(EnvBuilt, EnvRan)
-def check_state(report: ReportBuilder, event: EnvBuilt | EnvRan) -> None:
+def check_state(report: ReportBuilder, event: EnvEvent) -> None:
     """Report a transform's tensors that are float64 or on the wrong device, even if they have not been used yet."""
     env, device = event.env, event.device
     has_cast = isinstance(env, DeviceEnv) or any(map(is_env_cast, unwrap(env)[1]))
@@ -61,12 +64,12 @@ def check_saved_state(report: ReportBuilder, event: EnvRan) -> None:
     """Report transforms whose state a checkpoint would lack, as happens to those of a nested ``TransformedEnv``."""
     env = event.env
     inner = unwrap(env.base_env)[1] if isinstance(env, TransformedEnv) and not isinstance(env, DeviceEnv) else []
-    holders = [(transform, name, tensor) for transform in inner for name, tensor, kept in iter_state(transform) if kept]
-    if not holders:
+    buffers = [(transform, name, tensor) for transform in inner for name, tensor, kept in iter_state(transform) if kept]
+    if not buffers:
         return
     saved = [value for value in env.state_dict().values() if isinstance(value, torch.Tensor)]
     lost: dict[Transform, list[str]] = {}
-    for transform, name, tensor in holders:
+    for transform, name, tensor in buffers:
         if not any(value.shape == tensor.shape and torch.equal(value.cpu(), tensor.cpu()) for value in saved):
             lost.setdefault(transform, []).append(name)
     for transform, names in lost.items():
@@ -104,3 +107,40 @@ def report_fallback(report: ReportBuilder, event: FellBack) -> None:
     fix = "Use another operator, or keep this work on the host: make_env(transforms=[...])."
     expected = "operators that MPS has"
     report.add("missing-operator", None, found, expected, fix, severity="warning", location=event.location)
+
+
+_USE_OURS = "Use make_env(normalize_obs=True), or torchrl_devicekit.NormalizeObservation."
+_LEAST_STEPS = 40
+
+
+@register_rule(StepsEnded)
+def check_spread(report: ReportBuilder, event: StepsEnded) -> None:
+    """Report a ``VecNormV2`` whose output is far narrower than 1."""
+    for (transform, key), pairs in event.normalized.items():
+        if len(pairs) < _LEAST_STEPS:
+            continue
+        given, made = map(np.stack, zip(*pairs, strict=True))
+        half = len(given) // 2
+        with np.errstate(invalid="ignore", over="ignore"):
+            spread, late, result = (np.asarray(array.std(0)) for array in (given, given[half:], made[half:]))
+            # Only where the input kept its spread, and where that is well above any epsilon.
+            wrong = (late > spread / 2) & (late > 1e-2) & (result < 0.1)
+        if wrong.any():
+            found = f"a standard deviation of {describe_first(result.round(4), wrong)} after normalising"
+            expected = "about 1: its variance is wrong for data whose mean is far from 0"
+            report.add("bad-normaliser", key, found, expected, _USE_OURS, severity="warning", transform=transform)
+
+
+@register_rule(StepsEnded)
+def check_gain(report: ReportBuilder, event: StepsEnded) -> None:
+    """Report an ``ObservationNorm`` that divides by its epsilon."""
+    for transform in event.transforms:
+        if isinstance(transform, ObservationNorm) and transform.initialized:
+            scale = np.abs(to_array(transform.scale))
+            with np.errstate(divide="ignore"):
+                gain = np.asarray(1 / scale if transform.standard_normal else scale)
+            if (extreme := gain >= 0.99 / transform.eps).any():
+                found = f"a gain of {describe_first(gain, extreme)}, from an element that was constant in init_stats"
+                expected = "a gain of 1 there: the first change in that element will swamp the policy"
+                key = transform.in_keys[0]
+                report.add("bad-normaliser", key, found, expected, _USE_OURS, severity="warning", transform=transform)
