@@ -1,8 +1,11 @@
 """The package's folders are layers, and imports point down only. docs/development.md lists the layers in this order."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
+
+import pytest
 
 import torchrl_devicekit
 
@@ -24,6 +27,7 @@ LAYERS = [
     ["transforms", "specs"],
     ["processes"],
     ["checkpoint"],
+    ["state.simulators"],
     ["state.values"],
     ["core"],
     ["compat"],
@@ -61,6 +65,32 @@ def test_imports_point_down_the_layers():
     paths = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
     assert {path.parts[0].removesuffix(".py") for path in paths} <= set(DEPTH), "Give each new folder a layer."
     assert [line for path in paths for line in find_upward_imports(path, (PACKAGE / path).read_text("utf-8"))] == []
+
+
+def require_no_circle(sources):
+    """Raise if some of these modules, which are given by their paths, import each other, however indirectly."""
+    names = {path: ".".join([PACKAGE.name, *path.with_suffix("").parts]).removesuffix(".__init__") for path in sources}
+    modules, graph = set(names.values()), {}
+    for path, source in sources.items():
+        imported = (name for name, _ in list_imports(source, ".".join([PACKAGE.name, *path.parent.parts])))
+        graph[names[path]] = {name if name in modules else name.rpartition(".")[0] for name in imported}
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_modules_import_each_other():
+    paths = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+    require_no_circle({path.relative_to(PACKAGE): path.read_text("utf-8") for path in paths})
+
+
+def test_a_circle_is_found_through_a_folder_and_an_import_for_types():
+    sources = {
+        Path("env/__init__.py"): "from torchrl_devicekit.env.first import First",
+        Path("env/first.py"): "from torchrl_devicekit.env import second",
+        Path("env/second.py"): "import torch",
+    }
+    require_no_circle(sources)
+    with pytest.raises(graphlib.CycleError):
+        require_no_circle(sources | {Path("env/second.py"): "if TYPE_CHECKING: from . import First"})
 
 
 def test_each_form_of_an_upward_import_is_found():

@@ -8,6 +8,7 @@ import torch
 import torchrl.envs as stock
 from gymnasium import spaces
 from tensordict import TensorDict
+from torchrl.checkpoint import Checkpoint
 
 import torchrl_devicekit as dk
 from tests import zoo
@@ -83,11 +84,10 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(spoil, message
 
 
 def test_torchrl_s_own_checkpoint_carries_the_state(accelerator, tmp_path):
-    stock_checkpoint = pytest.importorskip("torchrl.checkpoint", reason="TorchRL 0.13 has none").Checkpoint
     saved, fresh = make(accelerator), make("cpu")
     roll(saved)
-    stock_checkpoint(env=saved).save(tmp_path / "run")
-    stock_checkpoint(env=fresh).load(tmp_path / "run")
+    Checkpoint(env=saved).save(tmp_path / "run")
+    Checkpoint(env=fresh).load(tmp_path / "run")
     assert_same(replay(fresh), replay(saved))
 
 

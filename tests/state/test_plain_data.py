@@ -10,7 +10,7 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 from tests.runs import assert_same
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.libs.common import plain_json
+from torchrl_devicekit.state.values import plain_json
 from torchrl_devicekit.state.values.plain_data import NotPlainError
 from torchrl_devicekit.state.values.tensors import TensorEncoder
 

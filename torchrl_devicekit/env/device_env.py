@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,16 +20,20 @@ from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.core.transfer import iter_tensors
-from torchrl_devicekit.engine import Stepper
+from torchrl_devicekit.engine import Placement, Stepper
 from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
+from torchrl_devicekit.engine.placement import Guard
 from torchrl_devicekit.env import sampling, stepping
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.state import env_state, sub_envs, wrapper_statistics
-from torchrl_devicekit.stock.outer import InnerEnv
-from torchrl_devicekit.stock.transforms import accept_float32, warn_of_lost_action
+from torchrl_devicekit.state.snapshot import restore_on_error
+from torchrl_devicekit.stock.outer import InnerEnv, accept_float32, warn_of_lost_action
 from torchrl_devicekit.transforms import DeviceCast
 from torchrl_devicekit.transforms.chain import iter_transforms, move_state
+
+#: The host-side transforms, and the device-side ones.
+Sides = tuple[list[Transform], list[Transform]]
 
 _OWN_ROLLOUT_OPTIONS = {"auto_reset", "break_when_any_done", "return_contiguous", "tensordict", "trust_policy"}
 _UNPICKLED = ("_collector", "_sampler", "_stepper", sub_envs.WORKER_POOL)
@@ -76,7 +80,7 @@ class DeviceEnv(InnerEnv):
     @property
     def stepper(self) -> Stepper | None:
         """The engine's stepper for this env as it now is, or ``None`` if TorchRL must step it."""
-        return stepping.get_cached_stepper(self, self, self.sides, None)
+        return get_cached_stepper(self, self, self.sides, None)
 
     @property
     def lean(self) -> Stepper | None:
@@ -315,7 +319,9 @@ class DeviceEnv(InnerEnv):
             state_dict: What :meth:`state_dict` gave.
             strict: Whether a missing or an unexpected entry is an error.
         """
-        env_state.load(self, state_dict, strict)
+        env_state.require_known_format(state_dict)
+        with restore_on_error(self):
+            env_state.load(self, state_dict, strict)
 
     def close(self, *, raise_if_closed: bool = False) -> None:
         """Close the env. Closing again does nothing.
@@ -407,11 +413,41 @@ class DeviceEnv(InnerEnv):
         value = None if tensordict is None or self.reset_keys != ["_reset"] else tensordict.get(key, None)
         return None if value is None or value.is_cpu else self.cast.upload_cache.source(value)
 
-    def _default_device(self) -> AbstractContextManager[object]:
+    def _default_device(self) -> contextlib.AbstractContextManager[object]:
         """Keep a default device from the host side, where that does not also keep it from a device side."""
         if torch_compat.default_device_may_be_set() and is_host(self.base_env.device) and not self.sides()[1]:
             return host_default()
         return contextlib.nullcontext()
+
+
+@dataclass
+class StepperCache:
+    """An env's stepper, or ``None`` if TorchRL must step it, with what tells that the env has changed since."""
+
+    stepper: Stepper | None
+    cast: DeviceCast
+    epoch: object
+    outer_specs: object
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # A pickled or copied env builds its own.
+
+
+def get_cached_stepper(
+    env: EnvBase, core: DeviceEnv, list_sides: Callable[[], Sides], guard: Guard | None
+) -> Stepper | None:
+    """Return the stepper of ``env``, which is the ``DeviceEnv`` ``core`` or wraps it. A change builds it anew."""
+    known: StepperCache | None = vars(env).get("_stepper")
+    outer_specs = None if env is core else env.output_spec
+    is_current = known is not None and known.cast.epoch is known.epoch and known.outer_specs is outer_specs
+    if known is None or not is_current or not (known.stepper is None or known.stepper.is_current()):
+        _ = env.input_spec, env.output_spec  # Whatever is wrong with the specs is reported first.
+        cast, (host_side, device_side), stepper = core.cast, list_sides(), None
+        if Stepper.takes(env, core.base_env, host_side + device_side) and (env is core or core.stepper is not None):
+            placement = Placement(env, cast.device, cast.upload_cache)
+            stepper = Stepper(placement, core.base_env, host_side, device_side, guard)
+        known = vars(env)["_stepper"] = StepperCache(stepper, cast, cast.epoch, outer_specs)
+    return known.stepper
 
 
 def flatten_transforms(transforms: Any) -> list[Transform]:

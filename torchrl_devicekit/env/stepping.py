@@ -2,57 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.flat import Flat, nest
 from torchrl_devicekit.core.transfer import move_tensordict
-from torchrl_devicekit.engine import Placement, PolicySteps, RolloutState, Stepper, run
-from torchrl_devicekit.engine.placement import Guard
+from torchrl_devicekit.engine import PolicySteps, RolloutState, Stepper, run
 from torchrl_devicekit.engine.recorder import join_step
-from torchrl_devicekit.transforms import DeviceCast
-
-if TYPE_CHECKING:
-    from torchrl_devicekit.env.device_env import DeviceEnv
-
-#: The host-side transforms, and the device-side ones.
-Sides = tuple[list[Transform], list[Transform]]
-
-
-@dataclass
-class StepperCache:
-    """An env's stepper, or ``None`` if TorchRL must step it, with what tells that the env has changed since."""
-
-    stepper: Stepper | None
-    cast: DeviceCast
-    epoch: object
-    outer_specs: object
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        return type(None), ()  # A pickled or copied env builds its own.
-
-
-def get_cached_stepper(
-    env: EnvBase, core: DeviceEnv, list_sides: Callable[[], Sides], guard: Guard | None
-) -> Stepper | None:
-    """Return the stepper of ``env``, which is the ``DeviceEnv`` ``core`` or wraps it. A change builds it anew."""
-    known: StepperCache | None = vars(env).get("_stepper")
-    outer_specs = None if env is core else env.output_spec
-    is_current = known is not None and known.cast.epoch is known.epoch and known.outer_specs is outer_specs
-    if known is None or not is_current or not (known.stepper is None or known.stepper.is_current()):
-        _ = env.input_spec, env.output_spec  # Whatever is wrong with the specs is reported first.
-        cast, (host_side, device_side), stepper = core.cast, list_sides(), None
-        if Stepper.takes(env, core.base_env, host_side + device_side) and (env is core or core.stepper is not None):
-            placement = Placement(env, cast.device, cast.upload_cache)
-            stepper = Stepper(placement, core.base_env, host_side, device_side, guard)
-        known = vars(env)["_stepper"] = StepperCache(stepper, cast, cast.epoch, outer_specs)
-    return known.stepper
 
 
 def accepts(stepper: Stepper, tensordict: TensorDictBase) -> bool:

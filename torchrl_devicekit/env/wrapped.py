@@ -10,8 +10,7 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core import layers
 from torchrl_devicekit.engine import Stepper, StockStepper
 from torchrl_devicekit.engine.placement import Guard
-from torchrl_devicekit.env.device_env import DeviceEnv
-from torchrl_devicekit.env.stepping import get_cached_stepper
+from torchrl_devicekit.env.device_env import DeviceEnv, Sides, get_cached_stepper
 from torchrl_devicekit.transforms.chain import iter_transforms
 
 
@@ -32,7 +31,7 @@ def find_device_env(env: EnvBase) -> DeviceEnv | None:
     return env if isinstance(env, DeviceEnv) else next(reversed(list_outer_layers(env)), None)
 
 
-def list_sides(env: EnvBase) -> tuple[list[Transform], list[Transform]]:
+def list_sides(env: EnvBase) -> Sides:
     """Return the host-side and the device-side transforms of all layers. Both are empty without a ``DeviceEnv``."""
     outer = list_outer_layers(env)
     host_side, device_side = outer.pop().sides() if outer else ([], [])

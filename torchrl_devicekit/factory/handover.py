@@ -12,7 +12,7 @@ from torchrl.envs import ConditionalSkip, EnvBase, MultiAction, Transform, Trans
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.stock import lending
-from torchrl_devicekit.stock.transforms import accept_float32
+from torchrl_devicekit.stock.outer import accept_float32
 from torchrl_devicekit.transforms.chain import is_env_cast, iter_transforms
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -16,10 +14,10 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.errors import DeviceKitError, StateError
+from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state import wrapper_statistics
 from torchrl_devicekit.state.per_env_state import fit_state, has_per_env_buffers, iter_modules
-from torchrl_devicekit.state.sub_envs import is_open_batch, run_on_each
+from torchrl_devicekit.state.sub_envs import map_sub_envs
 from torchrl_devicekit.state.values.tensors import copy_state, require_version
 
 FORMAT_VERSION = 1
@@ -30,75 +28,18 @@ State = dict[str, Any]
 def save(env: TransformedEnv) -> OrderedDict[str, Any]:
     """Return a copy of the state of the env's transforms. Buffers that have no shape yet are left out."""
     version = torch.tensor(FORMAT_VERSION, device=HOST)
-    return OrderedDict({"format_version": version, **_rename_keys(_save_layer(env), _label_transforms(env))})
+    return OrderedDict({"format_version": version, **_rename_keys(save_entries(env), _label_transforms(env))})
 
 
-def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
-    """Load what :func:`save` or ``env.transform.state_dict()`` gave. On an error the env keeps its state."""
+def require_known_format(state: object) -> None:
+    """Raise unless ``state`` may be what this release or an earlier one saved."""
     if not isinstance(state, Mapping):
         raise DeviceKitError(f"Got a {type(state).__name__} as the env's state, expected what env.state_dict() gave.")
     require_version(state.get("format_version", FORMAT_VERSION), FORMAT_VERSION, "The saved state of the env")
-    with undo_on_error(prepare_undo(env)):
-        load_entries(env, state, strict)
-        wrapper_statistics.load(env, state)
 
 
-@contextmanager
-def undo_on_error(undo: Callable[[], None]) -> Iterator[None]:
-    """Call ``undo`` if the block fails to load a state, and raise an error that says so."""
-    try:
-        yield
-    except Exception as error:
-        undo()
-        raise StateError(
-            f"The saved state does not fit this env: {_explain(error)}\n"
-            "Build the env with the arguments of the one that saved it."
-        ) from error
-
-
-def prepare_undo(env: TransformedEnv) -> Callable[[], None]:
-    """Return a function that gives the env's transforms the state, attributes and buffers that they have now."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Querying state_dict on an uninitialized")  # VecNorm's.
-        before = _save_layer(env)
-    dicts = [live for module in env.transform.modules() for live in (vars(module), torch_compat.get_buffers(module))]
-    copies = [(live, dict(live)) for live in dicts]
-    lazy = list(filter(is_lazy, env.transform.buffers()))
-
-    def undo() -> None:
-        for live, entries in copies:
-            for name in live.keys() - entries.keys():
-                del live[name]
-            live.update(entries)
-        for buffer in lazy:  # The reverse of materialize().
-            buffer.data, buffer.__class__ = torch.empty(0, device=buffer.device), torch.nn.UninitializedBuffer
-        load_entries(env, before, strict=False)
-
-    return undo
-
-
-def run_on_sub_envs(batch: EnvBase, tasks: Sequence[Callable[[EnvBase], None]]) -> None:
-    """Run a task on each sub-env of a stock batch. An error is raised here, since it would end a worker's process."""
-    for message in run_on_each(batch, [partial(_catch_error, task) for task in tasks]):
-        if message is not None:
-            raise DeviceKitError(message)
-
-
-def _explain(error: Exception) -> str:
-    """The reason alone, where an env further in has already said that the state does not fit."""
-    return str(error.__cause__ or error if isinstance(error, DeviceKitError) else error)
-
-
-def _catch_error(task: Callable[[EnvBase], None], env: EnvBase) -> str | None:
-    try:
-        task(env)
-    except Exception as error:
-        return _explain(error)
-    return None
-
-
-def _save_layer(env: TransformedEnv) -> State:
-    """The state under TorchRL's own names, with that of any transforms further in under ``"base_env"``."""
+def save_entries(env: TransformedEnv) -> State:
+    """Return the state under TorchRL's own names, with that of any transforms further in under ``"base_env"``."""
     state = OrderedDict(env.transform.state_dict(keep_vars=True))
     state.update({name: counter.state_dict() for name, counter in _find_trajectory_counters(env).items()})
     if has_per_env_buffers(env):
@@ -110,14 +51,14 @@ def _save_layer(env: TransformedEnv) -> State:
 
 def save_base_env(env: EnvBase) -> State:
     """Return the state of the transforms inside a base env, such as those of a stock batch's sub-envs."""
-    if is_open_batch(env):
-        states = run_on_each(env, [save_base_env] * env.num_workers)
+    if isinstance(env, BatchedEnvBase) and (states := map_sub_envs(env, save_base_env)):
         return {f"worker{index}": state for index, state in enumerate(states)}
-    return _save_layer(env) if type(env) is TransformedEnv else env.state_dict()
+    return save_entries(env) if type(env) is TransformedEnv else env.state_dict()
 
 
-def load_entries(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
-    """Load a copy of ``state``. An error may leave it half loaded."""
+def load(env: TransformedEnv, state: Mapping[str, Any], strict: bool) -> None:
+    """Load what :func:`save` or ``env.transform.state_dict()`` gave. An error may leave it half loaded."""
+    wrapper_statistics.load(env, state)
     labels = _label_transforms(env)
     state, inner = _split_state(env, copy_state(state, HOST, plain=True))
     state = _rename_keys(state, {label: name for name, label in labels.items()})
@@ -135,7 +76,7 @@ def load_entries(env: TransformedEnv, state: Mapping[str, Any], strict: bool) ->
     for name, count in counts.items():
         counters[name].load_state_dict(count)
     if inner:
-        load_base_env(inner, strict, env.base_env)
+        load_base_env(env.base_env, inner, strict)
     refresh_specs(env)
 
 
@@ -148,14 +89,12 @@ def refresh_specs(env: TransformedEnv) -> None:
         env.empty_cache()
 
 
-def load_base_env(state: State, strict: bool, env: EnvBase) -> None:
+def load_base_env(env: EnvBase, state: State, strict: bool) -> None:
     """Load what :func:`save_base_env` returned."""
     if isinstance(env, BatchedEnvBase):
         saved = list(state.values()) if "worker0" in state else [state]
         states = {f"worker{index}": saved[index % len(saved)] for index in range(env.num_workers)}
-        if is_open_batch(env):
-            run_on_sub_envs(env, [partial(load_base_env, part, strict) for part in states.values()])
-        else:
+        if not map_sub_envs(env, partial(load_base_env, strict=strict), list(states.values())):
             env.load_state_dict(states)
     elif type(env) is TransformedEnv:
         load(env, state, strict)

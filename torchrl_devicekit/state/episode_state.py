@@ -13,10 +13,9 @@ What travels in the data, such as a step count, a primer's value or a reward sum
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +29,8 @@ from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state import env_state
 from torchrl_devicekit.state.per_env_state import is_user_module
-from torchrl_devicekit.state.sub_envs import WORKER_POOL, is_open_batch, run_on_each
+from torchrl_devicekit.state.snapshot import Snapshot, restore_on_error
+from torchrl_devicekit.state.sub_envs import WORKER_POOL, is_open_batch, map_sub_envs
 from torchrl_devicekit.state.values.plain_data import Encoded, NotPlainError
 from torchrl_devicekit.state.values.tensors import TensorEncoder, compute_checksum
 from torchrl_devicekit.transforms.chain import PlannedTransform, flatten_specs, iter_transforms
@@ -82,23 +82,18 @@ def load_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
 
 def check_episode_state(env: TransformedEnv, state: Mapping[str, Any]) -> None:
     """Raise the error that :func:`load_episode_state` would raise, if any, and leave the env as it is."""
-    undo = _load(env, state)
-    undo()
+    _load(env, state).restore()
 
 
-def _load(env: TransformedEnv, state: Mapping[str, Any]) -> Callable[[], None]:
-    """Load ``state``, and return a function that undoes that."""
-    memory, undo_state_dict = _save_memory(env), env_state.prepare_undo(env)
-
-    def undo() -> None:
-        _load_memory(memory, env)
-        undo_state_dict()
-
-    with env_state.undo_on_error(undo):
+def _load(env: TransformedEnv, state: Mapping[str, Any]) -> Snapshot:
+    """Load ``state``, and return the env as it was before."""
+    memory = _save_memory(env)
+    with restore_on_error(env) as snapshot:
+        snapshot.add(_load_memory, env, memory)
         # The memory comes first, since it gives the buffers their shapes.
-        _load_memory(state["memory"], env)
-        env_state.load_entries(env, state["state_dict"], strict=True)
-    return undo
+        _load_memory(env, state["memory"])
+        env_state.load(env, state["state_dict"], strict=True)
+    return snapshot
 
 
 def _save_memory(env: EnvBase) -> dict[str, Any]:
@@ -108,8 +103,8 @@ def _save_memory(env: EnvBase) -> dict[str, Any]:
         for name in filter(memory.live.__contains__, memory.names):
             with suppress(NotPlainError):
                 entries[name] = TensorEncoder(memory.device).encode(memory.live[name])
-    if (base := _find_stock_batch(env)) is not None:
-        saved["sub-envs"] = run_on_each(base, [_save_memory] * base.num_workers)
+    if _has_running_sub_envs(env):
+        saved["sub-envs"] = map_sub_envs(env, _save_memory)
     return saved
 
 
@@ -128,24 +123,23 @@ def _read_objects(env: EnvBase) -> dict[str, int]:
     return checksums
 
 
-def _load_memory(saved: Mapping[str, Any], env: EnvBase) -> None:
-    memories, base = dict(_find_memories(env)), _find_stock_batch(env)
-    expected = set(memories) if base is None else {*memories, "sub-envs"}
+def _load_memory(env: EnvBase, saved: Mapping[str, Any]) -> None:
+    memories = dict(_find_memories(env))
+    expected = {*memories, "sub-envs"} if _has_running_sub_envs(env) else set(memories)
     if saved.keys() != expected:
         lacking, excess = sorted(expected - saved.keys()), sorted(saved.keys() - expected)
         raise DeviceKitError(f"it lacks {lacking}, and has {excess} in excess.")
     for label, memory in memories.items():
         for name, value in saved[label].items():
             memory.restore(name, value)
-    if base is not None:
-        env_state.run_on_sub_envs(base, [partial(_load_memory, part) for part in saved["sub-envs"]])
+    if "sub-envs" in saved:
+        map_sub_envs(env, _load_memory, saved["sub-envs"])
 
 
-def _find_stock_batch(env: EnvBase) -> EnvBase | None:
-    """Return the base env if its sub-envs may have transforms. With workers, the learner's run no episodes."""
+def _has_running_sub_envs(env: EnvBase) -> bool:
+    """Return whether the base env is a stock batch. With workers, the learner's runs no episodes."""
     layers = list_layers(env)
-    is_learner_env = any(WORKER_POOL in vars(layer) for layer in layers)
-    return layers[-1] if is_open_batch(layers[-1]) and not is_learner_env else None
+    return is_open_batch(layers[-1]) and not any(WORKER_POOL in vars(layer) for layer in layers)
 
 
 def _find_memories(env: EnvBase) -> Iterator[tuple[str, _Memory]]:

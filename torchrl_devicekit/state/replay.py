@@ -19,25 +19,21 @@ from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import advance_step_version, list_layers
 from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common import plain_json
-from torchrl_devicekit.libs.common.episode_log import EpisodeLog, LogTask
 from torchrl_devicekit.libs.common.host_env import HostEnv
-from torchrl_devicekit.libs.common.lasting_state import read_lasting_state
-from torchrl_devicekit.libs.common.layers import name_innermost
+from torchrl_devicekit.libs.common.logged import add_log
 from torchrl_devicekit.libs.common.protocol import CannotReplay
-from torchrl_devicekit.libs.gymnasium.logged import add_log
 from torchrl_devicekit.state import sub_envs
+from torchrl_devicekit.state.simulators.episode_log import EpisodeLog, LogTask
+from torchrl_devicekit.state.simulators.lasting_state import LastingState
+from torchrl_devicekit.state.values import plain_json
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 
 def record_episodes(env: EnvBase) -> None:
     """From the next reset on, keep what a replay of each sub-env's running episode needs."""
-    base = list_layers(env)[-1]
-    if sub_envs.is_open_batch(base):
-        sub_envs.run_on_each(base, [record_episodes] * base.num_workers)
-        return
-    with contextlib.suppress(CannotReplay):
-        _run_on_logs(base, [bool] * base.batch_size.numel())  # Any task starts the logs.
+    if not sub_envs.map_sub_envs(env, record_episodes):
+        with contextlib.suppress(CannotReplay):
+            _run_on_logs(base := list_layers(env)[-1], [bool] * base.batch_size.numel())  # Any task starts the logs.
 
 
 def save_episodes(env: EnvBase) -> dict[str, str]:
@@ -62,7 +58,7 @@ def replay_episodes(env: EnvBase, state: Mapping[str, Any]) -> list[str | None]:
     Returns:
         For each sub-env ``None``, or the reason why it did not come back. The caller must then reset that one.
     """
-    return _replay(plain_json.loads(state["episodes"]), env)
+    return _replay(env, plain_json.loads(state["episodes"]))
 
 
 def vary_seed(env: EnvBase, salt: int) -> None:
@@ -78,7 +74,7 @@ def vary_seed(env: EnvBase, salt: int) -> None:
         source = base.runner.last_seeds or None
     if source is None:
         observed = base.runner.latest if isinstance(base, HostEnv) else None
-        source = sub_envs.run_where_possible(base, read_lasting_state) or observed
+        source = sub_envs.read_layers(base, lambda layers: LastingState(layers).read()) or observed
     entropy = zlib.crc32(plain_json.dumps([source, int(salt)]).encode())
     sub_envs.set_seed(base, mix_seeds(entropy))
 
@@ -90,8 +86,8 @@ def describe_shapes(*specs: Composite) -> str:
 
 def _save(env: EnvBase) -> object:
     base = list_layers(env)[-1]
-    if sub_envs.is_open_batch(base):
-        return sub_envs.run_on_each(base, [_save] * base.num_workers)
+    if parts := sub_envs.map_sub_envs(base, _save):
+        return parts
     try:
         logs = _run_on_logs(base, [EpisodeLog.save] * base.batch_size.numel())
         return {"logs": logs, "runner": base.runner.save() if isinstance(base, HostEnv) else None}
@@ -99,11 +95,10 @@ def _save(env: EnvBase) -> object:
         return {"reason": str(error)}
 
 
-def _replay(saved: Any, env: EnvBase) -> list[str | None]:
+def _replay(env: EnvBase, saved: Any) -> list[str | None]:
     base = list_layers(env)[-1]
     advance_step_version(base)
-    if sub_envs.is_open_batch(base):
-        by_sub_env = sub_envs.run_on_each(base, [partial(_replay, part) for part in saved])
+    if by_sub_env := sub_envs.map_sub_envs(base, _replay, saved):
         return [reason for reasons in by_sub_env for reason in reasons]
     try:
         if "reason" in saved:
@@ -130,9 +125,8 @@ def _run_on_logs(base: EnvBase, tasks: Sequence[LogTask]) -> list[Any]:
 def _describe(env: EnvBase) -> str:
     """Say what an env must have in common with this one, for its episodes to fit."""
     base = list_layers(env)[-1]
-    if sub_envs.is_open_batch(base):
-        parts = sub_envs.run_on_each(base, [_describe] * base.num_workers)
+    if parts := sub_envs.map_sub_envs(base, _describe):
         return f"a TorchRL batch of {len(parts)}: {'; '.join(dict.fromkeys(parts))}"
-    names = dict.fromkeys(sub_envs.run_where_possible(base, name_innermost)) or [type(base).__name__]
+    names = dict.fromkeys(sub_envs.read_layers(base, lambda layers: type(layers[-1]).__name__)) or [type(base).__name__]
     shapes = describe_shapes(base.full_observation_spec, base.full_action_spec)
     return f"{' and '.join(names)} with {shapes}"

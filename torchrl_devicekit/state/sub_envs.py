@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
@@ -15,7 +14,7 @@ from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
+from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task, catch_failure, raise_failures
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
@@ -51,48 +50,49 @@ def set_seed(env: EnvBase, seed: Seed, static_seed: bool = False) -> int | None:
     elif count == 1:
         following = env.set_seed(parsed[0], static_seed=static_seed)
     elif is_open_batch(base) and base.num_workers == count:
-        following = run_on_each(base, [operator.methodcaller("set_seed", each) for each in parsed])[-1]
+        following = map_sub_envs(base, set_seed, parsed)[-1]
     else:
         raise DeviceKitError(
             f"seed is a list, but a {type(base).__name__} takes one seed for its batch. Pass a number, or pass "
             "make_env a function for one env, with num_envs."
         )
     if _SERVED in vars(base) and not base.is_closed and (seeds := list_seeds(parsed, count)):
-        run_on_each(base, [functools.partial(_seed_globals, mix_seeds(seeds[i], i)) for i in range(base.num_workers)])
+        map_sub_envs(base, _seed_globals, [mix_seeds(seeds[index], index) for index in range(base.num_workers)])
     return following
 
 
-def run_where_possible(env: EnvBase, task: Task) -> list[Any]:
-    """Return the result of ``task`` for each of the library's envs, or nothing if they are out of reach."""
+def read_layers(env: EnvBase, read: Task) -> list[Any]:
+    """Return ``read(layers)`` for each of the library's envs with its wrappers, or nothing if they are out of reach."""
     reached = find_sub_envs(env)
-    if not isinstance(reached, SubEnvs):
-        return []
-    try:
-        return reached.run_tasks([task] * reached.count_envs())
-    except OutOfReach:
-        return []
+    return reached.read_layers(read) if isinstance(reached, SubEnvs) else []
 
 
 def is_open_batch(env: EnvBase) -> bool:
-    """Return whether ``env`` is a batch that :func:`run_on_each` takes."""
+    """Return whether ``env`` is a stock batch whose sub-envs :func:`map_sub_envs` reaches."""
     return (isinstance(env, SerialEnv) or _SERVED in vars(env)) and SPARE not in vars(env)
 
 
-def run_on_each(batch: EnvBase, tasks: Sequence[Task]) -> list[Any]:
-    """Run a task on each sub-env of a stock batch, in the process that has it, and return the results."""
+def map_sub_envs(env: EnvBase, task: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    """Like ``map(task, sub_envs, *columns)``, for the stock batch under ``env``. Without one, the result is empty.
+
+    The task runs in the process that has the sub-env. Its exception is raised here, and leaves that process running.
+    """
+    batch = list_layers(env)[-1]
+    if not is_open_batch(batch):
+        return []
     if isinstance(batch, SerialEnv):
-        return [task(sub_env) for task, sub_env in zip(tasks, gymnasium_compat.get_sub_envs(batch), strict=True)]
+        return [task(*row) for row in zip(gymnasium_compat.get_sub_envs(batch), *columns, strict=True)]
     if batch.is_closed:
         batch.start()
-    # ParallelEnv sends all its workers the same arguments, so each finds its task by its process id.
+    # ParallelEnv sends all its workers the same arguments, so each finds its share by its process id.
     serve = getattr(batch, _SERVICE)
-    shares = {pid: pickling.dumps(task) for pid, task in zip(serve(None), tasks, strict=True)}
-    return [pickle.loads(answer) for answer in serve(shares)]
+    shares = {pid: pickling.dumps((task, row)) for pid, *row in zip(serve(None), *columns, strict=True)}
+    return raise_failures([pickle.loads(answer) for answer in serve(shares)])
 
 
 def take_tasks(sub_env: EnvBase) -> None:
     """Let a worker's env be reached from the ``ParallelEnv`` that :func:`send_tasks` has marked."""
-    vars(sub_env)[_SERVICE] = functools.partial(_serve, sub_env)
+    vars(sub_env)[_SERVICE] = partial(_serve, sub_env)
 
 
 def send_tasks(batch: ParallelEnv) -> ParallelEnv:
@@ -111,7 +111,7 @@ class _StockSubEnvs(SubEnvs):
         return _count_envs(self.env)
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
-        return _run_tasks(tasks, self.env)
+        return _run_tasks(self.env, tasks)
 
 
 class _StockWorkers:
@@ -140,36 +140,34 @@ class _StockWorkers:
         )
 
 
-def _seed_globals(seed: int, sub_env: EnvBase) -> None:
+def _seed_globals(sub_env: EnvBase, seed: int) -> None:
     seed_global_generators(seed)
 
 
 def _serve(sub_env: EnvBase, shares: dict[int, bytes] | None) -> int | bytes:
-    return os.getpid() if shares is None else pickling.dumps(pickle.loads(shares[os.getpid()])(sub_env))
+    if shares is None:
+        return os.getpid()
+    task, row = pickle.loads(shares[os.getpid()])
+    return pickling.dumps(catch_failure(lambda env: task(env, *row), sub_env))
 
 
 def _count_envs(env: EnvBase) -> int:
-    base = list_layers(env)[-1]
-    if is_open_batch(base):
-        return sum(run_on_each(base, [_count_envs] * base.num_workers))
-    return len(_list_library_envs(base))
+    return sum(map_sub_envs(env, _count_envs)) or len(_list_library_envs(list_layers(env)[-1]))
 
 
-def _run_tasks(tasks: Sequence[Task], env: EnvBase) -> list[Any]:
+def _run_tasks(env: EnvBase, tasks: Sequence[Task]) -> list[Any]:
     base = list_layers(env)[-1]
     if not is_open_batch(base):
         return [task(inner) for task, inner in zip(tasks, _list_library_envs(base), strict=True)]
     each = len(tasks) // base.num_workers
-    shares = [functools.partial(_run_tasks, tasks[start : start + each]) for start in range(0, len(tasks), each)]
-    return [result for results in run_on_each(base, shares) for result in results]
+    shares = [tasks[start : start + each] for start in range(0, len(tasks), each)]
+    return [result for results in map_sub_envs(base, _run_tasks, shares) for result in results]
 
 
 def _list_library_envs(base: EnvBase) -> list[Any]:
-    held: Any = base
-    if isinstance(base, GymnasiumEnv):
-        held = base.gym_env
-    elif isinstance(base, HostEnv):
-        held = base.get_library_envs()
-    if held is None or isinstance(base, ParallelEnv):
+    found: Any = base
+    if isinstance(base, HostEnv):
+        found = base.gym_env if isinstance(base, GymnasiumEnv) else base.get_library_envs()
+    if found is None or isinstance(base, ParallelEnv):
         raise OutOfReach("A batch whose sub-envs have workers of their own cannot reach them. Make it one batch.")
-    return held if isinstance(held, list) else [held]
+    return found if isinstance(found, list) else [found]

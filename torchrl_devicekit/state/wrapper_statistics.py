@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,19 +16,18 @@ from torchrl.envs import EnvBase, ParallelEnv
 from torchrl_devicekit.core.dtypes import to_array
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common import plain_json
-from torchrl_devicekit.libs.common.attributes import SubEnvs
+from torchrl_devicekit.libs.common.attributes import SubEnvs, run_on_layers
 from torchrl_devicekit.libs.common.host_env import HostEnv
-from torchrl_devicekit.libs.common.lasting_state import keeps_statistics, read_statistics, write_statistics
 from torchrl_devicekit.state import sub_envs
+from torchrl_devicekit.state.simulators.lasting_state import SavedState, read_statistics, write_statistics
+from torchrl_devicekit.state.values import plain_json
 
 KEY = "wrapper_statistics"
 
 
 def save(env: EnvBase) -> dict[str, torch.Tensor]:
     """Return the entry, or nothing if no wrapper keeps statistics. Warn of those that are out of reach."""
-    own = {} if (vector := _find_vector_env(env)) is None else read_statistics(vector)
-    by_env = sub_envs.run_where_possible(env, read_statistics) if _reaches_statistics(env, "saved") else []
+    own, by_env = read_statistics(_list_vector_wrappers(env)), _read_sub_envs(env, "saved")
     if not own and not by_env:
         return {}
     text = plain_json.dumps({"vector": own, "sub_envs": by_env})
@@ -39,24 +39,24 @@ def load(env: EnvBase, state: Mapping[str, torch.Tensor]) -> None:
     if KEY not in state:
         return
     saved = plain_json.loads(to_array(state[KEY]).tobytes().decode())
-    if (by_env := saved["sub_envs"]) and _reaches_statistics(env, "loaded"):
-        reached = sub_envs.find_sub_envs(env)
-        reached.run_tasks([partial(write_statistics, by_env[i % len(by_env)]) for i in range(reached.count_envs())])
-    if (vector := _find_vector_env(env)) is not None:
-        write_statistics(saved["vector"], vector)
+    if saved["sub_envs"] and (present := _read_sub_envs(env, "loaded")):
+        writes = [partial(write_statistics, each) for each, _ in zip(itertools.cycle(saved["sub_envs"]), present)]
+        sub_envs.find_sub_envs(env).run_tasks([partial(run_on_layers, write) for write in writes])
+    write_statistics(saved["vector"], _list_vector_wrappers(env))
 
 
-def _reaches_statistics(env: EnvBase, verb: str) -> bool:
-    """Return whether a wrapper of a sub-env keeps statistics. If one does but is out of reach, warn instead."""
-    own = sub_envs.find_sub_envs(env)
-    if isinstance(own, SubEnvs):
-        if not own.keeps_statistics():
-            return False
-        if sub_envs.WORKER_POOL not in vars(env):
-            with contextlib.suppress(DeviceKitError):
-                return any(own.run_tasks([keeps_statistics] * own.count_envs()))
-    elif not _names_a_normalizer(list_layers(env)[-1]):
-        return False
+def _read_sub_envs(env: EnvBase, verb: str) -> list[SavedState]:
+    """Return each sub-env's statistics if any has some. If they are out of reach, warn and return nothing."""
+    reached, base = sub_envs.find_sub_envs(env), list_layers(env)[-1]
+    if isinstance(reached, SubEnvs):
+        if not reached.keeps_statistics():
+            return []
+        with contextlib.suppress(DeviceKitError):
+            if sub_envs.WORKER_POOL not in vars(env) and (found := reached.read_layers(read_statistics)):
+                return found
+    # No task can run in a ParallelEnv that the user built, but it prints its envs' Gymnasium wrappers.
+    elif not isinstance(base, ParallelEnv) or not re.search(r"<Normalize(Observation|Reward)<", repr(base)):
+        return []
     warnings.warn(
         f"The statistics of a Gymnasium wrapper, such as NormalizeObservation or NormalizeReward, are not {verb} with "
         "the env's state, since it runs in a collector's worker, an AsyncVectorEnv, a ParallelEnv that was built "
@@ -64,15 +64,9 @@ def _reaches_statistics(env: EnvBase, verb: str) -> bool:
         "place.",
         stacklevel=4,
     )
-    return False
+    return []
 
 
-def _names_a_normalizer(base: EnvBase) -> bool:
-    """No task can run in a ``ParallelEnv`` that the user built, but it prints its envs' Gymnasium wrappers."""
-    return isinstance(base, ParallelEnv) and bool(re.search(r"<Normalize(Observation|Reward)<", repr(base)))
-
-
-def _find_vector_env(env: EnvBase) -> object:
-    """Return the outermost vector wrapper, if there is one."""
+def _list_vector_wrappers(env: EnvBase) -> Sequence[object]:
     base = list_layers(env)[-1]
-    return next(iter(base.runner.batch.wrappers or ()), None) if isinstance(base, HostEnv) else None
+    return (base.runner.batch.wrappers or ()) if isinstance(base, HostEnv) else ()

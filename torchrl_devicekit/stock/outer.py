@@ -1,4 +1,4 @@
-"""Joins a stock ``TransformedEnv`` to the ``DeviceEnv`` that it wraps.
+"""Joins a stock ``TransformedEnv`` or ``Collector`` to the ``DeviceEnv`` that it wraps.
 
 TorchRL merges only its own class into a wrapper. Around any other, the wrapper's ``state_dict``, ``load_state_dict``,
 ``train`` and ``eval`` reach its own transform alone. The functions here take their place on that one object, whose
@@ -13,16 +13,19 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any, TypeGuard
 
+import torchrl.envs
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrl.collectors import BaseCollector, Collector
-from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.engine.stages import derives_action
 from torchrl_devicekit.state import env_state, wrapper_statistics
+from torchrl_devicekit.state.snapshot import restore_on_error
 from torchrl_devicekit.stock import lending
-from torchrl_devicekit.stock.transforms import accept_float32, warn_of_lost_action
+from torchrl_devicekit.transforms import DoubleToFloat
 from torchrl_devicekit.transforms.chain import find_neighbors, iter_transforms
 from torchrl_devicekit.transforms.normalizer import Normalizer
 
@@ -99,12 +102,12 @@ def load_state_dict(env: TransformedEnv, state_dict: Mapping[str, Any], strict: 
     inner = {key.removeprefix(PREFIX): value for key, value in state_dict.items() if key not in own}
     if not inner and _is_inner_state(env, own):
         own, inner = OrderedDict(), own
-    with env_state.undo_on_error(env_state.prepare_undo(env)):
+    with restore_on_error(env):
         if kwargs or type(env).load_state_dict is not TransformedEnv.load_state_dict:
             # A subclass has its own way to load, and only torch's knows options such as assign.
             type(env).load_state_dict(env, own, **kwargs, **({} if strict else {"strict": False}))
         else:
-            env_state.load_entries(env, own, strict)
+            env_state.load(env, own, strict)
         if inner:
             env.base_env.load_state_dict(inner, strict=strict)
             env_state.refresh_specs(env)
@@ -186,3 +189,28 @@ def _dump(transform: Transform, *args: Any, **kwargs: Any) -> None:
     if _is_wrapper(env):
         env.base_env.transform.dump(**kwargs)
     type(transform).dump(transform, *args, **kwargs)
+
+
+def accept_float32(transform: Transform) -> Transform:
+    """Return ``transform`` with our ``DoubleToFloat`` in the place of each stock one that names its keys.
+
+    The stock class refuses a key that is float32 already. Ours lets it pass, and neither has state.
+    """
+    if isinstance(transform, Compose):
+        for index, part in enumerate(transform):
+            if (replacement := accept_float32(part)) is not part:
+                transform.transforms[index] = replacement
+                replacement.set_container(transform)
+    elif type(transform) is torchrl.envs.DoubleToFloat and any(keys := torchrl_compat.get_given_keys(transform)):
+        return DoubleToFloat(*keys)
+    return transform
+
+
+def warn_of_lost_action(env: EnvBase, cause: str, fix: str) -> None:
+    """Warn of an ``ActionDiscretizer`` with ``out_action_key``: TorchRL steps a copy, and keeps only its ``"next"``."""
+    for transform in filter(derives_action, env.modules()):
+        warnings.warn(
+            f"{cause}, so the continuous action {transform.action_key!r} of ActionDiscretizer may be missing from the "
+            f"data, or be zeros. {fix}",
+            stacklevel=3,
+        )

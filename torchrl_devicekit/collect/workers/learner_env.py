@@ -16,6 +16,7 @@ from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.state import env_state, sub_envs
+from torchrl_devicekit.state.snapshot import Snapshot
 from torchrl_devicekit.state.values.generators import preserve_global_generators
 
 _METHODS = (*STEP_AND_RESET, "set_seed")
@@ -62,7 +63,7 @@ class _Reopener:
             vars(closed).update({name: getattr(opened, name) for name in _METHODS})
             holder.base_env = opened
         if self.state is not None:
-            env_state.load_base_env(self.state, False, opened)
+            env_state.load_base_env(opened, self.state, strict=False)
         return getattr(opened, method)(*args, **kwargs)
 
 
@@ -72,7 +73,7 @@ def _free_transforms(env: DeviceEnv) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         layers = list_layers(env)[:-1]
         for layer in layers:
-            stack.callback(env_state.prepare_undo(layer))
+            stack.callback(Snapshot(layer).restore)
         for layer in layers:
             layer.transform.reset_parent()
         yield

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.episode_log import note_assignment
-from torchrl_devicekit.libs.common.lasting_state import keeps_statistics
-from torchrl_devicekit.libs.common.layers import assign, find_owner, name_innermost
+from torchrl_devicekit.libs.common.layers import assign, find_owner, list_inner_objects, name_innermost
+from torchrl_devicekit.state.simulators.episode_log import note_assignment
+from torchrl_devicekit.state.simulators.lasting_state import read_statistics
 
 #: What is to be done with one env. It runs where the env is, which may be another process.
 Task = Callable[[Any], Any]
@@ -33,12 +33,16 @@ class SubEnvs:
         """Return the result of each env's task."""
         raise NotImplementedError
 
+    def read_layers(self, read: Task) -> list[Any]:
+        """Return ``read(layers)`` for each env with its wrappers, or nothing if the envs are out of reach."""
+        try:
+            return self.run_tasks([functools.partial(run_on_layers, read)] * self.count_envs())
+        except OutOfReach:
+            return []
+
     def keeps_statistics(self) -> bool:
         """Return whether a wrapper of some env is known to keep running statistics."""
-        try:
-            return any(self.run_tasks([keeps_statistics] * self.count_envs()))
-        except OutOfReach:
-            return False
+        return any(self.read_layers(read_statistics))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return each env's result of calling its method ``name``, or its value if ``name`` is no method."""
@@ -61,11 +65,12 @@ class SubEnvs:
         self._attempt([functools.partial(_assign, name, value) for value in values])
 
     def _attempt(self, tasks: Sequence[Task]) -> tuple[Any, ...]:
-        results = self.run_tasks([functools.partial(_catch_failure, task) for task in tasks])
-        for result in results:
-            if isinstance(result, _Failure):
-                raise result.error
-        return tuple(results)
+        return tuple(raise_failures(self.run_tasks([functools.partial(catch_failure, task) for task in tasks])))
+
+
+def run_on_layers(task: Task, env: Any) -> Any:
+    """Run a task on the list of an env's wrappers and the env."""
+    return task(list_inner_objects(env))
 
 
 def _assign(name: str, value: Any, env: Any) -> None:
@@ -77,7 +82,7 @@ class _Failure:
     error: Exception
 
 
-def _catch_failure(task: Task, env: Any) -> Any:
+def catch_failure(task: Task, env: Any) -> Any:
     """Return an exception in place of raising it: that would end a child process over a mistyped name."""
     try:
         return task(env)
@@ -85,9 +90,17 @@ def _catch_failure(task: Task, env: Any) -> Any:
         return _Failure(error)
 
 
+def raise_failures(results: list[Any]) -> list[Any]:
+    """Return what :func:`catch_failure` gave for each env, or raise the first exception in it."""
+    for result in results:
+        if isinstance(result, _Failure):
+            raise result.error
+    return results
+
+
 def _call(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], env: Any) -> Any:
-    holder = find_owner(env, name)
-    value = getattr(env if holder is None else holder, name, _ABSENT)
+    owner = find_owner(env, name)
+    value = getattr(env if owner is None else owner, name, _ABSENT)
     if value is _ABSENT:
         kind = name_innermost(env)
         raise DeviceKitError(f"{kind} has no attribute {name!r}, nor has a wrapper of it. Check its spelling.")

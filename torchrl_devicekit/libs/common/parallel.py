@@ -14,13 +14,13 @@ from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
-from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_schemas
 from torchrl_devicekit.libs.common.serial import SerialBatch
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.children import Processes, split_evenly
 from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
+from torchrl_devicekit.state.simulators.episode_log import LogTask
 from torchrl_devicekit.state.values.generators import seed_global_generators
 
 T = TypeVar("T")

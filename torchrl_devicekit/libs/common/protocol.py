@@ -9,8 +9,8 @@ from gymnasium.vector import VectorWrapper
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.libs.common.attributes import SubEnvs
-from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.schema import Schema, Values
+from torchrl_devicekit.state.simulators.episode_log import LogTask
 
 #: The ``options`` of a reset, which go to the env as they are.
 Options = dict[str, Any] | None

@@ -12,10 +12,10 @@ from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, Shape, convert
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.lasting_state import LastingState
 from torchrl_devicekit.libs.common.protocol import EnvBatch, Options
 from torchrl_devicekit.libs.common.schema import FLAGS
 from torchrl_devicekit.libs.common.serial import SerialBatch
+from torchrl_devicekit.state.simulators.lasting_state import LastingState
 
 # Copying one takes half as long as making one.
 _FLAG = (np.array([False]), np.array([True]))

@@ -8,9 +8,10 @@ from typing import Any
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
-from torchrl_devicekit.libs.common.episode_log import LoggedArrayEnv, LogTask
+from torchrl_devicekit.libs.common.logged import LoggedArrayEnv
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, merge_schemas, store_row
+from torchrl_devicekit.state.simulators.episode_log import LogTask
 
 
 class SerialBatch(SubEnvs):

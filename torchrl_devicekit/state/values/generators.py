@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import torch
+
 #: The kind of a generator, and a copy of its state in numbers, strings and arrays.
 GeneratorState = tuple[str, Any]
 
@@ -20,8 +23,8 @@ def read_generator(value: object) -> GeneratorState | None:
         return "numpy", value.bit_generator.state
     if isinstance(value, np.random.RandomState):
         return "numpy legacy", value.get_state(legacy=False)
-    if type(value) is random.Random:
-        return "python", value.getstate()
+    if isinstance(value, random.Random):
+        return "python", random.Random.getstate(value)  # A subclass may save more, or refuse.
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator):
         return "torch", (value.get_state().numpy(), str(value.device))
     return None
@@ -35,7 +38,7 @@ def write_generator(saved: GeneratorState, current: Any) -> object:
     if kind == "numpy":
         current.bit_generator.state = state
     elif kind == "python":
-        current.setstate(state)
+        random.Random.setstate(current, state)
     else:
         current.set_state(sys.modules["torch"].from_numpy(state[0]) if kind == "torch" else state)
     return current
@@ -48,10 +51,6 @@ def _make_generator(kind: str, state: Any) -> object:
     return np.random.Generator(bits) if kind == "numpy" else np.random.RandomState(bits)
 
 
-if TYPE_CHECKING:
-    import torch
-
-
 def seed_global_generators(seed: int) -> None:
     """Seed all three in a child, whose envs may draw from them. Torch's is left out unless torch is imported."""
     random.seed(seed)
@@ -60,18 +59,25 @@ def seed_global_generators(seed: int) -> None:
         sys.modules["torch"].default_generator.manual_seed(seed % 2**64)
 
 
+def read_global_generators() -> list[Any]:
+    """Return the state of Python's, NumPy's and torch's CPU generator. Saved states hold this list as it is."""
+    return [random.getstate(), np.random.get_state(), sys.modules["torch"].get_rng_state()]
+
+
+def write_global_generators(saved: list[Any]) -> None:
+    """Restore what :func:`read_global_generators` returned."""
+    random.setstate(saved[0])
+    np.random.set_state(saved[1])
+    sys.modules["torch"].set_rng_state(saved[2])
+
+
 @contextlib.contextmanager
 def preserve_global_generators(device: torch.device | None = None) -> Iterator[None]:
     """Undo what the block draws or seeds. Of torch's generators, that is the CPU's and that of ``device``."""
     import torch
 
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng(devices=[]))
-            if device is not None and device.type != "cpu":
-                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with contextlib.ExitStack() as stack:
+        stack.callback(write_global_generators, read_global_generators())
+        if device is not None and device.type != "cpu":
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield

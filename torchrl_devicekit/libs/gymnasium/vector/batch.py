@@ -14,7 +14,6 @@ from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
-from torchrl_devicekit.libs.common.episode_log import LogTask
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
@@ -29,6 +28,7 @@ from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver,
 from torchrl_devicekit.libs.gymnasium.vector.envpool import EnvPoolDriver
 from torchrl_devicekit.libs.gymnasium.vector.sync import SyncDriver
 from torchrl_devicekit.libs.gymnasium.vector.wrappers import WrapperGuard
+from torchrl_devicekit.state.simulators.episode_log import LogTask
 
 _FLAGS = [Codec(name, (), FLOAT64) for name in ("terminated", "truncated")]
 _DRIVERS = [

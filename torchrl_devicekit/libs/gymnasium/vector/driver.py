@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task
-from torchrl_devicekit.libs.common.episode_log import EpisodeLog
 from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
 from torchrl_devicekit.libs.gymnasium.array_env import Reset
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
+from torchrl_devicekit.state.simulators.episode_log import EpisodeLog
 
 #: Observations, rewards, terminations, truncations and infos, each for all sub-envs.
 VectorStep = tuple[Any, Array, Array, Array, Mapping[str, Any]]

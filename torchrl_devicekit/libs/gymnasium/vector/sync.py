@@ -10,10 +10,10 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 
 from torchrl_devicekit.libs.common.attributes import Task
-from torchrl_devicekit.libs.common.episode_log import EpisodeLog
+from torchrl_devicekit.libs.common.logged import add_log
 from torchrl_devicekit.libs.common.protocol import Seeds
-from torchrl_devicekit.libs.gymnasium.logged import add_log
 from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, VectorStep
+from torchrl_devicekit.state.simulators.episode_log import EpisodeLog
 
 
 class SyncDriver(Driver):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,11 +14,10 @@ from gymnasium.vector import VectorWrapper
 
 from torchrl_devicekit.core.spaces import walk_space
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.layers import list_inner_objects
 from torchrl_devicekit.state.values.generators import read_generator, write_generator
 
 #: For each name such as ``"CartPoleEnv.0 _np_random"``, the kind of the attribute and a copy of its state.
-Snapshot = dict[str, tuple[str, Any]]
+SavedState = dict[str, tuple[str, Any]]
 
 _MOMENTS = ("mean", "var", "count")
 _PLAIN = (type(None), bool, int, str, tuple, list, dict)
@@ -27,64 +26,54 @@ _PLAIN = (type(None), bool, int, str, tuple, list, dict)
 class LastingState:
     """Reads and writes that state in the attributes of ``layers``, and of the spaces that they hold.
 
-    A layer is named by its class, so a snapshot also fits an env that has other wrappers besides.
+    A layer is named by its class, so a saved state also fits an env that has other wrappers besides.
     """
 
     def __init__(self, layers: Iterable[Any]) -> None:
-        self._holders: dict[str, Any] = {}
+        self._owners: dict[str, Any] = {}
         seen: Counter[str] = Counter()
         for layer in layers:
             name = f"{type(layer).__name__}.{seen[type(layer).__name__]}"
             seen[type(layer).__name__] += 1
-            self._holders[name] = layer
+            self._owners[name] = layer
             for attribute, value in vars(layer).items():
                 for path, space, _ in walk_space(value) if isinstance(value, gymnasium.Space) else ():
-                    self._holders[".".join((name, attribute, *path))] = space
+                    self._owners[".".join((name, attribute, *path))] = space
 
-    def read(self) -> Snapshot:
+    def read(self) -> SavedState:
         """Return a copy of all of it."""
-        found: Snapshot = {}
-        for name, holder in self._holders.items():
+        found: SavedState = {}
+        for name, owner in self._owners.items():
             # Such a wrapper's other numbers are the returns and flags that go with its statistics.
-            keeps_numbers = isinstance(holder, VectorWrapper) or _holds_statistics(holder)
-            for attribute, value in vars(holder).items():
+            keeps_numbers = isinstance(owner, VectorWrapper) or _holds_statistics(owner)
+            for attribute, value in vars(owner).items():
                 if type(value) not in _PLAIN and (state := _read(value, keeps_numbers)) is not None:
                     found[f"{name} {attribute}"] = state
         return found
 
-    def write(self, snapshot: Mapping[str, tuple[str, Any]]) -> None:
-        """Put back a snapshot. Objects are changed in place, since others may hold them too."""
-        for key, (kind, state) in snapshot.items():
+    def write(self, saved: Mapping[str, tuple[str, Any]]) -> None:
+        """Put back what :meth:`read` gave. Objects are changed in place, since others may hold them too."""
+        for key, (kind, state) in saved.items():
             name, _, attribute = key.rpartition(" ")
-            if name in self._holders:
-                _write(self._holders[name], attribute, kind, copy.deepcopy(state))
+            if name in self._owners:
+                _write(self._owners[name], attribute, kind, copy.deepcopy(state))
 
 
-def read_lasting_state(env: object) -> Snapshot:
-    """Return the lasting state of an env of any library, and of its wrappers."""
-    return LastingState(list_inner_objects(env)).read()
-
-
-def keeps_statistics(env: object) -> bool:
-    """Return whether a wrapper of ``env`` holds a ``RunningMeanStd``, as Gymnasium's normalising wrappers do."""
-    return any(map(_holds_statistics, list_inner_objects(env)))
-
-
-def read_statistics(env: object) -> Snapshot:
-    """Return the running statistics of an env's wrappers alone."""
-    state = LastingState(filter(_holds_statistics, list_inner_objects(env))).read()
+def read_statistics(layers: Sequence[Any]) -> SavedState:
+    """Return each ``RunningMeanStd`` of these layers, such as those of Gymnasium's normalising wrappers."""
+    state = LastingState(filter(_holds_statistics, layers)).read()
     return {name: entry for name, entry in state.items() if entry[0] == "statistics"}
 
 
-def write_statistics(saved: Snapshot, env: object) -> None:
-    """Put back what :func:`read_statistics` gave, for the wrappers that ``env`` has too."""
-    own = read_statistics(env)
+def write_statistics(saved: SavedState, layers: Sequence[Any]) -> None:
+    """Put back what :func:`read_statistics` gave, for the wrappers that are among ``layers`` too."""
+    own = read_statistics(layers)
     shared = {name: saved[name] for name in own if name in saved}
     for name in shared:
         found, expected = (np.shape(side[name][1]["mean"]) for side in (saved, own))
         if found != expected:
             raise DeviceKitError(f"the statistics of {name} have the shape {found}, expected {expected}.")
-    LastingState(filter(_holds_statistics, list_inner_objects(env))).write(shared)
+    LastingState(filter(_holds_statistics, layers)).write(shared)
 
 
 def _holds_statistics(layer: object) -> bool:
@@ -106,13 +95,13 @@ def _read(value: Any, keeps_numbers: bool) -> tuple[str, Any] | None:
     return read_generator(value)
 
 
-def _write(holder: Any, attribute: str, kind: str, state: Any) -> None:
-    value: Any = getattr(holder, attribute, None)
+def _write(owner: Any, attribute: str, kind: str, state: Any) -> None:
+    value: Any = getattr(owner, attribute, None)
     if kind == "numbers":
-        setattr(holder, attribute, state)
+        setattr(owner, attribute, state)
     elif kind == "statistics":
         vars(value).update(state)
     elif kind == "atari":
         value.restoreState(sys.modules["ale_py"].ALEState(state.tobytes()))
     else:  # An env may make its generator at its first reset.
-        setattr(holder, attribute, write_generator((kind, state), value))
+        setattr(owner, attribute, write_generator((kind, state), value))

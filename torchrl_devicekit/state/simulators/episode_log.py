@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common import plain_json
-from torchrl_devicekit.libs.common.lasting_state import LastingState, Snapshot
-from torchrl_devicekit.libs.common.layers import assign, list_inner_objects
-from torchrl_devicekit.libs.common.schema import Values
+from torchrl_devicekit.state.simulators.lasting_state import LastingState, SavedState
+from torchrl_devicekit.state.values import plain_json
 from torchrl_devicekit.state.values.plain_data import Encoded, Encoder, NotPlainError
-
-if TYPE_CHECKING:
-    from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options
 
 #: The log of each env and wrapper that has one, by the id of that layer. A log keeps its layers alive.
 _LOGS: weakref.WeakValueDictionary[int, EpisodeLog] = weakref.WeakValueDictionary()
@@ -31,27 +26,32 @@ def note_assignment(layer: object, name: str, value: object) -> None:
 
 
 class EpisodeLog:
-    """Passes resets and steps on to ``env``, one of any library, and keeps those of the running episode.
+    """Passes resets and steps on to an env of any library, and keeps those of the running episode.
 
-    A subclass says how the env is reset, and which part of a result is the observation. ``step`` steps the env.
+    A subclass says how the env is reset, and which part of a result is the observation.
+
+    Args:
+        layers: The env and its wrappers.
+        step: Steps the env.
+        assign: Sets an attribute, as ``set_attr`` does.
     """
 
-    def __init__(self, env: Any, step: Callable[[Any], Any]) -> None:
-        self.env, self._step_env, layers = env, step, list_inner_objects(env)
+    def __init__(self, layers: Sequence[Any], step: Callable[[Any], Any], assign: Callable[[str, Any], object]) -> None:
+        self._step_env, self._assign = step, assign
         for layer in layers:
             _LOGS[id(layer)] = self
             if isinstance(layer, gymnasium.Env):
                 layer.np_random  # noqa: B018  (An env without a seed makes its generator at this first use.)
         self._lasting = LastingState(layers)
         #: The lasting state before the episode's reset, and that reset's seed and options.
-        self._start: tuple[Snapshot, int | None, Options] | None = None
+        self._start: tuple[SavedState, int | None, object] | None = None
         self._actions: list[Any] = []
         self._result: Any = None
         #: What ``set_attr`` has set before this episode, and what in it, by the number of steps that had been taken.
         self._settings: dict[str, Encoded] = {}
         self._changes: dict[int, dict[str, Encoded]] = {}
 
-    def reset(self, seed: int | None, options: Options) -> Any:
+    def reset(self, seed: int | None, options: Any) -> Any:
         """Reset the env, and forget the episode before."""
         start = self._lasting.read(), seed, _copy(options)
         self._start, self._actions = None, []
@@ -121,7 +121,7 @@ class EpisodeLog:
 
     def _apply(self, settings: dict[str, Encoded]) -> None:
         for name, encoded in settings.items():
-            assign(self.env, name, value := Encoder().decode(encoded))
+            self._assign(name, value := Encoder().decode(encoded))
             self.note_setting(name, value)
 
     def _merge_settings(self) -> dict[str, Encoded]:
@@ -132,7 +132,7 @@ class EpisodeLog:
     def _dump_observation(self) -> str:
         return plain_json.dumps(self._take_observation(self._result))
 
-    def _reset_env(self, seed: int | None, options: Options) -> Any:
+    def _reset_env(self, seed: int | None, options: Any) -> Any:
         raise NotImplementedError
 
     def _take_observation(self, result: Any) -> object:
@@ -141,22 +141,6 @@ class EpisodeLog:
 
 #: What is to be done with one env's log, in the process that has it.
 LogTask = Callable[[EpisodeLog], Any]
-
-
-class LoggedArrayEnv(EpisodeLog):
-    """An :class:`ArrayEnv` that takes the place of ``inner`` in a batch."""
-
-    def __init__(self, inner: ArrayEnv) -> None:
-        super().__init__(inner.env, inner.step)
-        self._inner, self.schema = inner, inner.schema
-
-    def _reset_env(self, seed: int | None, options: Options) -> Values:
-        return self._inner.reset(seed, options)
-
-    def _take_observation(self, result: Values) -> object:
-        # Entries of info are left out: one may hold the time.
-        observed = [codec for codec in self.schema.outputs if codec.key not in self.schema.info_keys]
-        return [codec.encode(result[codec.key]) for codec in observed]
 
 
 def _copy(value: Any) -> Any:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from torchrl_devicekit.libs.common.codecs import parse_array
 from torchrl_devicekit.state.values.plain_data import Encoded, Encoder
 
 
@@ -32,8 +32,12 @@ class _LenientEncoder(Encoder):
     def _encode_other(self, value: Any) -> Encoded:
         if isinstance(value, np.ndarray):
             return ["objects", self.encode(value.tolist())]
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            from torchrl_devicekit.core.dtypes import to_array
+
+            return self.encode(to_array(value))
         if hasattr(value, "__array__"):
-            return self.encode(parse_array(value, "value"))
+            return self.encode(np.asarray(value))
         if isinstance(value, (int, float, str)):
             return value
         if isinstance(value, Mapping):
