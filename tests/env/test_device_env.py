@@ -13,7 +13,6 @@ import torchrl_devicekit as dk
 from tests import plain, zoo
 from tests.runs import assert_on, assert_same, collect, counting_policy, general, roll, stock_downloads_unsafely
 from tests.torchrl_envs import Walk
-from torchrl_devicekit.compat import torch_compat
 
 CPU = torch.device("cpu")
 PATHS = pytest.mark.parametrize("path", [lambda env: env, general], ids=["lean", "general"])
@@ -185,7 +184,7 @@ def test_neither_the_thread_nor_the_default_device_matters(accelerator, source):
             try:
                 data = work(run, device)
             finally:
-                torch_compat.clear_default_device()
+                torch.set_default_device(None)
             assert_on(data, device)
             assert_same(data, expected, tolerance=1e-5)
 

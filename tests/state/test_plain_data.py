@@ -10,7 +10,7 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 from tests.runs import assert_same
 from torchrl_devicekit.core.devices import HOST
-from torchrl_devicekit.state.values import plain_json
+from torchrl_devicekit.state.values import plain_data
 from torchrl_devicekit.state.values.plain_data import NotPlainError
 from torchrl_devicekit.state.values.tensors import TensorEncoder
 
@@ -29,9 +29,9 @@ def test_values_keep_their_types():
 def test_json_keeps_types_too_and_takes_what_only_resembles_plain_data():
     value = [2**100, float("inf"), 1j, {(0, "a"): np.float32(0.1)}, np.array(["a", (1,)], object), np.zeros((0, 2))]
     value += [np.ones(2, [("place", "f4", (2,)), ("count", "u1")])]
-    assert repr(plain_json.loads(plain_json.dumps(value))) == repr(value)
+    assert repr(plain_data.loads(plain_data.dumps(value))) == repr(value)
     pair = namedtuple("Pair", "first second")(torch.arange(2), True)
-    assert repr(plain_json.loads(plain_json.dumps(pair))) == repr((np.arange(2), True))
+    assert repr(plain_data.loads(plain_data.dumps(pair))) == repr((np.arange(2), True))
 
 
 def test_a_tensordict_keeps_its_text_and_its_stacks():

@@ -90,6 +90,38 @@ def make_samples():
         env = use(source, normalizer := dk.NormalizeObservation(), device="cpu", **options)
         yield f"statistics {family}", normalizer
         env.close()
+    if (Path(dk.__file__).parent / "libs").exists():  # From 2350b54 on.
+        yield from make_stock_samples(sources)
+
+
+def scaling():
+    return envs.RewardScaling(loc=1.0, scale=2.0)
+
+
+def make_stock_samples(sources):
+    """Stock transforms. Each refers to its env, so its pickle names the classes of all that is in that env."""
+    sources = {
+        **sources,
+        "one": ("Blackjack-v1", {"frame_skip": 2}),
+    }
+    for family, (source, options) in sources.items():
+        env = dk.make_env(source, transforms=[counter := envs.StepCounter(2)], device="cpu", **options)
+        COLLECTORS.append(dk.make_collector(env, None, frames_per_batch=8, resumable=True))
+        next(iter(COLLECTORS[-1]))
+        yield f"StepCounter {family}", counter
+    make = partial(dk.make_env, "Pendulum-v1", max_steps=2, device="cpu")
+    COLLECTORS.append(dk.make_collector(make, None, frames_per_batch=8, workers=1))
+    yield "StepCounter workers", COLLECTORS[-1].env.transform[0]
+    COLLECTORS[-1].shutdown()
+    stock = envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.Compose(scaling(), envs.StepCounter()))
+    use(stock, device="cpu"), stock.rollout(2)
+    yield "taken", stock.transform[0]
+    yield "taken Compose", stock.transform
+    inner = dk.make_env("Pendulum-v1", device="cpu", normalize_obs=True)
+    outer = envs.TransformedEnv(inner, envs.Compose(scaling(), envs.StepCounter()))
+    outer.rollout(2)
+    yield "wrapper", outer.transform[0]
+    yield "wrapper Compose", outer.transform
 
 
 def main(path):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import io
 import lzma
 import pickle
 import subprocess
@@ -14,9 +15,9 @@ from torchrl.envs import TransformedEnv
 
 import torchrl_devicekit as dk
 from tests.transforms import released
-from torchrl_devicekit.compat.old_names import OLD_MODULES
+from torchrl_devicekit.compat.old_names import OLD_MODULES, Placeholder
 
-RELEASES = ("cf5d5db", "0dbcdeb")
+RELEASES = ("cf5d5db", "0dbcdeb", "2350b54")
 
 
 @functools.cache
@@ -35,7 +36,10 @@ def test_a_released_pickle_gives_the_values_that_its_release_gave(release, name,
         request.getfixturevalue("mps")
     if "pettingzoo" in name:
         pytest.importorskip("pettingzoo.classic.tictactoe.tictactoe")
-    found, expected = released.run(load(release, name), name), samples(release)[name][1]
+    value = load(release, name)
+    if name.startswith(("StepCounter", "taken", "wrapper")):
+        value = value.clone()  # A stock transform still belongs to the env in its pickle.
+    found, expected = released.run(value, name), samples(release)[name][1]
     assert found.keys() == expected.keys()
     for key, values in expected.items():
         assert found[key] == pytest.approx(values, rel=1e-5, abs=1e-6), key
@@ -50,7 +54,7 @@ def test_released_transforms_take_the_fast_path_in_a_new_env(release):
     assert env.lean is not None and normalizer.moments["observation"].count == count + 4 > 4
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", RELEASES[:2])
 def test_a_released_compose_keeps_specs_but_no_base_env_and_can_be_pickled_again(release):
     compose = pickle.loads(pickle.dumps(load(release, "Compose cpu")))
     parent = compose[0].parent  # The stock RewardSum has cached it.
@@ -58,6 +62,17 @@ def test_a_released_compose_keeps_specs_but_no_base_env_and_can_be_pickled_again
     with pytest.raises(dk.DeviceKitError, match="pickled by an earlier release"):
         parent.reset()
     assert released.run(compose, "Compose cpu").keys() == samples(release)["Compose cpu"][1].keys()
+
+
+def test_no_class_that_has_only_moved_loads_as_a_placeholder():
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            assert found is not Placeholder, (module, name)
+            return found
+
+    for name in ("taken", "wrapper", "StepCounter batch", "StepCounter vector", "StepCounter stock"):
+        Unpickler(io.BytesIO(samples("2350b54")[name][0])).load()
 
 
 def test_a_released_pickle_may_be_the_first_thing_to_import_the_package():

@@ -1,8 +1,8 @@
 """The module and class names that earlier releases wrote into pickles, and what each resolves to now.
 
-A transform that was pickled from an env refers to that env, and so its pickle names the env's internal classes. The
-transform needs none of them, so they load as placeholders and are dropped. The transforms and specs themselves are
-still where the releases had them.
+A transform that was pickled from an env refers to that env, and so its pickle names the env's internal classes. Those
+that have only moved load from their new module. The transform needs none of them, so the rest load as placeholders. The
+transforms and specs themselves are still where the releases had them.
 """
 
 from __future__ import annotations
@@ -14,24 +14,32 @@ from types import ModuleType
 
 _PACKAGE = __name__.partition(".")[0]
 
+#: The modules whose contents are now in another, by the same names.
+_MOVED_MODULES = {
+    "env.lending": "stock.lending",
+    "env.outer": "stock.outer",
+    "env.own_sampler": "env.sampling",
+    "env.sub_envs": "state.sub_envs",
+    "libs.common.episode_log": "libs.common.logged",
+    "libs.common.lasting_state": "state.simulators.lasting_state",
+    "libs.gymnasium.logged": "libs.common.logged",
+    # A stock DeviceCastTransform keeps its device's synchronize function, and calls it at each step.
+    "testing.streams": "testing.device.streams",
+}
+
 #: The modules that no longer exist. No new module may take one of these names.
 OLD_MODULES = (
+    *_MOVED_MODULES,
     *("attributes", "devices", "dtypes", "families", "flat", "host_env", "pickling", "transfer", "upstream"),
-    *("dm_env", "dm_env.env", "vmas", "vmas.env", "env.members", "testing.streams", "gym", "pettingzoo"),
+    *("dm_env", "dm_env.env", "vmas", "vmas.env", "env.members", "gym", "pettingzoo"),
     *(f"gym.{name}" for name in ("arrays", "env", "info", "layout", "leaves", "masks", "open", "parallel", "rewards")),
     *(f"gym.{name}" for name in ("schema", "shared", "sources", "stock", "upstream", "vector", "wrappers")),
     *(f"gym.vector.{name}" for name in ("asynchronous", "atari", "driver", "envpool", "source", "sync", "wrappers")),
     *(f"pettingzoo.{name}" for name in ("arrays", "env", "game", "groups", "pool", "table")),
 )
 
-#: The names in those modules that need more than a ``Placeholder``, each with the module and name of its replacement.
-_REPLACEMENTS = {
-    "gym.env.GymnasiumEnv": ("compat.old_env", "OldBaseEnv"),
-    "pettingzoo.env.PettingZooEnv": ("compat.old_env", "OldBaseEnv"),
-    "vmas.env.VmasEnv": ("compat.old_env", "OldBaseEnv"),
-    # A stock DeviceCastTransform keeps its device's synchronize function, and calls it at each step.
-    "testing.streams.synchronize": ("testing.device.streams", "synchronize"),
-}
+#: The base envs in those modules, whose specs a stock transform still reads.
+_OLD_BASE_ENVS = ("gym.env.GymnasiumEnv", "pettingzoo.env.PettingZooEnv", "vmas.env.VmasEnv")
 
 
 class Placeholder:
@@ -57,9 +65,12 @@ def register_old_modules() -> None:
 
 
 def _resolve(module: str, name: str) -> object:
-    if replacement := _REPLACEMENTS.get(f"{module}.{name}"):
-        return getattr(importlib.import_module(f"{_PACKAGE}.{replacement[0]}"), replacement[1])
-    return _resolve_placeholder(name)
+    placeholder = _resolve_placeholder(name)
+    if f"{module}.{name}" in _OLD_BASE_ENVS:
+        return importlib.import_module(f"{_PACKAGE}.compat.old_env").OldBaseEnv
+    if module in _MOVED_MODULES:
+        return getattr(importlib.import_module(f"{_PACKAGE}.{_MOVED_MODULES[module]}"), name, placeholder)
+    return placeholder
 
 
 def _resolve_placeholder(name: str) -> type[Placeholder]:

@@ -25,7 +25,7 @@ from torchrl_devicekit.libs.common.protocol import CannotReplay
 from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.state.simulators.episode_log import EpisodeLog, LogTask
 from torchrl_devicekit.state.simulators.lasting_state import LastingState
-from torchrl_devicekit.state.values import plain_json
+from torchrl_devicekit.state.values import plain_data
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 
@@ -38,7 +38,7 @@ def record_episodes(env: EnvBase) -> None:
 
 def save_episodes(env: EnvBase) -> dict[str, str]:
     """Return the running episodes, in strings. Where one cannot be replayed, the state says why."""
-    return {"env": _describe(env), "episodes": plain_json.dumps(_save(env))}
+    return {"env": _describe(env), "episodes": plain_data.dumps(_save(env))}
 
 
 def check_episodes(env: EnvBase, state: Mapping[str, Any]) -> None:
@@ -58,7 +58,7 @@ def replay_episodes(env: EnvBase, state: Mapping[str, Any]) -> list[str | None]:
     Returns:
         For each sub-env ``None``, or the reason why it did not come back. The caller must then reset that one.
     """
-    return _replay(env, plain_json.loads(state["episodes"]))
+    return _replay(env, plain_data.loads(state["episodes"]))
 
 
 def vary_seed(env: EnvBase, salt: int) -> None:
@@ -75,7 +75,7 @@ def vary_seed(env: EnvBase, salt: int) -> None:
     if source is None:
         observed = base.runner.latest if isinstance(base, HostEnv) else None
         source = sub_envs.read_layers(base, lambda layers: LastingState(layers).read()) or observed
-    entropy = zlib.crc32(plain_json.dumps([source, int(salt)]).encode())
+    entropy = zlib.crc32(plain_data.dumps([source, int(salt)]).encode())
     sub_envs.set_seed(base, mix_seeds(entropy))
 
 

@@ -20,7 +20,7 @@ from torchrl_devicekit.libs.common.attributes import SubEnvs, run_on_layers
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.state.simulators.lasting_state import SavedState, read_statistics, write_statistics
-from torchrl_devicekit.state.values import plain_json
+from torchrl_devicekit.state.values import plain_data
 
 KEY = "wrapper_statistics"
 
@@ -30,7 +30,7 @@ def save(env: EnvBase) -> dict[str, torch.Tensor]:
     own, by_env = read_statistics(_list_vector_wrappers(env)), _read_sub_envs(env, "saved")
     if not own and not by_env:
         return {}
-    text = plain_json.dumps({"vector": own, "sub_envs": by_env})
+    text = plain_data.dumps({"vector": own, "sub_envs": by_env})
     return {KEY: torch.from_numpy(np.frombuffer(text.encode(), np.uint8).copy())}
 
 
@@ -38,7 +38,7 @@ def load(env: EnvBase, state: Mapping[str, torch.Tensor]) -> None:
     """Give the wrappers that ``env`` has their saved statistics. Sub-envs take them in order, and start over."""
     if KEY not in state:
         return
-    saved = plain_json.loads(to_array(state[KEY]).tobytes().decode())
+    saved = plain_data.loads(to_array(state[KEY]).tobytes().decode())
     if saved["sub_envs"] and (present := _read_sub_envs(env, "loaded")):
         writes = [partial(write_statistics, each) for each, _ in zip(itertools.cycle(saved["sub_envs"]), present)]
         sub_envs.find_sub_envs(env).run_tasks([partial(run_on_layers, write) for write in writes])

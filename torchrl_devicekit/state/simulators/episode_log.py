@@ -12,8 +12,7 @@ import numpy as np
 
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state.simulators.lasting_state import LastingState, SavedState
-from torchrl_devicekit.state.values import plain_json
-from torchrl_devicekit.state.values.plain_data import Encoded, Encoder, NotPlainError
+from torchrl_devicekit.state.values.plain_data import Encoded, Encoder, NotPlainError, dumps, loads
 
 #: The log of each env and wrapper that has one, by the id of that layer. A log keeps its layers alive.
 _LOGS: weakref.WeakValueDictionary[int, EpisodeLog] = weakref.WeakValueDictionary()
@@ -79,16 +78,16 @@ class EpisodeLog:
         """Return the episode as JSON, or else the reason why it cannot be replayed."""
         saved: dict[str, object] = {"lasting": self._lasting.read(), "last_settings": self._merge_settings()}
         if self._start is None:
-            return plain_json.dumps(saved | {"reason": "no episode had begun since the recording did"})
+            return dumps(saved | {"reason": "no episode had begun since the recording did"})
         try:
             episode = {"start": self._start, "actions": self._actions, "observation": self._dump_observation()}
-            return plain_json.dumps(saved | episode | {"settings": self._settings, "changes": self._changes})
+            return dumps(saved | episode | {"settings": self._settings, "changes": self._changes})
         except DeviceKitError as error:
-            return plain_json.dumps(saved | {"reason": f"its reset options or its data were not saved: {error}"})
+            return dumps(saved | {"reason": f"its reset options or its data were not saved: {error}"})
 
     def replay(self, text: str) -> str | None:
         """Play what :meth:`save` returned. Return ``None`` if that ends in the saved observation, or else why not."""
-        saved = plain_json.loads(text)
+        saved = loads(text)
         self._settings, self._changes = {}, {}
         try:
             reason = saved.get("reason") or self._play(saved)
@@ -130,7 +129,7 @@ class EpisodeLog:
         }
 
     def _dump_observation(self) -> str:
-        return plain_json.dumps(self._take_observation(self._result))
+        return dumps(self._take_observation(self._result))
 
     def _reset_env(self, seed: int | None, options: Any) -> Any:
         raise NotImplementedError
