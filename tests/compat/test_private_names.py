@@ -13,7 +13,7 @@ from torchrl.envs import Compose, Transform, TransformedEnv
 from torchrl.modules import SafeModule
 
 from torchrl_devicekit import GymnasiumEnv
-from torchrl_devicekit.compat import tensordict_compat, torch_compat, torchrl_compat
+from torchrl_devicekit.compat import call_stack, tensordict_compat, torch_compat, torchrl_compat
 
 
 def test_a_default_device_shows_on_the_function_mode_stack():
@@ -104,7 +104,7 @@ def test_torchrl_s_eval_on_attaching_is_told_from_the_user_s():
 
     class Probe(Transform):
         def train(self, mode=True):
-            calls.append(torchrl_compat.is_being_attached())
+            calls.append(call_stack.is_being_attached())
             return self
 
     env = TransformedEnv(GymnasiumEnv("Pendulum-v1"), Compose(Probe()))

@@ -208,6 +208,38 @@ def test_a_normalizer_inside_a_network_is_applied_once_to_each_state():
     torch.testing.assert_close(inside, DQNLoss(head, action_space="one-hot")(fitted()(data))["loss"])
 
 
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.normalize = fitted()
+        self.buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), transform=self.normalize)
+
+    def forward(self, data):
+        return self.normalize(data)
+
+    def encode(self, data):
+        return self.normalize(data)
+
+    def encode_lazily(self, data):
+        return next(self.normalize(part) for part in [data])
+
+    def sample(self):
+        return self.buffer[torch.arange(10)]
+
+
+@pytest.mark.parametrize("method", ["__call__", "encode", "encode_lazily"])
+def test_a_network_leaves_next_alone_whatever_its_method_is_called(method):
+    data = getattr(Agent(), method)(offline())
+    assert torch.equal(data["observation"], fitted()(offline())["observation"])
+    assert torch.equal(data["next", "observation"], STATES[1:])
+
+
+def test_a_buffer_normalises_next_for_a_module_that_holds_its_normalizer():
+    agent = Agent()
+    agent.buffer.extend(offline())
+    assert torch.equal(agent.sample()["next", "observation"], fitted()(offline())["next", "observation"])
+
+
 def test_a_group_of_entries_is_refused_with_its_fix():
     with pytest.raises(dk.DeviceKitError, match=r"'observation' is a TensorDict, expected a tensor.*in_keys"):
         dk.NormalizeObservation()(TensorDict({("observation", "goal"): torch.ones(2)}))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv
 from tensordict import TensorDict
 from torchrl.data import tensor_specs
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
@@ -59,18 +57,6 @@ def get_reset_buffer(env: SerialEnv) -> TensorDict | None:
     """
     buffer = env.shared_tensordict_parent if env._use_buffers else env.observation_spec.zero()
     return buffer if type(buffer) is TensorDict else None
-
-
-def find_pending_autoresets(vector: AsyncVectorEnv) -> set[int]:
-    """The workers of an ``AsyncVectorEnv`` that will answer their next step with a reset."""
-    vector.set_attr(_worker_will_reset.__name__, _worker_will_reset)
-    return {index for index, pending in enumerate(vector.call(_worker_will_reset.__name__)) if pending}
-
-
-def _worker_will_reset() -> bool:
-    """Gymnasium's worker keeps that in a local variable, which no message reads or clears. A custom one may not."""
-    frame = inspect.currentframe()
-    return bool(frame and frame.f_back and frame.f_back.f_locals.get("autoreset"))
 
 
 def _is_method_of(env: GymWrapper, method: Callable[..., object]) -> bool:

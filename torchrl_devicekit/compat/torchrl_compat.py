@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -31,6 +29,7 @@ from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
 from torchrl.modules import MultiAgentMLP
 from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
 
+from torchrl_devicekit.compat.call_stack import is_evaluating
 from torchrl_devicekit.compat.torch_compat import is_plain_but_for_forward_hooks
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -47,7 +46,6 @@ HOLDER = "_container"
 TRANSFORM_SLOT = "_transform"
 #: The methods through which every step and every reset of a stock env goes.
 STEP_AND_RESET = ("_step", "_reset")
-_TRANSFORM_MODULE = Transform.__module__
 _ENV_HOOKS = (
     *("_step", "_call", "_reset", "_inv_call", "_reset_env_preprocess", "_post_step_mdp_hooks"),
     *("_apply_transform", "_inv_apply_transform"),
@@ -88,23 +86,6 @@ def swap_places(places: dict[Transform, Place]) -> None:
 def get_given_keys(transform: Transform) -> list[list[NestedKey] | None]:
     """Return a transform's four key lists in the order of its arguments, with ``None`` for those left to infer."""
     return [vars(transform).get(name) for name in ("_in_keys", "_out_keys", "_in_keys_inv", "_out_keys_inv")]
-
-
-def is_being_attached() -> bool:
-    """Whether the running ``train(False)`` is the one that TorchRL issues whenever it attaches a transform."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_name in ("train", "eval"):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__") == _TRANSFORM_MODULE
-
-
-def is_evaluating() -> bool:
-    """Whether the running call comes from TorchRL's ``Evaluator``."""
-    frame: FrameType | None = sys._getframe(1)
-    evaluator = vars(_evaluator)
-    while frame is not None and frame.f_globals is not evaluator:
-        frame = frame.f_back
-    return frame is not None
 
 
 def freeze_if_evaluating(env: EnvBase) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,12 +10,11 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
-from torchrl_devicekit.compat import torch_compat, torchrl_compat
+from torchrl_devicekit.compat import call_stack, torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
 from torchrl_devicekit.core.flat import Entries, Value, as_array, as_tensor, list_holders, set_entry
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
@@ -59,8 +57,8 @@ class NormalizeObservation(Normalizer):
 
     - It counts ``key`` unless it is frozen, and never ``("next", key)``. That key has statistics of its own only if the
       ``in_keys`` of this normaliser, or of another in the same ``Compose``, name it.
-    - Any module that calls it in ``forward``, a ``TensorDictSequential`` too, is a network, where ``"next"`` is left
-      alone. For stored data, chain it with TorchRL's ``Compose``.
+    - A module that holds it and calls it, in any method, is a network, where ``"next"`` is left alone. So is a
+      ``TensorDictSequential``. For stored data, call it from outside, or chain it with TorchRL's ``Compose``.
     - If you also pass ``data["next"]`` by itself, it is still normalised once. That does not hold for a copy of it.
     - As a replay buffer's transform it works in place, and ``buffer[:]`` may hand it the storage itself. Use
       ``sample``, or index with a tensor. To count the samples, call ``train()`` after you have built the buffer.
@@ -197,7 +195,7 @@ class NormalizeObservation(Normalizer):
         targets = self.targets
         for out_key in targets.values():
             self._note_written(tensordict, out_key, _WRITTEN_AT_ROOT)
-        if "next" not in tensordict.keys() or self._is_called_by_its_network():  # noqa: SIM118
+        if "next" not in tensordict.keys() or call_stack.is_called_by_its_network(self):  # noqa: SIM118
             return tensordict
         _, before, after = find_neighbors(self)
         peers = [peer.targets for peer in (*before, self, *after) if isinstance(peer, NormalizeObservation)]
@@ -222,17 +220,6 @@ class NormalizeObservation(Normalizer):
             moments is self.moments and version == torch_compat.get_version(tensor)
             for tensor, moments, version in notes
         )
-
-    def _is_called_by_its_network(self) -> bool:
-        """A loss calls a network a second time, on "next". Only the caller tells that from a pass over stored data."""
-        frame = inspect.currentframe()
-        while frame is not None:
-            caller = frame.f_locals.get("self") if "forward" in frame.f_code.co_name else None
-            is_network = isinstance(caller, nn.Module) and not isinstance(caller, Transform)
-            if is_network and any(module is self for module in nn.Module.modules(caller)):  # type: ignore[arg-type]
-                return True
-            frame = frame.f_back
-        return False
 
     def _make_plan(self, parent: EnvBase) -> dict[Key, Key]:
         specs, state = flatten_specs(parent.full_observation_spec), flatten_specs(parent.full_state_spec)

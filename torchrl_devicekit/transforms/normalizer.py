@@ -14,7 +14,7 @@ from tensordict import TensorDictBase, unravel_key
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
-from torchrl_devicekit.compat import torchrl_compat
+from torchrl_devicekit.compat import call_stack
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, Shape
 from torchrl_devicekit.core.dtypes import to_array, to_env_flags
@@ -124,7 +124,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
 
     def train(self: N, mode: bool = True) -> N:
         """Gather statistics, or freeze them. The ``eval()`` that TorchRL calls on attaching a transform is ignored."""
-        if (mode or not torchrl_compat.is_being_attached()) and mode != self.training:
+        if (mode or not call_stack.is_being_attached()) and mode != self.training:
             super().train(mode)
             # Not self.container, which raises in a Compose that no env holds, as a replay buffer's.
             if (env := find_neighbors(self)[0]) is not None:
@@ -210,7 +210,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
             )
 
     def _warn_if_evaluated(self) -> None:
-        if self.training and torchrl_compat.is_evaluating():
+        if self.training and call_stack.is_evaluating():
             warnings.warn(
                 f"{type(self).__name__} gathers statistics during an evaluation, since TorchRL's Evaluator freezes "
                 "only VecNorm. Give its env normalizer.clone().eval(), or load the training env's state_dict() into "

@@ -19,7 +19,10 @@ KINDS = {
     "sync_uncopied": partial(SyncVectorEnv, copy=False),
     # Forked, which takes milliseconds; these workers use no torch.
     "async_shared": partial(AsyncVectorEnv, context="fork", copy=False),
-    "async_piped": partial(AsyncVectorEnv, context="fork", shared_memory=False),
+    # Without shared memory wherever that is not refused.
+    "async_piped": lambda makers, autoreset_mode: AsyncVectorEnv(
+        makers, context="fork", shared_memory=autoreset_mode == AutoresetMode.NEXT_STEP, autoreset_mode=autoreset_mode
+    ),
 }
 INFO = {"x": 0.0, "odd": -1.0, "is_success": False}
 

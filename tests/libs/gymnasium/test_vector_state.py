@@ -16,10 +16,9 @@ from gymnasium.wrappers.utils import RunningMeanStd
 import torchrl_devicekit as dk
 from tests import plain, zoo
 from tests.runs import roll
-from torchrl_devicekit.compat import gymnasium_compat
 
 MODES = pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.name)
-piped = partial(AsyncVectorEnv, context="fork", shared_memory=False)
+forked = partial(AsyncVectorEnv, context="fork")
 
 
 class Counting(gymnasium.Env):
@@ -149,7 +148,7 @@ def test_an_async_env_that_was_stepped_before_stores_no_false_transition(options
         while not vector.step(np.zeros(2, int))[2][0]:
             pass
 
-    vector = piped([partial(Counting, length, lambda: {"x": 0.5}) for length in (3, 5)])
+    vector = forked([partial(Counting, length, lambda: {"x": 0.5}) for length in (3, 5)])
     step_to_an_end()
     env = dk.make_env(vector, device="cpu", **options)
     for _ in range(2):
@@ -159,18 +158,15 @@ def test_an_async_env_that_was_stepped_before_stores_no_false_transition(options
     env.close()
 
 
-def test_the_workers_pending_autoresets_are_read_without_a_step_or_a_reset():
-    vector = counting(1, 5, kind=piped)
-    vector.reset(), vector.step(np.zeros(2, int))
-    assert gymnasium_compat.find_pending_autoresets(vector) == {0}
-    assert vector.get_attr("resets") == vector.get_attr("t") == (1, 1)
-    vector.step(np.zeros(2, int))
-    assert gymnasium_compat.find_pending_autoresets(vector) == set()
+def test_an_async_env_that_ignores_a_reset_is_refused_with_its_fix():
+    vector = counting(1, 5, kind=partial(forked, shared_memory=False))
+    with pytest.raises(dk.DeviceKitError, match="shared_memory=True or autoreset_mode='Disabled'"):
+        dk.make_env(vector, device="cpu")
     vector.close()
 
 
 def test_an_async_env_goes_on_after_a_rollout_until_all_have_ended():
-    env = dk.make_env(counting(2, 5, kind=piped), device="cpu")
+    env = dk.make_env(counting(2, 5, kind=forked), device="cpu")
     env.rollout(9, break_when_any_done=False, break_when_all_done=True)
     data = roll(env, steps=6)
     assert (data["next", "observation"] - data["observation"] == torch.tensor([0, 1])).all()

@@ -32,7 +32,7 @@ def combinations():
         if name.startswith("reused_buffer"):
             cases = list(itertools.product(SETTINGS, KINDS if name == "reused_buffer_f32" else ["sync"]))
         for (mode, copy), kind in cases:
-            if (name, kind) != ("text_obs", "shared"):
+            if (name, kind) != ("text_obs", "shared") and (kind, mode) != ("piped", AutoresetMode.NEXT_STEP):
                 yield pytest.param(name, kind, mode, copy, id=f"{name}-{kind}-{mode.name}-{copy}")
 
 

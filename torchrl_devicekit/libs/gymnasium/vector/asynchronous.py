@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gymnasium import Env
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from torchrl_devicekit.compat import gymnasium_compat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.protocol import Options, Seeds
+from torchrl_devicekit.libs.common.protocol import Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
-from torchrl_devicekit.libs.gymnasium.array_env import Reset, sample_actions
+from torchrl_devicekit.libs.gymnasium.array_env import sample_actions
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema
 from torchrl_devicekit.libs.gymnasium.vector.driver import Driver, are_equal
 
@@ -25,10 +23,14 @@ class AsyncDriver(Driver):
     resets_chosen = casts_infos = True
     _trusts_final_values = False
 
-    def reset(self, seeds: Seeds, options: Options, ended: set[int] | None) -> Reset:
-        settled = {index: self._settle(index) for index in self._pending(ended) if index in seeds}
-        with self._answering({i: made for i, made in settled.items() if seeds[i] is None and options is None}):
-            return super().reset(seeds, options, ended)
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        if self.mode == AutoresetMode.NEXT_STEP and not self.core.shared_memory:
+            raise DeviceKitError(
+                "An AsyncVectorEnv with shared_memory=False makes its NEXT_STEP autoreset even after a reset, so a "
+                "transition would cross a reset. Make it with shared_memory=True or autoreset_mode='Disabled', or "
+                "call make_env(env_function, num_envs=N, parallel=True)."
+            )
 
     def check_final_values(self, index: int, schema: GymSchema) -> None:
         """Test a new copy of the sub-env in this process, since its worker cannot be asked."""
@@ -60,46 +62,6 @@ class AsyncDriver(Driver):
 
     def _seed(self, seeds: Seeds) -> list[int | None]:
         return [seeds.get(index) for index in range(self.size)]
-
-    def _pending(self, ended: set[int] | None) -> set[int]:
-        """The workers that will reset at their next step: without shared memory, even after an explicit reset."""
-        if self.core.shared_memory or self.mode != AutoresetMode.NEXT_STEP:
-            return set()
-        return gymnasium_compat.find_pending_autoresets(self.core) if ended is None else ended
-
-    def _settle(self, index: int) -> Reset:
-        """Have a worker make its pending autoreset now."""
-        self.core.parent_pipes[index].send(("step", None))
-        result, success = self.core.parent_pipes[index].recv()
-        if not success:
-            raise DeviceKitError(f"Sub-env {index} failed to reset:\n{self.core.error_queue.get()[-1]}")
-        return result[0], result[-1]
-
-    @contextlib.contextmanager
-    def _answering(self, settled: Mapping[int, Reset]) -> Iterator[None]:
-        """Let resets that have been made pass through the vector wrappers, without making them a second time."""
-        pipes = self.core.parent_pipes
-        real = {index: pipes[index] for index in settled}
-        try:
-            for index, result in settled.items():
-                pipes[index] = _Answered(result)
-            yield
-        finally:
-            for index, pipe in real.items():
-                pipes[index] = pipe
-
-
-class _Answered:
-    """Stands in for the pipe of a worker that has made the reset which it is about to be asked for."""
-
-    def __init__(self, result: Reset) -> None:
-        self.result = result
-
-    def send(self, message: object) -> None:
-        pass
-
-    def recv(self) -> tuple[Reset, bool]:
-        return self.result, True
 
 
 def _find_overwritten_key(env: Env, schema: GymSchema) -> Key | None:
