@@ -58,8 +58,7 @@ NOT_DIRECT = {
     "keyword inputs": lambda: Module(lambda *, x: half(x), {"observation": "x"}, OUT, out_to_in_map=False),
     "dropped output": lambda: Module(lambda x: (x, half(x)), IN, ["_", *OUT]),
     "not in place": lambda: Module(mlp(), IN, OUT, inplace=False),
-    # In TensorDict 0.13 this also drops all that it does not read, so it reads the env's state.
-    "selected output": lambda: Module(lambda x, *_: (x, half(x)), IN + STATE, ["x", *OUT]).select_out_keys("action"),
+    "selected output": lambda: Module(lambda x: (x, half(x)), IN, ["x", *OUT]).select_out_keys("action"),
     "selecting sequence": lambda: Sequence(Module(half, IN, ["x"]), Module(half, ["x"], OUT), selected_out_keys=OUT),
     "tolerant sequence": lambda: Sequence(Module(half, IN, OUT), Module(half, ["absent"], OUT), partial_tolerant=True),
 }

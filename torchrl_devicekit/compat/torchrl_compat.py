@@ -174,11 +174,6 @@ def get_value_functions(transform: Transform) -> tuple[Callable[[torch.Tensor], 
     return transform._apply_transform, transform._inv_apply_transform
 
 
-def looks_ahead(transform: CatFrames) -> bool:
-    """Whether a ``CatFrames`` has one of the options that work only on stored data."""
-    return TORCHRL >= (0, 14) and (transform.future or transform.mask_key is not None)
-
-
 def get_frame_buffer(transform: CatFrames, key: NestedKey) -> torch.Tensor:
     """The frames that a ``CatFrames`` has kept of ``key``."""
     return transform._buffers[f"_cat_buffers_{key}"]

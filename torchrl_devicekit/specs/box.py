@@ -10,12 +10,12 @@ import torch
 from torchrl.data import Bounded, BoundedContinuous, TensorSpec, Unbounded
 from torchrl.data.tensor_specs import BoundedDiscrete
 
-from torchrl_devicekit.compat.torchrl_compat import TORCHRL
-from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, to_action
+from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array
 from torchrl_devicekit.core.devices import HOST, DeviceLike
 from torchrl_devicekit.core.dtypes import to_array
 
-_STOCK_SAMPLES_INTEGERS = TORCHRL >= (0, 15)
+#: Pickles name this class of an earlier release, which mended a ``rand()`` that TorchRL now gets right.
+IntegerBounded = BoundedDiscrete
 
 
 class _KeepClass(type(Bounded)):  # type: ignore[misc]
@@ -47,22 +47,6 @@ class OpenBounded(BoundedContinuous, metaclass=_KeepClass):
         return OpenBounded(moved.space.low, moved.space.high, moved.shape, moved.device, moved.dtype)
 
 
-class IntegerBounded(BoundedDiscrete, metaclass=_KeepClass):
-    """An integer ``Bounded`` for TorchRL before 0.15, whose ``rand()`` overflows and never gives the upper bound."""
-
-    def rand(self, shape: Sequence[int] | None = None) -> torch.Tensor:
-        low, high = read_bounds(self)
-        uniform = torch.rand((*(shape or ()), *low.shape), dtype=torch.float64, device=HOST).numpy()
-        value = np.asarray((low - 0.5) * (1 - uniform) + (high + 0.5) * uniform)
-        return torch.from_numpy(to_action(value, low, high, "the sample")).to(self.device)
-
-    def to(self, dest: torch.dtype | DeviceLike) -> TensorSpec:
-        moved = super().to(dest)
-        if moved is self or moved.dtype.is_floating_point:
-            return moved
-        return IntegerBounded(moved.space.low, moved.space.high, moved.shape, moved.device, moved.dtype)
-
-
 def make_box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
     """The host spec for these bounds, which ``dtype`` must be able to hold."""
     kind = Bounded
@@ -75,8 +59,6 @@ def make_box_spec(low: Array, high: Array, shape: Sequence[int], dtype: torch.dt
             return Unbounded(torch.Size(shape), device=HOST, dtype=dtype)
         if not (high / 2 - low / 2 <= torch.finfo(dtype).max / 2).all():
             kind = OpenBounded
-    elif not dtype.is_complex and not _STOCK_SAMPLES_INTEGERS:
-        kind = IntegerBounded
     low_tensor, high_tensor = (torch.from_numpy(np.array(bound)).to(dtype) for bound in (low, high))
     return kind(low_tensor, high_tensor, shape=torch.Size(shape), device=HOST, dtype=dtype)
 

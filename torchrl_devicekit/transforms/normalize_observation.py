@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data import Composite
 from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Transform, UnaryTransform
 
-from torchrl_devicekit.compat import call_stack, torch_compat, torchrl_compat
+from torchrl_devicekit.compat import call_stack, torch_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
 from torchrl_devicekit.core.flat import Entries, Value, as_array, as_tensor, list_holders, set_entry
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
@@ -306,9 +306,4 @@ def _make_observation_norm(moments: Moments, in_key: Key, out_key: Key) -> Obser
         single_loc, single_scale = loc.astype(FLOAT32), scale.astype(FLOAT32)
     if (np.abs(single_loc - loc) + np.abs(single_scale - scale) <= _EXPORT_TOLERANCE * scale).all():
         loc, scale = single_loc, single_scale
-    norm = ObservationNorm(torch.from_numpy(loc), torch.from_numpy(scale), [in_key], [out_key], standard_normal=True)
-    if torchrl_compat.TORCHRL < (0, 15):
-        # These releases branch on the flag's tensor, which torch.export cannot follow.
-        del norm.standard_normal
-        norm.standard_normal = True
-    return norm
+    return ObservationNorm(torch.from_numpy(loc), torch.from_numpy(scale), [in_key], [out_key], standard_normal=True)

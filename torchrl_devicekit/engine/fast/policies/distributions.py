@@ -10,7 +10,7 @@ from tensordict.nn import InteractionType, ProbabilisticTensorDictModule
 from torchrl import modules
 from torchrl.envs.utils import exploration_type
 
-from torchrl_devicekit.compat import tensordict_compat, torchrl_compat
+from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
 from torchrl_devicekit.engine.policy import KeyedFormula, formula_fast_path
@@ -90,14 +90,14 @@ def _build_tanh_normal(
     if is_degenerate or kind not in (InteractionType.RANDOM, InteractionType.DETERMINISTIC):
         return None
     width, shape = half * (4 * _ROOT_TWO_PI), tuple(half.shape)
-    scores_draw = kind is InteractionType.RANDOM and torchrl_compat.TORCHRL >= (0, 15)
+    at_random = kind is InteractionType.RANDOM
 
     def sample(loc: Operand, scale: Operand) -> Sample | None:
         if not _are_normal(arithmetic, loc, scale, dims) or (len(shape) > 1 and loc.shape[-len(shape) :] != shape):
             return None
         if tanh_loc:
             loc = xp.tanh(loc / upscale) * upscale + middle
-        drawn = loc + arithmetic.draw("normal_", loc.shape) * scale if kind is InteractionType.RANDOM else loc
+        drawn = loc + arithmetic.draw("normal_", loc.shape) * scale if at_random else loc
         value = middle + half * arithmetic.clip(arithmetic.exact_tanh(drawn), -_TANH_LIMIT, _TANH_LIMIT)
 
         def density(point: Operand) -> Operand:
@@ -107,7 +107,7 @@ def _build_tanh_normal(
 
         def log_prob() -> Operand:
             found = density(xp.arctanh(arithmetic.clip((value - middle) / half, -_TANH_LIMIT, _TANH_LIMIT)))
-            if scores_draw:  # TorchRL's own value, unless a saturated tanh has lost the draw.
+            if at_random:  # TorchRL's own value, unless a saturated tanh has lost the draw.
                 own = density(drawn)
                 found = xp.where(abs(own - found) < _ROUNDING, own, found)
             return (found - xp.log(width * scale)).sum(axes)

@@ -46,7 +46,7 @@ def build_primer(transform: TensorDictPrimer, placement: Placement) -> Stage | N
 def build_cat_frames(transform: CatFrames, placement: Placement) -> Stage | None:
     """Fast path for ``CatFrames``. Falls back for the options that are meant for replay buffers."""
     stock, dim = build_fallback(transform, placement), transform.dim
-    if transform.as_inverse or torchrl_compat.looks_ahead(transform) or stock.step is None:
+    if transform.as_inverse or transform.future or transform.mask_key is not None or stock.step is None:
         return None
 
     def step(inputs: Flat, outputs: Flat) -> None:
