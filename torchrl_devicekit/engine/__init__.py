@@ -4,10 +4,10 @@ For each kind of part, a registry maps an exact type to its fast path. Any other
 its own code with a TensorDict. docs/engine.md has more.
 """
 
-from torchrl_devicekit.engine.batch import Batch
 from torchrl_devicekit.engine.loop import RolloutState, run
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import PolicySteps
+from torchrl_devicekit.engine.recorder import Batch
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.engine.stock_stepper import StockStepper
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, skip_existing
@@ -37,7 +37,6 @@ class Step:
 
 
 FastPath = Callable[[Any, Placement], list[Step] | None]
-F = TypeVar("F", bound=FastPath)
 #: Takes a module's inputs, with ``None`` for a missing one. Returns the outputs, or ``None`` to fall back to the
 #: module. Return ``None`` before drawing any random number.
 Formula = Callable[..., Flat | None]
@@ -48,7 +47,7 @@ FormulaBuilder = Callable[[Any, Arithmetic], KeyedFormula | None]
 _FAST_PATHS: dict[type, FastPath] = {}
 
 
-def policy_fast_path(*kinds: type) -> Callable[[F], F]:
+def policy_fast_path(*kinds: type) -> Callable[[FastPath], FastPath]:
     """Make a function the fast path of modules of exactly these types. It returns ``None`` for options it lacks."""
     return register(_FAST_PATHS, kinds)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torchrl.envs import ActionDiscretizer, StepCounter, Transform
@@ -46,12 +46,11 @@ class Stage:
 
 
 FastPath = Callable[[Transform, Placement], Stage | None]
-F = TypeVar("F", bound=FastPath)
 
 _FAST_PATHS: dict[type, FastPath] = {}
 
 
-def transform_fast_path(*kinds: type) -> Callable[[F], F]:
+def transform_fast_path(*kinds: type) -> Callable[[FastPath], FastPath]:
     """Make a function the fast path of transforms of exactly these types. It returns ``None`` for options it lacks."""
     return register(_FAST_PATHS, kinds)
 

@@ -1,35 +1,59 @@
-"""Stock ``GymEnv``, ``GymWrapper`` and ``SerialEnv``, stepped without TensorDicts. They are not changed."""
+"""Our base envs, and stock ``GymEnv``, ``GymWrapper`` and ``SerialEnv``, stepped without TensorDicts."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
+from torchrl.data import NonTensor
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.compat.gymnasium_compat import get_reset_buffer, get_sub_envs, has_sub_envs
 from torchrl_devicekit.core.arrays import Arrays
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.dtypes import to_array, to_numpy_dtype
-from torchrl_devicekit.core.flat import Flat, Value
-from torchrl_devicekit.engine.base_envs import BaseSteps, build_array_steps, build_env_fallback, register_env_fast_path
+from torchrl_devicekit.core.dtypes import to_array, to_env_flags, to_numpy_dtype
+from torchrl_devicekit.core.flat import Flat, Value, as_tensor
+from torchrl_devicekit.engine.base_envs import BaseSteps, build_env_fallback, env_fast_path
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.stepper import Stepper
+from torchrl_devicekit.libs.common.host_env import HostEnv, require_input
 from torchrl_devicekit.libs.gymnasium import stock
-from torchrl_devicekit.transforms.chain import iter_transforms
+from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
+from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
+from torchrl_devicekit.transforms.chain import flatten_specs, iter_transforms
 
 
+@env_fast_path(HostEnv, GymnasiumEnv, PettingZooEnv)
+def build_array_steps(env: EnvBase, placement: Placement, arrays: stock.StockEnv | None = None) -> BaseSteps | None:
+    """Fast path for an env that ``arrays`` can step. The default is the ``runner`` of a ``HostEnv``."""
+    runner = arrays or env.runner
+    actions, count = list(env.action_keys), placement.batch_size.numel()
+    specs = flatten_specs(env.full_observation_spec, env.full_action_spec)
+    if any(isinstance(spec, NonTensor) for spec in specs.values()):
+        return None
+
+    def step(inputs: Flat) -> Flat:
+        if "_step" in inputs:
+            return build_env_fallback(env, placement).step(inputs)
+        for key in actions:
+            if type(inputs.get(key)) is not np.ndarray:
+                inputs = {**inputs, key: to_array(require_input(inputs, key))}
+        return placement.run(runner.step, inputs)
+
+    def reset(inputs: Flat) -> Flat:
+        mask = inputs.get("_reset")
+        return placement.run(runner.reset, None if mask is None else to_env_flags(as_tensor(mask), count))
+
+    return BaseSteps(step, reset, actions) if arrays is None else BaseSteps(step, reset, actions, arrays.is_current)
+
+
+@env_fast_path(GymEnv, GymWrapper)
 def build_gym_wrapper(env: GymWrapper, placement: Placement) -> BaseSteps | None:
     """Fast path for ``GymEnv`` and ``GymWrapper``. Falls back unless it is certain to give the wrapper's own data."""
-    if not stock.can_step_directly(env):
-        return None
-    arrays = stock.StockEnv(env)
-    steps = build_array_steps(env, placement, arrays)
-    if steps is not None:
-        steps.is_current = arrays.is_current
-    return steps
+    return build_array_steps(env, placement, stock.StockEnv(env)) if stock.can_step_directly(env) else None
 
 
+@env_fast_path(SerialEnv)
 def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
     """Fast path for a ``SerialEnv`` of alike sub-envs that have fast paths, under any transforms of their own."""
     entries = stock.describe_entries(env, batch_dims=1)
@@ -95,8 +119,3 @@ def _store(latest: Arrays, index: int, outputs: Flat) -> None:
 
 def _select(value: Value, index: int) -> Value:
     return value[index, ...] if type(value) is np.ndarray else value[index]
-
-
-register_env_fast_path(GymEnv, build_gym_wrapper)
-register_env_fast_path(GymWrapper, build_gym_wrapper)
-register_env_fast_path(SerialEnv, build_serial_env)

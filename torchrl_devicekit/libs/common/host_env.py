@@ -1,4 +1,4 @@
-"""``HostEnv``: the TorchRL env over a batch of any library's envs."""
+"""``HostEnv``: the TorchRL env over a batch of any library's envs, and the spec of each of its codecs."""
 
 from __future__ import annotations
 
@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_non_tensor
-from torchrl.data import Composite
+from torchrl.data import Binary, Categorical, Composite, NonTensor, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host
-from torchrl_devicekit.core.dtypes import to_array, to_env_flags, to_numpy_dtype
+from torchrl_devicekit.core.dtypes import to_array, to_env_flags, to_numpy_dtype, to_torch_dtype
 from torchrl_devicekit.core.flat import Entries, Groups, nest
 from torchrl_devicekit.core.frame_counter import count_frames
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.codecs import Codec, FlagCodec
+from torchrl_devicekit.libs.common.codecs import Codec, DiscreteCodec, FlagCodec, GroupCodec, TextCodec
 from torchrl_devicekit.libs.common.protocol import EnvBatch
 from torchrl_devicekit.libs.common.runner import BatchRunner
 from torchrl_devicekit.libs.common.schema import FLAGS
 from torchrl_devicekit.libs.common.serial import SerialBatch
-from torchrl_devicekit.libs.common.specs import make_spec
+from torchrl_devicekit.specs import retype
+from torchrl_devicekit.specs.box import is_box, make_box_spec, read_bounds
+from torchrl_devicekit.specs.spaces import make_leaf_spec
 
 
 class HostEnv(EnvBase):
@@ -167,7 +169,7 @@ class HostEnv(EnvBase):
         groups = self.runner.schema.groups
         specs = Composite({name: Composite(shape=(len(groups[name]),), device=HOST) for name in groups}, device=HOST)
         for codec in codecs:
-            specs[codec.key] = make_spec(codec)
+            specs[codec.key] = _make_spec(codec)
         return specs.expand(*self.batch_size) if self.batch_size else specs
 
 
@@ -195,3 +197,22 @@ def _as_entry(array: Array) -> torch.Tensor | NonTensorData | NonTensorStack:
 
 def _as_array(value: torch.Tensor | NonTensorStack) -> Array:
     return np.array(value.tolist(), dtype=object) if is_non_tensor(value) else to_array(value)
+
+
+def _make_spec(codec: Codec) -> TensorSpec:
+    """Return a new host spec for one env's values of ``codec``. Codecs hold none, so that they need no torch."""
+    shape, dtype = torch.Size(codec.shape), to_torch_dtype(codec.dtype)
+    if isinstance(codec, GroupCodec):
+        first, *others = specs = [_make_spec(agent) for agent in codec.agents]
+        if is_box(first) and any(spec != first for spec in others):
+            low, high = (np.stack(side) for side in zip(*map(read_bounds, specs), strict=True))
+            return make_box_spec(low, high, shape, first.dtype)
+        return first.expand(shape).clone()
+    if codec.space is not None:
+        spec = make_leaf_spec(codec.space, not (isinstance(codec, DiscreteCodec) and codec.one_hot), codec.key)
+        return spec if dtype is None or spec.dtype == dtype else retype(spec, dtype, codec.key, inward=False)
+    if isinstance(codec, TextCodec):
+        return NonTensor(shape=(), device=HOST, example_data=codec.example)
+    if isinstance(codec, FlagCodec):
+        return Categorical(2, shape=shape, device=HOST, dtype=torch.bool)
+    return Binary(shape=shape, device=HOST, dtype=dtype) if dtype == torch.bool else Unbounded(shape, HOST, dtype)

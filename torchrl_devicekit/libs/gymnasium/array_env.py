@@ -12,8 +12,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.protocol import Options
 from torchrl_devicekit.libs.common.schema import Values
-from torchrl_devicekit.libs.gymnasium.rewards import find_reward_shape
-from torchrl_devicekit.libs.gymnasium.schema import GymSchema
+from torchrl_devicekit.libs.gymnasium.schema import GymSchema, find_reward_shape
 
 Reset = tuple[Any, Mapping[str, Any]]
 

@@ -1,5 +1,5 @@
 """Fast paths for transforms."""
 
-from torchrl_devicekit.engine.fast.transforms import counters, dtypes, elementwise, joining, memory, normalizers
+from torchrl_devicekit.engine.fast.transforms import own, stateful, stateless
 
-__all__ = ["counters", "dtypes", "elementwise", "joining", "memory", "normalizers"]
+__all__ = ["own", "stateful", "stateless"]

@@ -20,13 +20,10 @@ from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
 from torchrl_devicekit.libs.gymnasium.array_env import sample_actions
 from torchrl_devicekit.libs.gymnasium.build import is_envpool
-from torchrl_devicekit.libs.gymnasium.rewards import find_reward_shape
-from torchrl_devicekit.libs.gymnasium.schema import GymSchema
-from torchrl_devicekit.libs.gymnasium.vector.asynchronous import AsyncDriver
-from torchrl_devicekit.libs.gymnasium.vector.atari import AtariDriver, is_atari
+from torchrl_devicekit.libs.gymnasium.schema import GymSchema, find_reward_shape
 from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver, are_equal, mark_envs
+from torchrl_devicekit.libs.gymnasium.vector.drivers import AsyncDriver, AtariDriver, SyncDriver, is_atari
 from torchrl_devicekit.libs.gymnasium.vector.envpool import EnvPoolDriver
-from torchrl_devicekit.libs.gymnasium.vector.sync import SyncDriver
 from torchrl_devicekit.libs.gymnasium.vector.wrappers import WrapperGuard
 from torchrl_devicekit.state.simulators.episode_log import LogTask
 

@@ -78,8 +78,8 @@ class Driver(SubEnvs):
 
         ``ended`` has those whose episode is over, or is ``None`` if someone else may have stepped the env.
         """
-        seed = None if all(seed is None for seed in seeds.values()) else self._seed(seeds)
-        return self.env.reset(seed=seed, options=self._options(seeds, options))
+        seed = None if all(seed is None for seed in seeds.values()) else self._convert_seeds(seeds)
+        return self.env.reset(seed=seed, options=self._add_reset_mask(seeds, options))
 
     def check_final_values(self, index: int, schema: GymSchema) -> None:
         """Raise if the autoreset overwrites last values. It is called when one equals the next episode's first."""
@@ -100,7 +100,7 @@ class Driver(SubEnvs):
             "make_env(id_or_function, num_envs=N) can"
         )
 
-    def _seed(self, seeds: Seeds) -> Any:
+    def _convert_seeds(self, seeds: Seeds) -> Any:
         """The ``seed`` argument of a reset. Gymnasium's API has one number, to which each sub-env adds its own."""
         first, *others = {None if seed is None else seed - index for index, seed in seeds.items()}
         if others or first is None or first < 0:
@@ -110,7 +110,7 @@ class Driver(SubEnvs):
             )
         return first
 
-    def _options(self, seeds: Seeds, options: Options) -> Options:
+    def _add_reset_mask(self, seeds: Seeds, options: Options) -> Options:
         if len(seeds) == self.size:
             return options
         self._require_partial_resets()

@@ -61,7 +61,7 @@ class EnvPoolDriver(Driver):
         if pending or len(seeds) < self.size or not self._has_one_pool():
             self._put_under_wrappers(_AllRows(self.core, self._pools, pending))
         try:
-            return self.env.reset(options=self._options(seeds, options))
+            return self.env.reset(options=self._add_reset_mask(seeds, options))
         finally:
             self._put_back()
 

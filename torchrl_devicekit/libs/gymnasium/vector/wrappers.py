@@ -53,17 +53,17 @@ class WrapperGuard:
         self._normalizers = [layer for layer in layers if isinstance(layer, NormalizeReward)]
         #: The wrappers that are not Gymnasium's.
         self.unknown = [layer for layer in layers if get_library(type(layer)) != "gymnasium"]
-        self._after_reset = self._state()
+        self._after_reset = self._read_state()
 
     @contextlib.contextmanager
     def resetting(self, reset: Array, cut_short: Array) -> Iterator[None]:
         """The context of a reset of these sub-envs. Those in ``cut_short`` have not ended by themselves."""
         returns = [layer.accumulated_reward.copy() for layer in self._normalizers]
-        before = {} if reset.all() else self._state()
+        before = {} if reset.all() else self._read_state()
         yield
         for layer, kept in zip(self._normalizers, returns, strict=True):
             layer.accumulated_reward[~cut_short] = kept[~cut_short]  # From Gymnasium 1.3 any reset clears them all.
-        earlier, self._after_reset = self._after_reset, self._state()
+        earlier, self._after_reset = self._after_reset, self._read_state()
         for path, value in before.items():
             if path in self._after_reset and _is_disturbed(earlier.get(path), value, self._after_reset[path], reset):
                 raise DeviceKitError(
@@ -72,14 +72,14 @@ class WrapperGuard:
                     "rows in options['reset_mask'], or wrap each sub-env in its place."
                 )
 
-    def _state(self) -> dict[_Path, _Value]:
+    def _read_state(self) -> dict[_Path, _Value]:
         found: dict[_Path, _Value] = {}
         for index, layer in enumerate(self.unknown):
             for name, value in vars(layer).items():
-                found.update(self._values(value, (index, name), None))
+                found.update(self._iter_values(value, (index, name), None))
         return found
 
-    def _values(self, value: Any, path: _Path, row: int | None) -> Iterator[tuple[_Path, _Value]]:
+    def _iter_values(self, value: Any, path: _Path, row: int | None) -> Iterator[tuple[_Path, _Value]]:
         if isinstance(value, (np.ndarray, np.generic, torch.Tensor, int, float)):
             yield path, _Value(np.array(to_array(value) if isinstance(value, torch.Tensor) else value), row)
         elif len(path) <= _DEPTH and not isinstance(value, _NO_STATE):
@@ -87,7 +87,7 @@ class WrapperGuard:
             items = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
             for name, part in itertools.islice(items, max(_ITEMS, self._size)):
                 is_row = row is None and len(parts) == self._size and name in range(self._size)
-                yield from self._values(part, (*path, name), name if is_row else row)
+                yield from self._iter_values(part, (*path, name), name if is_row else row)
 
 
 def _is_disturbed(earlier: _Value | None, before: _Value, after: _Value, reset: Array) -> bool:

@@ -1,4 +1,4 @@
-"""Stock transforms that map each value by itself. On the host they run in NumPy, on their own buffers."""
+"""Stock transforms that map or join values. On the host they run in NumPy, on their own buffers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from torchrl.envs import (
+    CatTensors,
     ClipTransform,
     DoubleToFloat,
     ObservationNorm,
@@ -123,3 +124,26 @@ def _prefer_numpy(transform: Transform, own: Callable[[torch.Tensor], torch.Tens
 
 def _call_in_torch(function: Callable[[torch.Tensor], torch.Tensor], value: Value) -> Value:
     return as_value(function(as_tensor(value)))
+
+
+@transform_fast_path(CatTensors)
+def build_cat_tensors(transform: CatTensors, placement: Placement) -> Stage | None:
+    """Fast path for ``CatTensors`` of root observations. Deleting a nested one could leave an empty node."""
+    specs, keys = flatten_specs(transform.parent.full_observation_spec), list(transform.in_keys)
+    if transform.unsqueeze_if_oor or not all(type(key) is str and key in specs for key in keys):
+        return None
+    target, dim = transform.out_keys[0], transform.dim
+    kept = transform.transform_observation_spec(transform.parent.full_observation_spec.clone())
+    dropped = {key for key in keys if key not in kept}
+
+    def join(inputs: Flat, outputs: Flat) -> None:
+        parts = [outputs[key] for key in keys]
+        # NumPy promotes mixed dtypes otherwise than torch.
+        if all(type(part) is np.ndarray and part.dtype == parts[0].dtype for part in parts):
+            outputs[target] = np.concatenate(parts, dim)
+        else:
+            outputs[target] = as_value(torch.cat([as_tensor(part) for part in parts], dim))
+        for key in dropped:
+            del outputs[key]
+
+    return Stage(step=join, reset=join, runs_anywhere=True)
