@@ -6,13 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import (
-    ProbabilisticTensorDictModule,
-    ProbabilisticTensorDictSequential,
-    TensorDictModule,
-    TensorDictSequential,
-)
+from tensordict import TensorDict, TensorDictBase, nn
 
 
 def make_unchecked(
@@ -39,7 +33,7 @@ def forget_devices(state: Mapping[str, object]) -> None:
             state._metadata = {**state._metadata, name: {**notes, "device": None}}  # type: ignore[attr-defined]
 
 
-def only_passes_tensors(module: TensorDictModule) -> bool:
+def only_passes_tensors(module: nn.TensorDictModule) -> bool:
     """Whether a ``TensorDictModule`` calls its module with its inputs in order, and writes each output in place."""
     return (
         module.inplace is True
@@ -50,16 +44,16 @@ def only_passes_tensors(module: TensorDictModule) -> bool:
     )
 
 
-def only_runs_its_modules(sequence: TensorDictSequential) -> bool:
+def only_runs_its_modules(sequence: nn.TensorDictSequential) -> bool:
     """Whether a ``TensorDictSequential`` runs each of its modules in place, and keeps all that they write."""
     return sequence.inplace is None and not sequence.partial_tolerant and not sequence._select_before_return
 
 
-def samples_anew(sequence: ProbabilisticTensorDictSequential) -> bool:
+def samples_anew(sequence: nn.ProbabilisticTensorDictSequential) -> bool:
     """Whether a probabilistic sequence's head draws a sample, as opposed to scoring one that is there."""
     return sequence._requires_sample
 
 
-def draws_plainly(head: ProbabilisticTensorDictModule) -> bool:
+def draws_plainly(head: nn.ProbabilisticTensorDictModule) -> bool:
     """Whether a probabilistic module draws one sample, from torch's own generator."""
     return head.num_samples is None and head._generator is None and head._generator_key is None

@@ -12,18 +12,10 @@ import torchrl
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import nn
+from torchrl import envs
 from torchrl.collectors import _evaluator
 from torchrl.data import Choice, TensorSpec
-from torchrl.envs import (
-    AutoResetTransform,
-    CatFrames,
-    Compose,
-    EnvBase,
-    RandomTruncationTransform,
-    TimeMaxPool,
-    TrajCounter,
-    Transform,
-)
+from torchrl.envs import Compose, EnvBase, Transform
 from torchrl.envs.transforms._base import _CallableTransform
 from torchrl.envs.utils import _make_compatible_policy, _update_during_reset
 from torchrl.modules import MultiAgentMLP
@@ -174,7 +166,7 @@ def get_value_functions(transform: Transform) -> tuple[Callable[[torch.Tensor], 
     return transform._apply_transform, transform._inv_apply_transform
 
 
-def get_frame_buffer(transform: CatFrames, key: NestedKey) -> torch.Tensor:
+def get_frame_buffer(transform: envs.CatFrames, key: NestedKey) -> torch.Tensor:
     """The frames that a ``CatFrames`` has kept of ``key``."""
     return transform._buffers[f"_cat_buffers_{key}"]
 
@@ -231,18 +223,20 @@ def merge_reset(env: EnvBase, fresh: TensorDictBase, running: TensorDictBase) ->
 
 def get_frame_buffer_names(transform: nn.Module) -> dict[str, str | tuple[str, ...]]:
     """Return the names of the buffers in which a ``CatFrames`` or a ``TimeMaxPool`` keeps frames, each with its key."""
-    if isinstance(transform, CatFrames):
+    if isinstance(transform, envs.CatFrames):
         return {f"_cat_buffers_{key}": key for key in transform.in_keys}
-    return {transform._buffer_name(key): key for key in transform.in_keys} if isinstance(transform, TimeMaxPool) else {}
+    if isinstance(transform, envs.TimeMaxPool):
+        return {transform._buffer_name(key): key for key in transform.in_keys}
+    return {}
 
 
 def list_memory_attributes(transform: nn.Module) -> tuple[str, ...]:
     """Return the plain attributes in which one of TorchRL's transforms remembers something between steps."""
-    if isinstance(transform, RandomTruncationTransform):
+    if isinstance(transform, envs.RandomTruncationTransform):
         return "_horizons", "_first_episode", "_initialized"
-    if isinstance(transform, TrajCounter):
+    if isinstance(transform, envs.TrajCounter):
         return ("_initialized",)
-    return ("_saved_td_autorest",) if isinstance(transform, AutoResetTransform) else ()
+    return ("_saved_td_autorest",) if isinstance(transform, envs.AutoResetTransform) else ()
 
 
 def empty_cache_but_input_spec(env: EnvBase) -> None:

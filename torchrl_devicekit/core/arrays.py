@@ -135,12 +135,11 @@ def round_bounds(low: Array, high: Array, *, inward: bool) -> tuple[Array, Array
     """
     with np.errstate(over="ignore"):
         near_low, near_high = np.asarray(low).astype(FLOAT32), np.asarray(high).astype(FLOAT32)
-    if inward:
-        with np.errstate(over="ignore"):
+        if inward:
             in_low = np.where(_exceeds(low, near_low), np.nextafter(near_low, np.float32(np.inf)), near_low)
             in_high = np.where(_exceeds(near_high, high), np.nextafter(near_high, np.float32(-np.inf)), near_high)
-        empty = in_low > in_high
-        near_low, near_high = np.where(empty, near_low, in_low), np.where(empty, near_low, in_high)
+            empty = in_low > in_high
+            near_low, near_high = np.where(empty, near_low, in_low), np.where(empty, near_low, in_high)
     infinity = np.float32(np.inf)
     return (
         np.where(np.abs(near_low) >= FLOAT32_MAX, -infinity, near_low),

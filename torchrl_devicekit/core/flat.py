@@ -55,14 +55,14 @@ def set_entry(entries: Entries, key: Key, value: Value, like: Value) -> None:
         entries.set(key, as_tensor(value))  # type: ignore[union-attr]
 
 
-def list_holders(node: TensorDictBase, key: Key) -> list[TensorDictBase]:
+def list_nodes_with(node: TensorDictBase, key: Key) -> list[TensorDictBase]:
     """Return each tensordict that holds a tensor of ``key`` under its last name. A lazy stack has one for each part."""
     if isinstance(node, LazyStackedTensorDict):
-        return [holder for part in node.tensordicts for holder in list_holders(part, key)]
+        return [inner for part in node.tensordicts for inner in list_nodes_with(part, key)]
     first, *rest = as_path(key)
     if first not in node.keys():  # noqa: SIM118
         return []
-    return list_holders(node.get(first), tuple(rest)) if rest else [node]
+    return list_nodes_with(node.get(first), tuple(rest)) if rest else [node]
 
 
 def flatten(tensordict: TensorDict, groups: Groups, path: KeyPath = ()) -> Flat:

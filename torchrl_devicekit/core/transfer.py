@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from torchrl_devicekit.compat import tensordict_compat, torch_compat
+from torchrl_devicekit.compat import tensordict_compat
+from torchrl_devicekit.compat.torch_compat import get_version
 from torchrl_devicekit.core.devices import HOST, supported_dtypes
 from torchrl_devicekit.core.dtypes import make_downloadable
 from torchrl_devicekit.core.keys import Key, KeyPath
@@ -115,16 +116,12 @@ class UploadCache:
     def remember(self, copy: torch.Tensor, source: torch.Tensor) -> None:
         """Note that ``copy`` has the values of ``source``."""
         if copy is not source and not copy.requires_grad and not copy.is_inference():
-            self._current[id(copy)] = (copy, torch_compat.get_version(copy), source, torch_compat.get_version(source))
+            self._current[id(copy)] = (copy, get_version(copy), source, get_version(source))
 
     def source(self, copy: torch.Tensor) -> torch.Tensor | None:
         """The tensor that ``copy`` was made from, if neither has changed since."""
         known = self._current.get(id(copy)) or self._previous.get(id(copy))
-        if (
-            known is None
-            or known[1] != torch_compat.get_version(copy)
-            or known[3] != torch_compat.get_version(known[2])
-        ):
+        if known is None or known[1] != get_version(copy) or known[3] != get_version(known[2]):
             return None
         return known[2]
 

@@ -140,6 +140,10 @@ class Arithmetic:
 
         return project
 
+    def is_mask(self, value: Operand) -> bool:
+        """Whether ``value`` is a bool value."""
+        return type(value) is self.kind and value.dtype == self.boolean
+
     def is_float32(self, value: Operand) -> bool:
         """Whether ``value`` is a float32 value with a last dimension."""
         return type(value) is self.kind and value.dtype == self.float32 and value.ndim > 0

@@ -12,7 +12,7 @@ from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.placement import Placement
-from torchrl_devicekit.engine.registry import register
+from torchrl_devicekit.engine.registry import F, register
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 
@@ -34,7 +34,7 @@ FastPath = Callable[[EnvBase, Placement], BaseSteps | None]
 _FAST_PATHS: dict[type, FastPath] = {}
 
 
-def env_fast_path(*kinds: type) -> Callable[[FastPath], FastPath]:
+def env_fast_path(*kinds: type) -> Callable[[F], F]:
     """Make a function the fast path of base envs of exactly these types. It returns ``None`` for one it cannot step."""
     return register(_FAST_PATHS, kinds)
 

@@ -7,7 +7,7 @@ tensor. No part writes into a value that it is given.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -128,6 +128,11 @@ class Placement:
                     flat[key] = as_value(value)
             for key in before:
                 del flat[key]
+
+
+def join_reads(reads: Sequence[Sequence[Key] | None]) -> list[Key] | None:
+    """Return the keys that any of several parts reads. ``None`` stands for all keys."""
+    return None if None in reads else list({key: None for keys in reads for key in keys or ()})
 
 
 def _find_groups(env: EnvBase) -> Groups:

@@ -17,7 +17,7 @@ from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
-from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement
+from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement, join_reads
 from torchrl_devicekit.engine.registry import register
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.engine.stock_stepper import StockStepper
@@ -167,8 +167,7 @@ class PolicySteps:
             for step in steps
         ]
         if self.uses_device:
-            reads = None if self.fallbacks else list({key: None for step in steps for key in step.reads or ()})
-            runs.insert(0, partial(placement.fetch, keys=reads))
+            runs.insert(0, partial(placement.fetch, keys=join_reads([step.reads for step in steps])))
         if self._env_placement.on_host and not placement.on_host:
             runs.append(self._env_placement.fetch)
         self._watch = PolicyWatch(policy, placement)

@@ -22,7 +22,7 @@ from torchrl_devicekit.engine import stages
 from torchrl_devicekit.engine.base_envs import build_base_steps
 from torchrl_devicekit.engine.episodes import Episodes
 from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
-from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement
+from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement, join_reads
 from torchrl_devicekit.engine.recorder import join_step
 from torchrl_devicekit.engine.stages import HOOKS, Stage, build_stage
 from torchrl_devicekit.errors import DeviceKitError
@@ -44,10 +44,8 @@ class _Side:
         self.steps = [stage.step for stage in side_stages if stage.step]
         self.before_resets = [stage.before_reset for stage in reversed(side_stages) if stage.before_reset]
         self.resets = [stage.reset for stage in side_stages if stage.reset]
-        self.needs = [key for stage in side_stages for key in stage.needs]
         self.has_fallback = any(stage.reads is None for stage in side_stages)
-        reads = [below, *(stage.reads for stage in side_stages)]
-        self.reads = None if None in reads else list({key: None for keys in reads for key in keys or ()})
+        self.reads = join_reads([below, *(stage.reads for stage in side_stages)])
 
     def _make_inverse(self, stage: Stage) -> Hook:
         inverse = stage.inverse
@@ -121,7 +119,7 @@ class Stepper:
         self.uses_device = not (inner.on_host and outer.on_host)
         #: The inputs that a step adds to its data.
         self.derived = [key for stage in host_stages + device_stages for key in stage.derived]
-        self._needs = [key for side in self._sides for key in side.needs]
+        self._needs = [key for stage in host_stages + device_stages for key in stage.needs]
         self._episodes = Episodes(outer, inner, plain=not self.fallbacks)
         self._reward_shapes = {
             key: spec.shape for key, spec in flatten_specs(env.full_reward_spec).items() if self.fallbacks
@@ -288,8 +286,7 @@ class Stepper:
         self.placement.fetch(following)
         for hook in self._after_step_mdp:
             hook(stored, following)
-        nested = [key for key in stored if type(key) is tuple and key[0] == "next"]
-        outputs = {as_key(key[1:]): stored.pop(key) for key in nested}
+        outputs = {as_key(key[1:]): stored.pop(key) for key in _list_next_keys(stored)}
         return stored, outputs
 
 

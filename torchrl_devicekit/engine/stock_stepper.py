@@ -14,7 +14,7 @@ class StockStepper:
     """Keeps each tensordict whole, since it may be a lazy stack or change its shape."""
 
     def __init__(self, env: EnvBase, reports_resets: bool = False) -> None:
-        #: Whether a reset is reported, after the fact: the env makes it within its step. Finding it costs a wait.
+        #: Whether to call ``restart`` after an auto-reset. Reading ``done`` syncs the device.
         self._reports_resets = reports_resets
         self.placement = self.outlet = Placement(env, env.device)
         self.fallbacks = [env]

@@ -23,14 +23,14 @@ from torchrl_devicekit.engine.placement import Placement
 
 
 class Watch:
-    """Notices when an attribute or an item of one of ``holders`` is added, removed or bound to another object."""
+    """Notices when an attribute or an item of one of ``containers`` is added, removed or bound to another object."""
 
-    def __init__(self, holders: Iterable[object]) -> None:
-        self._views = [_view(holder) for holder in holders]
+    def __init__(self, containers: Iterable[object]) -> None:
+        self._views = [_view(container) for container in containers]
         self._values = list(chain.from_iterable(self._views))
 
     def has_changed(self) -> bool:
-        """Return whether any holder has changed since this watch was made."""
+        """Return whether any container has changed since this watch was made."""
         values = list(chain.from_iterable(self._views))
         return len(values) != len(self._values) or not all(map(operator.is_, values, self._values))
 
@@ -44,13 +44,13 @@ class PolicyWatch:
 
     def __init__(self, policy: object, placement: Placement) -> None:
         self._device_type = (placement.device or HOST).type
-        self._holders: dict[int, object] = {}
+        self._containers: dict[int, object] = {}
         self._tensors: list[torch.Tensor] = []
         self._add(policy)
         self._add(placement.env.full_action_spec)  # Random actions come from it.
         # Constants are derived from tensors that are not weights, such as bounds, so their versions count too.
         self._constants = [tensor for tensor in self._tensors if type(tensor) is torch.Tensor]
-        self._attributes, self._marks = Watch(self._holders.values()), self._read_marks()
+        self._attributes, self._marks = Watch(self._containers.values()), self._read_marks()
 
     def has_changed(self) -> bool:
         """Return whether there has been such a change."""
@@ -61,20 +61,21 @@ class PolicyWatch:
         return [_read_modes(self._device_type), *versions, *addresses]
 
     def _add(self, value: object) -> None:
-        if id(value) in self._holders:
+        if id(value) in self._containers:
             return
         if isinstance(value, torch.Tensor):
             is_plain = not nn.parameter.is_lazy(value) and not torch_compat.is_vmapped(value)
-            self._tensors += [value] * (is_plain and value.layout is torch.strided)
+            if is_plain and value.layout is torch.strided:
+                self._tensors.append(value)
         elif isinstance(value, TensorSpec):  # Not a leaf's own attributes: its mask is new at each step.
-            holder = value if isinstance(value, Composite) else getattr(value, "space", None)
-            self._add(getattr(holder, "__dict__", None))
+            owner = value if isinstance(value, Composite) else getattr(value, "space", None)
+            self._add(getattr(owner, "__dict__", None))
         elif isinstance(value, (nn.Module, RandomPolicy)) and not is_from_library(type(value)):
             return
         elif isinstance(value, (nn.Module, RandomPolicy, list)) or (isinstance(value, dict) and not _is_idle(value)):
-            self._holders[id(value)] = value
+            self._containers[id(value)] = value
             if isinstance(value, nn.Module):
-                self._holders.update({id(hooks): hooks for hooks in torch_compat.get_forward_hooks(value)})
+                self._containers.update({id(hooks): hooks for hooks in torch_compat.get_forward_hooks(value)})
             for item in list(_view(value)):
                 self._add(item)
 
@@ -95,17 +96,17 @@ def _read_modes(device_type: str) -> tuple[object, ...]:
 class _Slots:
     """A live view of the fields of a dataclass with slots."""
 
-    def __init__(self, holder: Any) -> None:
-        self._holder = holder
+    def __init__(self, container: Any) -> None:
+        self._container = container
 
     def __iter__(self) -> Iterator[object]:
-        return (getattr(self._holder, field.name) for field in dataclasses.fields(self._holder))
+        return (getattr(self._container, field.name) for field in dataclasses.fields(self._container))
 
 
-def _view(holder: Any) -> Iterable[object]:
-    """Return an iterable that gives what ``holder`` holds at the time of each iteration."""
-    if isinstance(holder, (list, deque, set)):
-        return holder
-    if isinstance(holder, dict):
-        return dict.values(holder)
-    return vars(holder).values() if hasattr(holder, "__dict__") else _Slots(holder)
+def _view(container: Any) -> Iterable[object]:
+    """Return an iterable that gives what ``container`` holds at the time of each iteration."""
+    if isinstance(container, (list, deque, set)):
+        return container
+    if isinstance(container, dict):
+        return dict.values(container)
+    return vars(container).values() if hasattr(container, "__dict__") else _Slots(container)

@@ -7,13 +7,7 @@ from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
-from torchrl.envs import (
-    Compose,
-    DeviceCastTransform,
-    EnvBase,
-    StepCounter,
-    Transform,
-)
+from torchrl.envs import Compose, DeviceCastTransform, EnvBase, StepCounter, Transform
 
 from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_host, resolve_device
@@ -94,6 +88,7 @@ def make_env(
     require_batch(num_envs, parallel)
     seed = parse_seed(seed)
     require_flag("normalize_obs", normalize_obs)
+    require_flag("categorical_action_encoding", categorical_action_encoding)
     added = flatten_transforms(transforms or ())
     if any(isinstance(transform, DeviceCastTransform) for transform in added):
         raise DeviceKitError("transforms holds a device cast, but they run on the host. Pass device= instead.")

@@ -49,8 +49,8 @@ class DmEnv(gymnasium.Env):
         """What seeds the env, if anything does: the API itself has no such call."""
         env = self.dm_env
         # dm_control's composer envs, then its suite's.
-        for holder in (getattr(env, "random_state", None), getattr(getattr(env, "task", None), "random", None), env):
-            if callable(seed := getattr(holder, "seed", None)):
+        for owner in (getattr(env, "random_state", None), getattr(getattr(env, "task", None), "random", None), env):
+            if callable(seed := getattr(owner, "seed", None)):
                 return seed
         return None
 
@@ -71,13 +71,8 @@ class DmEnv(gymnasium.Env):
             raise DeviceKitError("The env was stepped after its episode had ended. Call env.reset() first.")
         last = bool(step.last())
         terminated = last and not np.any(step.discount)
-        return (
-            _convert_observation(step.observation),
-            step.reward,
-            terminated,
-            last and not terminated,
-            {"discount": step.discount},
-        )
+        observation = _convert_observation(step.observation)
+        return observation, step.reward, terminated, last and not terminated, {"discount": step.discount}
 
     def render(self) -> Any:
         """The view of dm_control's first camera, or of its free one if the model has none."""

@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import VmasWrapper
 
-from torchrl_devicekit.core.arguments import require_flag
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.libs.common.host_env import require_input
@@ -36,7 +35,6 @@ class VmasEnv(VmasWrapper):
     """
 
     def __init__(self, env: Any, categorical_action_encoding: bool = False) -> None:
-        require_flag("categorical_action_encoding", categorical_action_encoding)
         self._random_state: list[Any] | None = None
         super().__init__(env, categorical_actions=bool(categorical_action_encoding))
         #: The observation keys that come from ``info``.

@@ -19,19 +19,8 @@ from torchrl_devicekit.core.devices import HOST, DeviceLike, resolve_device, sup
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.transfer import UploadCache, move, move_tensordict, require_dtype
 from torchrl_devicekit.specs import move_spec
-from torchrl_devicekit.transforms.chain import (
-    PlannedTransform,
-    TransformList,
-    downcast,
-    find_neighbors,
-    find_read_only_keys,
-    find_root,
-    flatten_specs,
-    is_env_cast,
-    iter_transforms,
-    move_state,
-    require_keys,
-)
+from torchrl_devicekit.transforms import chain
+from torchrl_devicekit.transforms.chain import PlannedTransform, TransformList, flatten_specs
 
 # What empty_cache() makes, with "mirror" as the releases' name for the upload cache. "_sync_device" is a function that
 # only the stock class's hooks call, and under `simulate` it is one of the simulated device's.
@@ -91,7 +80,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
             out_keys_inv=out_keys_inv,
         )
         #: Whether it moves the whole env, as opposed to some keys.
-        self.whole = is_env_cast(self)
+        self.whole = chain.is_env_cast(self)
         #: Whether float64 state after it becomes float32 even on a device that could hold it. Pickles have this name.
         self.narrows_state = False
         self.empty_cache()
@@ -115,22 +104,22 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         """Join a Compose or an env. TorchRL has just put all its transforms on the base env's device."""
         super().set_container(container)
         self.empty_cache()
-        root = find_root(self)
+        root = chain.find_root(self)
         if isinstance(root, stock.Compose) and type(root.transforms) is nn.ModuleList:
             root.transforms = _Chain(root.transforms)
         self.place_state()
 
     def place_state(self) -> None:
         """Put the state of the transforms before this one on the env's device, and of those after it on its own."""
-        env, before, after = find_neighbors(self)
+        env, before, after = chain.find_neighbors(self)
         if env is None or not self.whole:
             return
         to_float32 = self.narrows_state or torch.float64 not in supported_dtypes(self.device)
         for transform in takewhile(_keeps_device, after):
-            move_state(transform, self.device, to_float32)
+            chain.move_state(transform, self.device, to_float32)
         if all(map(_keeps_device, before)):
             for transform in before:
-                move_state(transform, env.base_env.device or HOST, to_float32=False)
+                chain.move_state(transform, env.base_env.device or HOST, to_float32=False)
 
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -218,20 +207,21 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         if self.whole:
             return move_spec(spec, self.device)
         groups = [group for group in spec.values() if group is not None]
-        require_keys(self, argument, getattr(self, argument), [key for group in groups for key in group.keys(True)])
+        keys = getattr(self, argument)
+        chain.require_keys(self, argument, keys, [key for group in groups for key in group.keys(True)])
         for key, leaf in flatten_specs(*groups).items():
-            if key in getattr(self, argument):
+            if key in keys:
                 require_dtype(key, leaf.dtype, self.device)
         return None
 
     def _make_plan(self, parent: EnvBase) -> _Sides:
         self.place_state()
-        _, before, after = find_neighbors(self)
+        _, before, after = chain.find_neighbors(self)
         outputs = flatten_specs(parent.full_observation_spec)
         counters = [t for t in before if isinstance(t, stock.StepCounter)]
         zeros = {key: outputs[key] for counter in counters for key in counter.step_count_keys if key in outputs}
         host = parent.device or self.orig_device or HOST
-        return _Sides(host, find_read_only_keys(parent, parent.base_env), bool(after), zeros)
+        return _Sides(host, chain.find_read_only_keys(parent, parent.base_env), bool(after), zeros)
 
     def _switch_input_to_device(self, tensordict: TensorDictBase, with_additions: bool) -> None:
         """Turn the host's input into the device's, in place: TorchRL gives every transform that one object."""
@@ -241,7 +231,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
         outer, self._input = self._input, None
         entries = {} if outer is None else dict(outer.items())
         if with_additions and (added := [name for name in tensordict.keys() if name not in entries]):  # noqa: SIM118
-            additions = tensordict.select(*added).named_apply(downcast, nested_keys=True, filter_empty=False)
+            additions = tensordict.select(*added).named_apply(chain.downcast, nested_keys=True, filter_empty=False)
             entries.update(move_tensordict(additions, self.device).items())
         tensordict.clear()
         tensordict.clear_device_()
@@ -258,7 +248,7 @@ class _Chain(TransformList):
     def insert(self, index: int, module: nn.Module) -> None:
         super().insert(index, module)
         for part in self:
-            for transform in iter_transforms(part):
+            for transform in chain.iter_transforms(part):
                 if isinstance(transform, DeviceCast):
                     transform.place_state()
 

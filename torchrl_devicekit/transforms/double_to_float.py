@@ -13,9 +13,10 @@ from tensordict.nn import dispatch
 from torchrl.data import Bounded, Composite, Stacked, TensorSpec
 from torchrl.envs import EnvBase
 
+from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arrays import Array, convert, round_bounds
 from torchrl_devicekit.core.dtypes import PORTABLE, convert_tensor, to_numpy_dtype
-from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_tensor, list_holders, set_entry
+from torchrl_devicekit.core.flat import Entries, Flat, Value, as_array, as_tensor, list_nodes_with, set_entry
 from torchrl_devicekit.core.keys import Key, KeyPath, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
@@ -133,9 +134,7 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
     @property
     def has_keys(self) -> bool:
         """Whether it was given any keys, as opposed to finding them in the specs."""
-        return any(
-            self.__dict__.get(f"_{name}") is not None for name in ("in_keys", "out_keys", "in_keys_inv", "out_keys_inv")
-        )
+        return any(keys is not None for keys in torchrl_compat.get_given_keys(self))
 
     @property
     def _inferred(self) -> list[Key] | None:
@@ -207,9 +206,9 @@ class DoubleToFloat(PlannedTransform[Plan], torchrl.envs.DoubleToFloat):
         if plan.ragged and isinstance(inputs, TensorDictBase):
             sources = {key: source for key, source in sources.items() if key not in plan.ragged}
             for key in plan.ragged:
-                for holder in list_holders(inputs, key):
+                for node in list_nodes_with(inputs, key):
                     name = as_path(key)[-1]
-                    holder.set(name, plan.restore(key, holder.get(name)))
+                    node.set(name, plan.restore(key, node.get(name)))
         given = {key: value for key, source in sources.items() if (value := inputs.get(source, None)) is not None}
         if rounded:
             given |= self.exact.restore({key: given[key] for key in rounded if key in given})

@@ -11,7 +11,7 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchrl_devicekit.core.arrays import Array, refuse_nan, to_action
-from torchrl_devicekit.core.flat import Entries, as_array, list_holders, set_entry
+from torchrl_devicekit.core.flat import Entries, as_array, list_nodes_with, set_entry
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
 from torchrl_devicekit.specs import map_spec, retype
@@ -47,8 +47,8 @@ class FloatAction(PlannedTransform[ActionPlan]):
             if limits is not None:
                 convert_actions({key: limits}, tensordict)
             else:  # Agents in one group may have actions of different shapes, which are not one tensor.
-                for holder in list_holders(tensordict, key):
-                    _refuse_nan(holder.get(as_path(key)[-1]), key)
+                for node in list_nodes_with(tensordict, key):
+                    _refuse_nan(node.get(as_path(key)[-1]), key)
         return tensordict
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:

@@ -16,7 +16,7 @@ from torchrl.envs import ClipTransform, Compose, EnvBase, ObservationNorm, Trans
 
 from torchrl_devicekit.compat import call_stack, torch_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
-from torchrl_devicekit.core.flat import Entries, Value, as_array, as_tensor, list_holders, set_entry
+from torchrl_devicekit.core.flat import Entries, Value, as_array, as_tensor, list_nodes_with, set_entry
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import find_neighbors, flatten_specs, require_keys
@@ -170,12 +170,6 @@ class NormalizeObservation(Normalizer):
         """Make the standardised entries float32, bounded by ``clip`` alone."""
         return self._set_result_specs(observation_spec, self.clip)
 
-    def transform_output_spec(self, output_spec: Composite) -> Composite:
-        """See :meth:`transform_observation_spec`."""
-        output_spec = output_spec.clone()
-        output_spec["full_observation_spec"] = self.transform_observation_spec(output_spec["full_observation_spec"])
-        return output_spec
-
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         targets = self._find_targets_in(next_tensordict)
         if self.training:
@@ -296,7 +290,7 @@ class _ZeroPadding(Transform):
 
 def _find_tensors(tensordict: TensorDictBase, key: Key) -> list[torch.Tensor]:
     """The tensors that hold ``key``: a lazy stack's ``get`` makes a new one each time."""
-    return [holder.get(as_path(key)[-1]) for holder in list_holders(tensordict, key)]
+    return [node.get(as_path(key)[-1]) for node in list_nodes_with(tensordict, key)]
 
 
 def _make_observation_norm(moments: Moments, in_key: Key, out_key: Key) -> ObservationNorm:

@@ -140,8 +140,8 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         return self._normalize_data(tensordict)
 
     def __repr__(self) -> str:
-        options = [f"in_keys={self.in_keys}"] * bool(self.in_keys) + [f"clip={self.clip}"] * (self.clip is not None)
-        return f"{type(self).__name__}({', '.join(options + ['frozen'] * (not self.training))})"
+        options = {f"in_keys={self.in_keys}": self.in_keys, f"clip={self.clip}": self.clip, "frozen": not self.training}
+        return f"{type(self).__name__}({', '.join(option for option, is_set in options.items() if is_set)})"
 
     def process_step(
         self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None

@@ -8,16 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Env, Space, spaces
 
-from torchrl_devicekit.core.arrays import (
-    FLOAT32,
-    Array,
-    choose_portable_dtype,
-    convert,
-    make_bounds_signed,
-    refuse_nan,
-    round_bounds,
-    to_action,
-)
+from torchrl_devicekit.core import arrays
+from torchrl_devicekit.core.arrays import FLOAT32, Array, convert
 from torchrl_devicekit.core.spaces import replace_parts
 from torchrl_devicekit.errors import ACTION_FIX
 from torchrl_devicekit.libs.common.codecs import BoxCodec, Codec, TextCodec, fit_shape, parse_array
@@ -73,21 +65,20 @@ def _convert_space(whole: SpaceCodec, make_box: Callable[[Codec, spaces.Box], sp
 
 
 def _make_observation_box(codec: Codec, box: spaces.Box) -> spaces.Box:
-    dtype = choose_portable_dtype(codec.dtype)
+    dtype = arrays.choose_portable_dtype(codec.dtype)
     if dtype == box.dtype:
         return box
-    low, high = (
-        round_bounds(box.low, box.high, inward=False) if dtype == FLOAT32 else make_bounds_signed(box.low, box.high)
-    )
-    return spaces.Box(low, high, box.shape, dtype.type)
+    if dtype == FLOAT32:
+        return spaces.Box(*arrays.round_bounds(box.low, box.high, inward=False), box.shape, np.float32)
+    return spaces.Box(*arrays.make_bounds_signed(box.low, box.high), box.shape, dtype.type)
 
 
 def _make_action_box(codec: Codec, box: spaces.Box) -> spaces.Box:
     if box.dtype == FLOAT32:
         return box
     # Raises if even the legal action nearest to zero is beyond float32.
-    convert(to_action(np.zeros(box.shape), box.low, box.high, codec.key), FLOAT32, codec.key, _RESCALE)
-    return spaces.Box(*round_bounds(box.low, box.high, inward=True), box.shape, np.float32)
+    convert(arrays.to_action(np.zeros(box.shape), box.low, box.high, codec.key), FLOAT32, codec.key, _RESCALE)
+    return spaces.Box(*arrays.round_bounds(box.low, box.high, inward=True), box.shape, np.float32)
 
 
 def _downcast(codec: Codec, value: object) -> object:
@@ -95,7 +86,7 @@ def _downcast(codec: Codec, value: object) -> object:
     if not isinstance(codec, BoxCodec):
         return value
     array: Array = codec.encode(value)
-    return convert(array, choose_portable_dtype(array.dtype), codec.key, _RESCALE)
+    return convert(array, arrays.choose_portable_dtype(array.dtype), codec.key, _RESCALE)
 
 
 def _restore(codec: Codec, value: object) -> object:
@@ -104,7 +95,7 @@ def _restore(codec: Codec, value: object) -> object:
         return value
     action = fit_shape(parse_array(value, codec.key), codec.declared_shape, codec.key, ACTION_FIX)
     if isinstance(box := codec.space, spaces.Box):
-        return to_action(action, box.low, box.high, codec.key)
+        return arrays.to_action(action, box.low, box.high, codec.key)
     if action.dtype.kind == "f":
-        refuse_nan(action, codec.key)
+        arrays.refuse_nan(action, codec.key)
     return convert(action, codec.declared, codec.key, ACTION_FIX)[()]

@@ -14,7 +14,7 @@ from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.dtypes import to_array, to_env_flags, to_numpy_dtype
 from torchrl_devicekit.core.flat import Flat, Value, as_tensor
 from torchrl_devicekit.engine.base_envs import BaseSteps, build_env_fallback, env_fast_path
-from torchrl_devicekit.engine.placement import Placement
+from torchrl_devicekit.engine.placement import Placement, join_reads
 from torchrl_devicekit.engine.stepper import Stepper
 from torchrl_devicekit.libs.common.host_env import HostEnv, require_input
 from torchrl_devicekit.libs.gymnasium import stock
@@ -71,8 +71,7 @@ def build_serial_env(env: SerialEnv, placement: Placement) -> BaseSteps | None:
         if key in (*env.observation_keys, *env.reward_keys, *env.done_keys)
     }
     first_keys, flags = list(env.observation_keys), list(env.done_keys)
-    own_reads = [stepper.reads for stepper in steppers]
-    reads = None if None in own_reads else list({key: None for keys in own_reads for key in keys or ()})
+    reads = join_reads([stepper.reads for stepper in steppers])
 
     def step(inputs: Flat) -> Flat:
         if "_step" in inputs:

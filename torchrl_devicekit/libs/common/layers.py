@@ -51,17 +51,15 @@ def name_innermost(env: object) -> str:
 
 def find_owner(env: object, name: str) -> Any:
     """Return the outermost layer that has ``name`` itself, if any. Wrappers pass a read inward, but keep a write."""
-    return next(
-        (layer for layer in list_inner_objects(env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT),
-        None,
-    )
+    layers = list_inner_objects(env)
+    return next((layer for layer in layers if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT), None)
 
 
 def assign(env: object, name: str, value: object) -> object:
     """Set ``name`` on the layer that has it, or else on the innermost, and return that layer."""
     owner = find_owner(env, name)
-    setattr(holder := list_inner_objects(env)[-1] if owner is None else owner, name, value)
-    return holder
+    setattr(layer := list_inner_objects(env)[-1] if owner is None else owner, name, value)
+    return layer
 
 
 def _list_attribute_values(env: object) -> list[Any]:

@@ -41,9 +41,8 @@ class ParallelBatch(SubEnvs):
             schemas = self._call_all("start", seeds)
             self.schema = merge_schemas({s.start: schema for s, schema in zip(self._shares, schemas, strict=True)})
             rows = allocate_rows(self.schema.step_outputs, self.size)
-            actions = {
-                _name_action_column(i): c.allocate_actions(self.size) for i, c in enumerate(self.schema.action_columns)
-            }
+            columns = enumerate(self.schema.action_columns)
+            actions = {_name_action_column(index): codec.allocate_actions(self.size) for index, codec in columns}
             with share_arrays({key: a for key, a in (rows | actions).items() if not a.dtype.hasobject}) as memory:
                 self._call_all("attach", self.schema, memory)
                 shared = memory.map()

@@ -46,11 +46,8 @@ class GymArrayEnv:
         try:
             observation, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
-            raise DeviceKitError(
-                f"The env's step returned {result!r:.60}, expected (observation, reward, terminated, truncated, info). "
-                f"{OLD_API_FIX}",
-                code="gym-api",
-            ) from None
+            expected = "(observation, reward, terminated, truncated, info)"
+            raise _make_api_error(f"step returned {result!r:.60}, expected {expected}") from None
         values = schema.split(observation, info) if schema.infos else schema.observation_codec.split(observation)
         values["reward"], values["terminated"], values["truncated"] = reward, terminated, truncated
         return values
@@ -66,13 +63,9 @@ class GymArrayEnv:
         except TypeError as error:
             if "reset() got an unexpected keyword argument 'seed'" not in str(error):
                 raise
-            raise DeviceKitError(
-                f"The env's reset takes no seed, expected reset(seed, options). {OLD_API_FIX}", code="gym-api"
-            ) from error
+            raise _make_api_error("reset takes no seed, expected reset(seed, options)") from error
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
-            raise DeviceKitError(
-                f"The env's reset returned {result!r:.60}, expected (observation, info). {OLD_API_FIX}", code="gym-api"
-            )
+            raise _make_api_error(f"reset returned {result!r:.60}, expected (observation, info)")
         return result
 
 
@@ -81,3 +74,7 @@ def sample_actions(space: Space, count: int) -> list[Any]:
     space = copy.deepcopy(space)
     space.seed(0)
     return [space.sample() for _ in range(count)]
+
+
+def _make_api_error(problem: str) -> DeviceKitError:
+    return DeviceKitError(f"The env's {problem}. {OLD_API_FIX}", code="gym-api")

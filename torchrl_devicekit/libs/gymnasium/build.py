@@ -51,7 +51,7 @@ class EnvBuilder:
         if isinstance(env, VectorEnv):
             raise DeviceKitError("The env function returned a VectorEnv, which is a batch already. Leave out num_envs.")
         if not isinstance(env, gymnasium.Env) or is_envpool(env):
-            raise _make_not_an_env_error(env)
+            raise DeviceKitError(_explain_non_env(env), code="not-an-env")
         if isinstance(env.unwrapped, VectorEnv):
             raise DeviceKitError(
                 f"{type(env).__name__} wraps one env, but {type(env.unwrapped).__name__} under it is a batch. "
@@ -83,22 +83,18 @@ def refuse_make_kwargs(env: object, make_kwargs: Mapping[str, Any]) -> None:
         )
 
 
-def _make_not_an_env_error(found: object) -> DeviceKitError:
-    """Return the error for something that was passed or returned in place of an env."""
+def _explain_non_env(found: object) -> str:
+    """Return the message for something that was passed or returned in place of an env."""
     if is_envpool(found):
-        return DeviceKitError(
+        return (
             f"Got a {type(found).__name__}, expected a pool that is a Gymnasium VectorEnv. Make it with "
-            "env_type='gymnasium', in EnvPool 1.2.2 or later.",
-            code="not-an-env",
+            "env_type='gymnasium', in EnvPool 1.2.2 or later."
         )
     if any(get_library(kind) == "gym" for kind in type(found).__mro__):
-        return DeviceKitError(
-            f"Got a {type(found).__name__} of the old gym package, expected Gymnasium. {OLD_API_FIX}", code="not-an-env"
-        )
-    return DeviceKitError(
+        return f"Got a {type(found).__name__} of the old gym package, expected Gymnasium. {OLD_API_FIX}"
+    return (
         f"Got {found!r:.60} ({type(found).__name__}), expected an env id, a Gymnasium Env or VectorEnv, "
-        "a TorchRL env, or a callable that returns one.",
-        code="not-an-env",
+        "a TorchRL env, or a callable that returns one."
     )
 
 

@@ -15,14 +15,8 @@ from torchrl_devicekit.core.arguments import require_count, require_flag
 from torchrl_devicekit.core.devices import HOST, host_default
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.batches import (
-    Maker,
-    count_functions,
-    list_makers,
-    open_batch,
-    refuse_more_envs,
-    require_batch,
-)
+from torchrl_devicekit.libs.common import batches
+from torchrl_devicekit.libs.common.batches import Maker
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.libs.common.info import InfoKeys, parse_info_keys
 from torchrl_devicekit.libs.common.protocol import EnvBatch
@@ -107,8 +101,8 @@ class GymnasiumEnv(HostEnv):
         require_flag("categorical_action_encoding", categorical_action_encoding)
         require_count("frame_skip", frame_skip)
         if isinstance(env_or_id, (list, tuple)):
-            num_envs = count_functions(env_or_id, num_envs)
-        require_batch(num_envs, parallel)
+            num_envs = batches.count_functions(env_or_id, num_envs)
+        batches.require_batch(num_envs, parallel)
         pixels = {"from_pixels": from_pixels, "pixels_only": pixels_only}
         given = {name: value for name, value in pixels.items() if value is not None}
         builder = EnvBuilder(bool(categorical_action_encoding), parse_info_keys(info_keys), frame_skip, given)
@@ -153,14 +147,15 @@ def _open_envs(
 ) -> EnvBatch:
     if isinstance(env, (str, EnvSpec)):
         make = functools.partial(builder.from_id, env, make_kwargs)
-        return open_batch(list_makers(make, False, num_envs, parallel), parallel, seed=seed)
+        return batches.open_batch(batches.list_makers(make, False, num_envs, parallel), parallel, seed=seed)
     refuse_make_kwargs(env, make_kwargs)
     is_built = isinstance(env, (gymnasium.Env, VectorEnv)) or not (callable(env) or isinstance(env, (list, tuple)))
     if callable(env) and not is_built and num_envs is None and not parallel:
         env, is_built = env(), True  # It may be a vector env.
     if not isinstance(env, VectorEnv):
-        return open_batch(list_makers(env, is_built, num_envs, parallel), parallel, builder.from_env, seed)
-    refuse_more_envs(env, env.num_envs, num_envs, parallel)
+        makers = batches.list_makers(env, is_built, num_envs, parallel)
+        return batches.open_batch(makers, parallel, builder.from_env, seed)
+    batches.refuse_more_envs(env, env.num_envs, num_envs, parallel)
     fix = "Pass an id or a callable that returns an Env, with num_envs."
     if builder.frame_skip > 1:
         raise DeviceKitError(f"frame_skip cannot stop one sub-env of a VectorEnv at the end of its episode. {fix}")

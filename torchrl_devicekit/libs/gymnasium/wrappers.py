@@ -75,13 +75,11 @@ def add_pixels(env: Env, only: bool) -> Env:
 
 
 def _as_summand(reward: object) -> Any:
-    if (
-        isinstance(reward, float)
-        or (array := parse_array(reward, "reward")).size == 1
-        or array.dtype.kind not in "biuf"
-    ):
-        return as_number(reward, "reward")
-    return array.astype(np.float64)
+    """Return a vector reward in float64, and any other as a float."""
+    array = None if isinstance(reward, float) else parse_array(reward, "reward")
+    if array is not None and array.size != 1 and array.dtype.kind in "biuf":
+        return array.astype(np.float64)
+    return as_number(reward, "reward")
 
 
 def _is_frame(space: Space) -> bool:

@@ -41,9 +41,7 @@ class PettingZooArrayEnv:
         self._rows = {agent_row.agent: (group, agent_row) for group in self.groups for agent_row in group.rows}
         self._padding = {key: array for group in self.groups for key, array in group.make_padding().items()}
         #: The agent of each of the schema's action columns.
-        self._column_agents = [
-            agent_row.agent for group in self.groups for _ in group.actions for agent_row in group.rows
-        ]
+        self._column_agents = [row.agent for group in self.groups for _ in group.actions for row in group.rows]
         self._acting: list[Agent] = []
 
     def reset(self, seed: int | None, options: Options) -> Values:

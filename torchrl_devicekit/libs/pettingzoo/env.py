@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torchrl_devicekit.core.arguments import require_flag
 from torchrl_devicekit.core.devices import host_default
 from torchrl_devicekit.core.seeds import Seed
 from torchrl_devicekit.libs.common.batches import list_makers, open_batch
@@ -33,7 +32,6 @@ class PettingZooEnv(HostEnv):
         frame_skip: int = 1,
         categorical_action_encoding: bool = False,
     ) -> None:
-        require_flag("categorical_action_encoding", categorical_action_encoding)
         makers = list_makers(env, is_pettingzoo(env), num_envs, parallel)
         adapt = functools.partial(
             PettingZooArrayEnv,

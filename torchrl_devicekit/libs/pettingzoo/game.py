@@ -13,13 +13,14 @@ from torchrl_devicekit.libs.common.codecs import as_number
 from torchrl_devicekit.libs.common.protocol import Options
 
 Agent = Hashable
+ByAgent = Mapping[Agent, object]
 
 
 @dataclass
 class Frame:
     """What an env shows after a reset or a step, by agent. It may share memory with the env."""
 
-    observations: Mapping[Agent, object]
+    observations: ByAgent
     infos: Mapping[Agent, Any]
     #: The agents whose actions the next step takes.
     acting: list[Agent]
@@ -53,9 +54,8 @@ class ParallelGame:
     def step(self, actions: dict[Agent, object]) -> Frame:
         names = "observations", "rewards", "terminations", "truncations", "infos"
         observations, rewards, terminations, truncations, infos = _require_dicts(self.env.step(actions), "step", names)
-        return Frame(
-            observations, infos, list(self.env.agents), _read_rewards(rewards), _read_ends(terminations, truncations)
-        )
+        rewards, ends = _read_rewards(rewards), _read_ends(terminations, truncations)
+        return Frame(observations, infos, list(self.env.agents), rewards, ends)
 
 
 class TurnGame:
@@ -100,13 +100,11 @@ def _require_dicts(result: object, method: str, names: tuple[str, ...]) -> tuple
     return result
 
 
-def _read_rewards(rewards: Mapping[Agent, object]) -> dict[Agent, float]:
+def _read_rewards(rewards: ByAgent) -> dict[Agent, float]:
     return {agent: as_number(reward, "reward") for agent, reward in rewards.items()}
 
 
-def _read_ends(
-    terminations: Mapping[Agent, object], truncations: Mapping[Agent, object]
-) -> dict[Agent, tuple[bool, bool]]:
+def _read_ends(terminations: ByAgent, truncations: ByAgent) -> dict[Agent, tuple[bool, bool]]:
     if terminations.keys() != truncations.keys():
         raise DeviceKitError(
             f"The env has terminations for {list(terminations)} and truncations for {list(truncations)}, "

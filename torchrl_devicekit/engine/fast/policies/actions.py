@@ -7,16 +7,10 @@ import math
 import numpy as np
 import torch
 from tensordict import unravel_key
+from torchrl import modules
 from torchrl.data import Composite
 from torchrl.envs.utils import ExplorationType, exploration_type
-from torchrl.modules import (
-    AdditiveGaussianModule,
-    EGreedyModule,
-    OrnsteinUhlenbeckProcessModule,
-    QValueModule,
-    RandomPolicy,
-    TanhModule,
-)
+from torchrl.modules import OrnsteinUhlenbeckProcessModule
 
 from torchrl_devicekit.core.flat import Flat, as_tensor, as_value
 from torchrl_devicekit.core.keys import as_path
@@ -29,8 +23,8 @@ _IDLE: KeyedFormula = (), dict
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-@formula_fast_path(RandomPolicy)
-def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> KeyedFormula | None:
+@formula_fast_path(modules.RandomPolicy)
+def build_random_policy(policy: modules.RandomPolicy, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``RandomPolicy``: samples from the policy's own ``action_spec``."""
     spec = policy.action_spec
     if spec is None or spec.device != arithmetic.device:
@@ -40,8 +34,8 @@ def build_random_policy(policy: RandomPolicy, arithmetic: Arithmetic) -> KeyedFo
     return (), lambda: {key: sample() for key, sample in samplers.items()}
 
 
-@formula_fast_path(QValueModule)
-def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula | None:
+@formula_fast_path(modules.QValueModule)
+def build_greedy(module: modules.QValueModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``QValueModule`` with one discrete action, as an index or one-hot."""
     xp, one_hot = arithmetic.xp, module.action_space == "one_hot"
     lowest = arithmetic.constant(_FLOAT32.min)  # As a Python float it would make NumPy 1 widen the values.
@@ -53,7 +47,7 @@ def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula |
         if not arithmetic.is_float32(values) or shape not in (None, values.shape[-1:] if one_hot else ()):
             return None
         if mask:
-            if type(mask[0]) is not arithmetic.kind or mask[0].dtype != arithmetic.boolean:
+            if not arithmetic.is_mask(mask[0]):
                 return None
             values = xp.where(mask[0], values, lowest)
         action = xp.asarray(values.argmax(-1))
@@ -68,8 +62,8 @@ def build_greedy(module: QValueModule, arithmetic: Arithmetic) -> KeyedFormula |
     return ([unravel_key(key) for key in module.in_keys], formula) if known else None
 
 
-@formula_fast_path(TanhModule)
-def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> KeyedFormula | None:
+@formula_fast_path(modules.TanhModule)
+def build_tanh(module: modules.TanhModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``TanhModule`` with one key."""
     (in_key, *others), key = module.in_keys, unravel_key(module.out_keys[0])
     low, high = (arithmetic.constant(getattr(module, "_".join((*as_path(key), end)))) for end in ("low", "high"))
@@ -86,8 +80,8 @@ def build_tanh(module: TanhModule, arithmetic: Arithmetic) -> KeyedFormula | Non
     return [unravel_key(in_key)], formula
 
 
-@formula_fast_path(EGreedyModule)
-def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> KeyedFormula | None:
+@formula_fast_path(modules.EGreedyModule)
+def build_epsilon_greedy(module: modules.EGreedyModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``EGreedyModule``. It draws a random action at every step, as TorchRL does."""
     if not _explores():
         return _IDLE
@@ -124,8 +118,8 @@ def build_epsilon_greedy(module: EGreedyModule, arithmetic: Arithmetic) -> Keyed
     return [unravel_key(name) for name in module.in_keys], formula
 
 
-@formula_fast_path(AdditiveGaussianModule)
-def build_gaussian_noise(module: AdditiveGaussianModule, arithmetic: Arithmetic) -> KeyedFormula | None:
+@formula_fast_path(modules.AdditiveGaussianModule)
+def build_gaussian_noise(module: modules.AdditiveGaussianModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for ``AdditiveGaussianModule``. The noisy action is projected on the spec."""
     if not _explores():
         return _IDLE

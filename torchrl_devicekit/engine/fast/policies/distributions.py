@@ -125,11 +125,7 @@ def _make_categorical_builder(one_hot: bool) -> Callable[..., Sampler | None]:
             if not arithmetic.is_float32(logits) or logits.shape[-1] < 2:
                 return None
             if mask:
-                if (
-                    type(mask[0]) is not arithmetic.kind
-                    or mask[0].dtype != arithmetic.boolean
-                    or mask[0].shape != logits.shape
-                ):
+                if not arithmetic.is_mask(mask[0]) or mask[0].shape != logits.shape:
                     return None
                 logits = xp.where(mask[0], logits, -math.inf)
             top = logits.max(-1, keepdims=True) if arithmetic.on_host else logits.amax(-1, keepdim=True)

@@ -16,7 +16,7 @@ from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, Array
 from torchrl_devicekit.core.flat import as_tensor, as_value
 from torchrl_devicekit.engine.arithmetic import Arithmetic, Operand
-from torchrl_devicekit.engine.registry import register
+from torchrl_devicekit.engine.registry import F, register
 
 #: Takes and gives arrays or tensors.
 Function = Callable[..., Operand]
@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[type, Callable[[Any, Array], Array]] = {
 }
 
 
-def network_fast_path(*kinds: type) -> Callable[[FastPath], FastPath]:
+def network_fast_path(*kinds: type) -> Callable[[F], F]:
     """Make a function the fast path of networks of exactly these types. It returns ``None`` for options it lacks."""
     return register(_FAST_PATHS, kinds)
 
@@ -98,7 +98,7 @@ def build_sequential(network: nn.Sequential, arithmetic: Arithmetic | None) -> F
 
 @network_fast_path(MLP)
 def build_mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
-    layers = _compose([build_function(layer, arithmetic) for layer in network])
+    layers = build_sequential(network, arithmetic)
     shape = tuple(network.out_features) if isinstance(network.out_features, Sequence) else None
 
     def forward(x: Operand, *others: Operand) -> Operand:
@@ -110,7 +110,7 @@ def build_mlp(network: MLP, arithmetic: Arithmetic | None) -> Function:
 
 @network_fast_path(ConvNet)
 def build_conv_net(network: ConvNet, arithmetic: Arithmetic | None) -> Function:
-    layers = _compose([build_function(layer, arithmetic) for layer in network])
+    layers = build_sequential(network, arithmetic)
 
     def forward(x: Operand) -> Operand:
         if x.ndim < 5:

@@ -7,16 +7,8 @@ from functools import partial
 
 import numpy as np
 import torch
-from torchrl.envs import (
-    CatTensors,
-    ClipTransform,
-    DoubleToFloat,
-    ObservationNorm,
-    RewardClipping,
-    RewardScaling,
-    SignTransform,
-    Transform,
-)
+from torchrl import envs
+from torchrl.envs import Transform
 
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32, FLOAT64, Array
@@ -41,11 +33,11 @@ def _scale(transform: Transform, value: Array, loc: Array, scale: Array) -> Arra
 
 #: Each transform's formula, and the buffers that it takes.
 _FORMULAS: dict[type, tuple[Callable[..., Array], tuple[str, ...]]] = {
-    ClipTransform: (_clip, ("low", "high")),
-    RewardClipping: (_clip, ("clamp_min", "clamp_max")),
-    ObservationNorm: (_scale, ("loc", "scale")),
-    RewardScaling: (_scale, ("loc", "scale")),
-    SignTransform: (lambda transform, value: (value > 0).astype(value.dtype) - (value < 0), ()),
+    envs.ClipTransform: (_clip, ("low", "high")),
+    envs.RewardClipping: (_clip, ("clamp_min", "clamp_max")),
+    envs.ObservationNorm: (_scale, ("loc", "scale")),
+    envs.RewardScaling: (_scale, ("loc", "scale")),
+    envs.SignTransform: (lambda transform, value: (value > 0).astype(value.dtype) - (value < 0), ()),
 }
 
 
@@ -60,8 +52,8 @@ def build_elementwise(transform: Transform, placement: Placement) -> Stage | Non
     return _build_stage(transform, _prefer_numpy(transform, forward), partial(_call_in_torch, backward))
 
 
-@transform_fast_path(DoubleToFloat)
-def build_stock_double_to_float(transform: DoubleToFloat, placement: Placement) -> Stage:
+@transform_fast_path(envs.DoubleToFloat)
+def build_stock_double_to_float(transform: envs.DoubleToFloat, placement: Placement) -> Stage:
     """Fast path for TorchRL's own ``DoubleToFloat``. NumPy rounds as torch does, and is several times as fast."""
     return _build_stage(transform, _make_cast(transform.dtype_out), _make_cast(transform.dtype_in))
 
@@ -126,8 +118,8 @@ def _call_in_torch(function: Callable[[torch.Tensor], torch.Tensor], value: Valu
     return as_value(function(as_tensor(value)))
 
 
-@transform_fast_path(CatTensors)
-def build_cat_tensors(transform: CatTensors, placement: Placement) -> Stage | None:
+@transform_fast_path(envs.CatTensors)
+def build_cat_tensors(transform: envs.CatTensors, placement: Placement) -> Stage | None:
     """Fast path for ``CatTensors`` of root observations. Deleting a nested one could leave an empty node."""
     specs, keys = flatten_specs(transform.parent.full_observation_spec), list(transform.in_keys)
     if transform.unsqueeze_if_oor or not all(type(key) is str and key in specs for key in keys):

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays
 from torchrl_devicekit.core.keys import Key
@@ -21,26 +21,19 @@ from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
 from torchrl_devicekit.libs.gymnasium.array_env import sample_actions
 from torchrl_devicekit.libs.gymnasium.build import is_envpool
 from torchrl_devicekit.libs.gymnasium.schema import GymSchema, find_reward_shape
-from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, Driver, are_equal, mark_envs
-from torchrl_devicekit.libs.gymnasium.vector.drivers import AsyncDriver, AtariDriver, SyncDriver, is_atari
+from torchrl_devicekit.libs.gymnasium.vector.driver import ONE_LINE_FIX, are_equal, make_driver, mark_envs
 from torchrl_devicekit.libs.gymnasium.vector.envpool import EnvPoolDriver
 from torchrl_devicekit.libs.gymnasium.vector.wrappers import WrapperGuard
 from torchrl_devicekit.state.simulators.episode_log import LogTask
 
 _FLAGS = [Codec(name, (), FLOAT64) for name in ("terminated", "truncated")]
-_DRIVERS = [
-    (lambda core: isinstance(core, SyncVectorEnv), SyncDriver),
-    (lambda core: isinstance(core, AsyncVectorEnv), AsyncDriver),
-    (is_envpool, EnvPoolDriver),
-    (is_atari, AtariDriver),
-]
 
 
 class VectorBatch:
     """Presents a VectorEnv in any autoreset mode as envs that reset only when they are told to."""
 
     def __init__(self, env: VectorEnv, categorical: bool, info_keys: ParsedInfoKeys) -> None:
-        self._driver: Driver = next((driver for knows, driver in _DRIVERS if knows(env.unwrapped)), Driver)(env)
+        self._driver = EnvPoolDriver(env) if is_envpool(env.unwrapped) else make_driver(env)
         self._guard = WrapperGuard(env)
         self.size, self.mode, self.sub_envs = env.num_envs, self._driver.mode, self._driver
         rewards = find_reward_shape(env, self._sample_reward)
