@@ -49,7 +49,7 @@ def build_probabilistic_sequence(policy: ProbabilisticTensorDictSequential, plac
     *body, head = parts
     if not isinstance(head, ProbabilisticTensorDictModule):
         return None
-    with (default := set_interaction_type(head.default_interaction_type)):
+    with (default := set_interaction_type(head.default_interaction_type, thread_local=True)):
         steps = [replace(step, run=default(step.run)) for part in body for step in build_steps(part, placement)]
     return steps + build_steps(head, placement)
 
