@@ -24,7 +24,7 @@ def test_a_default_device_shows_on_the_function_mode_stack():
     try:
         assert torch_compat.default_device_may_be_set()
     finally:
-        torch_compat.clear_default_device()
+        torch.set_default_device(None)
 
 
 def test_the_version_grows_with_a_change_through_a_view():

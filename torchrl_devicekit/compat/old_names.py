@@ -16,6 +16,7 @@ _PACKAGE = __name__.partition(".")[0]
 
 #: The modules whose contents are now in another, by the same names.
 _MOVED_MODULES = {
+    **{f"libs.gymnasium.vector.{name}": "libs.gymnasium.vector.driver" for name in ("asynchronous", "atari", "sync")},
     "env.lending": "stock.lending",
     "env.outer": "stock.outer",
     "env.own_sampler": "env.sampling",

@@ -23,12 +23,6 @@ def default_device_may_be_set() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
 
-def clear_default_device() -> None:
-    """Leave this thread without a default device. After ``set_default_device(None)``, torch 2.8 cannot tell its own."""
-    torch.set_default_device(None)
-    del torch._GLOBAL_DEVICE_CONTEXT.device_context
-
-
 def get_version(tensor: torch.Tensor) -> int | None:
     """A number that grows when ``tensor`` is changed in place, or ``None`` if it keeps none."""
     return None if tensor.is_inference() else tensor._version
