@@ -10,12 +10,12 @@ import psutil
 import pytest
 import torch
 from torchrl.modules import Actor
+from torchrl_devicekit.collect.local import LoopCollector
 
 import torchrl_devicekit as dk
 from torchrl_devicekit import testing
 from torchrl_devicekit.cli import compare, frame_log, trial
 from torchrl_devicekit.cli.frame_log import Entry
-from torchrl_devicekit.collect.local import LoopCollector
 from torchrl_devicekit.core import frame_counter
 from torchrl_devicekit.core.frame_counter import LOG_VARIABLE
 

@@ -1,11 +1,12 @@
 """The collector whose saved states are kept in tests/data. Run with a release on the path, it writes that one's.
 
-python tests/collect/sample_states.py FILE [resumable] [workers]
+python tests/collect/sample_states.py FILE [resumable] [workers] [pending]
 """
 
 import sys
 
 import torch
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import RewardSum
 from torchrl.modules import QValueActor
 
@@ -29,15 +30,20 @@ class Floats(torch.nn.Module):
         return one_hot.float()
 
 
+def save(collector):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, collector.state_dict())
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    collector = build(**dict.fromkeys(sys.argv[2:], 1))
-    collector.next()
-    state = collector.state_dict()
-    torch.save(
-        {
-            "state": torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, state),
-            "next": collector.next().to_dict(),
-        },
-        sys.argv[1],
-    )
+    options = dict.fromkeys(sys.argv[2:], 1)
+    if options.pop("pending", None):
+        rows, states = ReplayBuffer(storage=LazyTensorStorage(10)), []
+        collector = build(replay_buffer=rows, post_collect_hook=lambda _: states.append(save(collector)), **options)
+        collector.next()
+        sample = {"state": states[0], "next": rows[:].clone().to_dict()}
+    else:
+        collector = build(**options)
+        collector.next()
+        sample = {"state": save(collector), "next": collector.next().to_dict()}
+    torch.save(sample, sys.argv[1])

@@ -13,12 +13,13 @@ import torch
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
+from torchrl_devicekit.collect.collector import DeviceCollector
 from torchrl_devicekit.collect.host.choice import ActOn
-from torchrl_devicekit.collect.saving import DeviceCollector
-from torchrl_devicekit.collect.workers.collector import WorkerCollector
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
-from torchrl_devicekit.collect.workers.pool import Backend, start_local_pool
-from torchrl_devicekit.collect.workers.ray_pool import RayPool, require_ray
+from torchrl_devicekit.collect.workers.group import WorkerGroup
+from torchrl_devicekit.collect.workers.host_pickle import warn_if_no_weights
+from torchrl_devicekit.collect.workers.pool import BackendStarter
+from torchrl_devicekit.collect.workers.ray_actors import RayActors, require_ray
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.arguments import (
     MAX_FRAMES_PER_BATCH,
@@ -29,7 +30,9 @@ from torchrl_devicekit.core.arguments import (
     require_one_of,
 )
 from torchrl_devicekit.core.devices import is_host, resolve_device
+from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.processes.children import Processes
 
 EnvFunction = Callable[..., EnvBase]
 
@@ -166,15 +169,16 @@ def make_collector(
     if resumable and lacking:
         raise DeviceKitError(f"A resumable collector has no {', '.join(lacking)}. Leave one of them out.")
     options.update(frames_per_batch=frames_per_batch, total_frames=total_frames)
-    if workers:
-        return WorkerCollector(
-            EnvFunctions(env, make_kwargs, workers), policy, workers, pool, resumable=resumable, **options
-        )
-    built = _build(env, make_kwargs)
+    group = WorkerGroup(EnvFunctions(env, make_kwargs, workers), workers, pool) if workers else None
+    built = _build(env, make_kwargs) if group is None else group.device_env
+    if resumable:
+        _require_resumable(built, options)
     if policy is None and "policy_factory" in options:
         policy = options.pop("policy_factory")()
+    if workers:
+        warn_if_no_weights(policy)
     if not lacking:
-        return DeviceCollector(built, policy, act_on=act_on, resumable=resumable, **options)
+        return DeviceCollector(built, policy, act_on=act_on, resumable=resumable, workers=group, **options)
     warnings.warn(
         f"Only the stock Collector has {', '.join(lacking)}, so it is used: it is slower, and the policy acts where it "
         "lives. Pass policy_device='cpu' for its own host copy.",
@@ -183,15 +187,15 @@ def make_collector(
     return Collector(built, policy, **options)
 
 
-def _choose_backend(backend: str, workers: int, ray_options: dict[str, Any]) -> Backend:
+def _choose_backend(backend: str, workers: int, ray_options: dict[str, Any]) -> BackendStarter:
     if backend == "local":
         if ray_options:
             raise DeviceKitError(f"{', '.join(ray_options)} is for Ray, but backend is 'local'. Pass backend='ray'.")
-        return start_local_pool
+        return Processes
     require_ray()
     if not workers:
         raise DeviceKitError("backend='ray' needs workers: pass the number of Ray actors, as in workers=2.")
-    return partial(RayPool, **ray_options)
+    return partial(RayActors, **ray_options)
 
 
 def _select_given(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -233,6 +237,16 @@ def _refuse_with_workers(act_on: str, lacking: list[str]) -> None:
         raise DeviceKitError("Workers stay on the host, so the policy cannot act on the device. Pass act_on='cpu'.")
     if lacking:
         raise DeviceKitError(f"A collector with workers has no {', '.join(lacking)}. Leave it out, or pass workers=0.")
+
+
+def _require_resumable(env: EnvBase, options: dict[str, Any]) -> None:
+    if wrapped.find_device_env(env) is None:
+        raise DeviceKitError(f"resumable=True needs an env from make_env, not a {type(env).__name__}. Pass it through.")
+    if options.get("trajs_per_batch") is not None or options.get("replay_write_mode") == "trajectory":
+        raise DeviceKitError(
+            "resumable=True does not save the unfinished trajectories that trajs_per_batch and "
+            "replay_write_mode='trajectory' hold back. Collect by frames, or leave resumable out."
+        )
 
 
 def _build(given: object, make_kwargs: object) -> EnvBase:

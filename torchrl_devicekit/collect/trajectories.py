@@ -10,7 +10,45 @@ import numpy as np
 
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.dtypes import to_array
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.transfer import download
+from torchrl_devicekit.engine import Batch
+
+IDS = ("collector", "traj_ids")
+
+
+class Trajectories:
+    """The id of each env's running trajectory.
+
+    Args:
+        shape: That of the envs.
+        done_keys: The flags that end a trajectory. Without any, batches get no ids.
+        on_cut: Is given the ids of trajectories that will get no more steps, though they have not ended.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], done_keys: Sequence[Key] = (), on_cut: Callable[[list[int]], object] = len
+    ) -> None:
+        self._flags, self._on_cut = [("next", *as_path(key)) for key in done_keys], on_cut
+        self.next_id = 0
+        self.ids = self._draw(int(np.prod(shape))).reshape(shape)
+
+    def label(self, batch: Batch, envs: Any = ...) -> None:
+        """Give each step of ``batch``, which these ``envs`` have taken, its id."""
+        if self._flags:
+            ended = find_ends([batch.get(key) for key in self._flags], batch.shape)
+            ids, self.ids[envs] = assign_ids(self.ids[envs], ended, self._draw)
+            batch.set(IDS, ids)
+
+    def cut(self, envs: Any = ...) -> None:
+        """Give these envs new ids, since their next steps do not continue the last that went out."""
+        old = self.ids[envs]
+        self._on_cut(np.ravel(old).tolist())
+        self.ids[envs] = self._draw(old.size).reshape(old.shape)
+
+    def _draw(self, count: int) -> Array:
+        self.next_id += count
+        return np.arange(self.next_id - count, self.next_id, dtype=np.int64)
 
 
 def find_ends(flags: Sequence[Any], shape: tuple[int, ...]) -> Array:

@@ -7,7 +7,6 @@ import torch
 
 import torchrl_devicekit as dk
 from torchrl_devicekit.collect import factory
-from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.processes import pickling
 
 
@@ -26,23 +25,27 @@ def swap_generators(states):
 class InProcess:
     """Workers that get all through the pickler and have global generators of their own, but start no process."""
 
-    def __init__(self, sources, options):
-        self.generators = {}
-        self.workers = [self.run(i, Worker, send(source), **options) for i, source in enumerate(sources)]
+    def __init__(self, makers):
+        self.generators, self.answers = {}, {}
+        self.workers = [self.run(index, send(make)) for index, make in enumerate(makers)]
 
-    def run(self, index, function, *arguments, **options):
+    def run(self, index, function, *arguments):
         learner = swap_generators(self.generators.get(index))
         try:
-            return function(*arguments, **options)
+            return function(*arguments)
         finally:
             self.generators[index] = swap_generators(learner)
 
-    def call(self, method, arguments):
-        return {i: send(self.run(i, getattr(self.workers[i], method), *send(given))) for i, given in arguments.items()}
+    def send(self, index, method, *arguments):
+        self.answers[index] = send(self.run(index, getattr(self.workers[index], method), *send(arguments)))
+
+    def receive(self):
+        answers, self.answers = self.answers, {}
+        return answers
 
     def close(self):
         for worker in self.workers:
-            worker.shutdown()
+            worker.close()
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def pooled(monkeypatch):
 
     def build(make, policy, workers=1, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(factory, "start_local_pool", InProcess)
+            patch.setattr(factory, "Processes", InProcess)
             return dk.make_collector(make, policy, workers=workers, **{"frames_per_batch": 10 * workers, **options})
 
     return build

@@ -10,7 +10,6 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +21,7 @@ from torchrl.envs import EnvBase, Transform
 from torchrl_devicekit.collect.host.choice import MAX_MULTIPLICATIONS, Choice, find_device, make_copy
 from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
 from torchrl_devicekit.collect.host.undo import Savepoint
+from torchrl_devicekit.collect.turns import Turns
 from torchrl_devicekit.compat import torch_compat, torchrl_compat
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
@@ -35,7 +35,6 @@ from torchrl_devicekit.env.sampling import RandomActions
 from torchrl_devicekit.errors import DeviceKitError
 
 LOG = logging.getLogger("torchrl_devicekit")
-_NO_LOCK = contextlib.nullcontext()
 # The constructor's call, the call before the env's first step, and the one after it.
 _EARLY_CALLS = 3
 
@@ -43,7 +42,8 @@ _EARLY_CALLS = 3
 class Acting:
     """Acts where ``choose`` says, until the CPU copy proves unable to serve; from then on, on the device.
 
-    ``insisted`` says that the user passed ``act_on="cpu"``. ``lock`` is held while the device is in use.
+    ``cpu_forced`` says that the user passed ``act_on="cpu"``. Call it within a turn. It releases the device while the
+    envs step on the CPU, and takes it back whenever the copy and the originals exchange values.
     """
 
     def __init__(
@@ -51,16 +51,16 @@ class Acting:
         env: EnvBase,
         policy: Policy | None,
         choose: Callable[[], Choice],
-        insisted: bool,
-        lock: AbstractContextManager[object],
+        cpu_forced: bool,
+        turns: Turns,
     ) -> None:
-        self._env, self._choose, self._insisted, self._lock = env, choose, insisted, lock
+        self._env, self._choose, self._cpu_forced, self._turns = env, choose, cpu_forced, turns
         home = find_device(policy)
         self._policy_device: torch.device = env.device if home is None or is_host(home) else home
         self._random, self._policy_is_on_host = RandomActions(env), home is not None and is_host(home)
         self.choice = choose()
         #: Why the policy's copy was given up, if it was.
-        self.gave_up: str | None = None
+        self.fallback_reason: str | None = None
         #: The copy, and what it was made for. It is ``None`` while the originals act.
         self._copy: CpuCopy | None = None
         self._copied: tuple[object, ...] = ()
@@ -77,27 +77,26 @@ class Acting:
         #: How many of its early calls each module of the policy has made.
         self._calls: Counter[tuple[int, str]] = Counter()
         self._is_lazy = self._has_acted = False
-        if (cpu_copy := self._get_copy(policy)) and not self._judge(cpu_copy) and cpu_copy.lazy:
+        if (cpu_copy := self._get_copy(policy)) and not self._fall_back_if_unusable(cpu_copy) and cpu_copy.lazy:
             self._is_lazy, reason = True, f"{cpu_copy.lazy} is lazy, and has yet to make its weights"
             self.choice = Choice("cpu" if self._policy_is_on_host else "device", reason)
 
+    @torch.no_grad()
     def log(self, policy: Policy | None) -> None:
         """Say where the policy acts, and which of its modules have no fast path."""
         self._set_choice(self.choice)
         if LOG.isEnabledFor(logging.INFO):
-            with torch.no_grad():
-                for module in self._prepare(policy)[1].fallbacks:
-                    LOG.info("%s [adapter]", _name(module))
+            for module in self._prepare(policy)[1].fallbacks:
+                LOG.info("%s [adapter]", _name(module))
 
     def call(self, policy: Policy, tensordict: TensorDictBase) -> TensorDictBase:
         """Call the policy once, outside any batch."""
         data = {WHOLE: tensordict}
-        with self._lock:
-            try:
-                for act in self._prepare(policy, whole=True)[1].runs:
-                    act(data)
-            finally:
-                self._give_back()
+        try:
+            for act in self._prepare(policy, whole=True)[1].runs:
+                act(data)
+        finally:
+            self._sync_to_device()
         if self._copy is not None and isinstance(policy, nn.Module):
             self._tried.update((id(module), "forward") for module in policy.modules())
         self._has_acted = True
@@ -106,25 +105,24 @@ class Acting:
     def run(self, policy: Policy | None, state: RolloutState, count: int, reset: bool) -> Batch:
         """Take ``count`` steps, after a reset if it is asked for or needed. The policy ``None`` acts at random."""
         try:
-            with self._lock:
-                stepper, steps = self._prepare(policy)
-                if state.data is not None and (self._admitted is not stepper or WHOLE in state.data):
-                    state.data = stepper.admit(state.data)
-                self._admitted = stepper
-            with self._lock if steps.uses_device else _NO_LOCK:
+            stepper, steps = self._prepare(policy)
+            if state.data is not None and (self._admitted is not stepper or WHOLE in state.data):
+                state.data = stepper.admit(state.data)
+            self._admitted = stepper
+            with contextlib.nullcontext() if steps.uses_device else self._turns.release_device():
                 if reset or state.data is None:
                     before, state.data = state.data or {}, None
                     state.data = stepper.admit(steps.around_reset(partial(stepper.restart, before)))
                 batch = run(stepper, steps, state, count)
         finally:
-            self._give_back()
+            self._sync_to_device()
         self._has_acted = self._has_acted or policy is not None
         return batch
 
     def move_to_device(self, reason: str) -> None:
         """Act on the device, as the run that this one resumes had come to: each side draws its own random numbers."""
         if self.choice.copies_policy:
-            self._copy, self.gave_up = None, reason
+            self._copy, self.fallback_reason = None, reason
             self._set_choice(Choice("device", reason))
 
     def _prepare(self, policy: Policy | None, whole: bool = False) -> tuple[Stepper | StockStepper, PolicySteps]:
@@ -134,8 +132,8 @@ class Acting:
             self._set_choice(self._choose())
         env, act, guard, sync = self._env, self._random if policy is None else policy, None, None
         if cpu_copy := self._get_copy(policy):
-            cpu_copy.take()
-            if not self._judge(cpu_copy):
+            cpu_copy.sync_from_device()
+            if not self._fall_back_if_unusable(cpu_copy):
                 env, act = cpu_copy.get_twin(env), cpu_copy.get_twin(act)
                 guard, sync = partial(self._guard, cpu_copy), self._sync_at_reset
         choice = self.choice
@@ -168,44 +166,44 @@ class Acting:
             self._has_user_reset = core is not None and any(map(_has_user_reset, transforms))
         return self._copy
 
-    def _give_back(self) -> None:
+    def _sync_to_device(self) -> None:
         if cpu_copy := self._copy:
-            with self._lock:
+            with self._turns.device_lock:
                 cpu_copy.check_originals()
                 cpu_copy.check_twins()
-                cpu_copy.give_back()
-            self._judge(cpu_copy)
+                cpu_copy.sync_to_device()
+            self._fall_back_if_unusable(cpu_copy)
 
     def _sync_at_reset(self, reset: Callable[[], Flat]) -> Flat:
         """Run a reset, whose code may change the originals. The user's own hook may do so unseen, through ``.data``."""
         if self._has_user_reset:
-            self._give_back()
+            self._sync_to_device()
         result = reset()
         if (cpu_copy := self._copy) and (self._has_user_reset or cpu_copy.is_stale()):
-            with self._lock:
+            with self._turns.device_lock:
                 cpu_copy.check_twins()
-                cpu_copy.take()
-            self._judge(cpu_copy)
+                cpu_copy.sync_from_device()
+            self._fall_back_if_unusable(cpu_copy)
         return result
 
-    def _judge(self, cpu_copy: CpuCopy) -> bool:
-        """Give the copy up if there is an objection to it, and return whether there was."""
-        objection = cpu_copy.objection or (None if self._insisted else cpu_copy.unknown)
-        if objection is not None:
-            self._give_up(cpu_copy, objection)
-        return objection is not None
+    def _fall_back_if_unusable(self, cpu_copy: CpuCopy) -> bool:
+        """Give the copy up if it cannot serve, and return whether that is so."""
+        reason = cpu_copy.unusable_reason or (None if self._cpu_forced else cpu_copy.unknown)
+        if reason is not None:
+            self._fall_back(cpu_copy, reason)
+        return reason is not None
 
-    def _give_up(self, cpu_copy: CpuCopy, reason: str, keeps_policy: bool = False) -> None:
+    def _fall_back(self, cpu_copy: CpuCopy, reason: str, keeps_policy: bool = False) -> None:
         """Let the originals act from now on, in the running batch too."""
-        with self._lock:
-            cpu_copy.give_back()
+        with self._turns.device_lock:
+            cpu_copy.sync_to_device()
         self._copy = None
         if self._policy_is_on_host or keeps_policy:
             self._set_choice(replace(self.choice, reason=f"the device side stays there: {reason}", copies_env=False))
         else:
-            self.gave_up = reason
+            self.fallback_reason = reason
             self._set_choice(Choice("device", reason))
-        if self._insisted:
+        if self._cpu_forced:
             part = "the env's device side runs" if self.choice.act_on == "cpu" else "the policy acts"
             message = f"act_on='cpu', but {part} on the device: {reason}. Change that, or pass act_on='device'."
             warnings.warn(message, stacklevel=2)
@@ -230,9 +228,9 @@ class Acting:
             if not is_transform and self._calls[key] < _EARLY_CALLS and self._copy is cpu_copy:
                 # An env that changes the policy at each step, say to hand it a mask, must not wait for a batch's end.
                 self._calls[key] += 1
-                with self._lock:
+                with self._turns.device_lock:
                     cpu_copy.check_originals(cpu_copy.list_changed_state())
-                self._judge(cpu_copy)
+                self._fall_back_if_unusable(cpu_copy)
             if self._copy is cpu_copy and key in self._tried:
                 version = wrapped.find_step_version(self._env) if is_transform else None
                 try:
@@ -244,7 +242,7 @@ class Acting:
             elif self._copy is cpu_copy and self._try(cpu_copy, twin, name, hook, flats):
                 return self._tried.add(key)
             there = placement if is_host_side else placement.at(device)
-            with self._lock:
+            with self._turns.device_lock:
                 for flat in flats:
                     there.fetch(flat)
                 make_hook(original, there)(*flats)
@@ -259,7 +257,7 @@ class Acting:
         A call that is merely too much work stands, and the originals act from the next call on.
         """
         is_transform, may_change_originals = name != "forward", name in ("reset", "before_reset")
-        with self._lock:
+        with self._turns.device_lock:
             savepoint, version = Savepoint(cpu_copy, flats), wrapped.find_step_version(self._env)
             try:
                 with _refuse_steps(twin), torch_compat.count_flops() as counter:
@@ -271,22 +269,22 @@ class Acting:
             if not may_change_originals:
                 cpu_copy.check_originals(savepoint.list_changed_originals())
             cpu_copy.check_twins()
-            if cpu_copy.objection is None:
+            if cpu_copy.unusable_reason is None:
                 self._work += 0 if may_change_originals else counter.get_total_flops() // 2
-                if self._work > MAX_MULTIPLICATIONS and not self._insisted:
-                    self._give_up(cpu_copy, f"a step takes at least {self._work:,} multiplications")
+                if self._work > MAX_MULTIPLICATIONS and not self._cpu_forced:
+                    self._fall_back(cpu_copy, f"a step takes at least {self._work:,} multiplications")
                 return True
             has_stepped = wrapped.find_step_version(self._env) != version
             if not has_stepped:
                 savepoint.restore()
-            self._give_up(cpu_copy, cpu_copy.objection, keeps_policy=is_transform and self._insisted)
+            self._fall_back(cpu_copy, cpu_copy.unusable_reason, keeps_policy=is_transform and self._cpu_forced)
             return has_stepped
 
     def _fail(self, cpu_copy: CpuCopy, twin: object, error: Exception, is_transform: bool, version: int | None) -> None:
         """Give the copy up after a call that raised. A call that has stepped the base env cannot be repeated."""
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
         reason = f"the CPU copy of {_name_failed_part(error, twin)} does not work: {failure}"
-        self._give_up(cpu_copy, reason, keeps_policy=is_transform and self._insisted)
+        self._fall_back(cpu_copy, reason, keeps_policy=is_transform and self._cpu_forced)
         if version is not None and wrapped.find_step_version(self._env) != version:
             raise DeviceKitError(
                 f"{_name(twin)} has stepped the base env and then failed on the CPU ({error}), so this batch is "

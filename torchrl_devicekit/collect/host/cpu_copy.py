@@ -22,8 +22,7 @@ from torchrl.data.tensor_specs import Box
 from torchrl.envs import EnvBase
 from torchrl.modules import RandomPolicy
 
-from torchrl_devicekit.collect.host import rule
-from torchrl_devicekit.collect.host.contents import (
+from torchrl_devicekit.collect.contents import (
     Contents,
     find_changes,
     is_container,
@@ -33,7 +32,8 @@ from torchrl_devicekit.collect.host.contents import (
     rebuild_tuple,
     write_contents,
 )
-from torchrl_devicekit.collect.host.tensors import TensorPair, give_values_back, take_values, upload_twin
+from torchrl_devicekit.collect.host import rule
+from torchrl_devicekit.collect.host.tensors import TensorPair, download_values, upload_twin, upload_values
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST, supported_dtypes
 from torchrl_devicekit.engine.watch import Watch
@@ -77,12 +77,12 @@ class Holder:
 
 
 class CpuCopy:
-    """A copy of all that ``roots`` hold, but for the ``shared`` objects. Call :meth:`take` before using it."""
+    """A copy of all that ``roots`` hold, but for the ``shared`` objects. Sync it from the device before its use."""
 
     def __init__(self, roots: Sequence[object], shared: Iterable[object], device: torch.device) -> None:
         self._roots, self._shared, self._device = roots, list(shared), device
         #: Why the copy must not be used, once there is a reason.
-        self.objection: str | None = None
+        self.unusable_reason: str | None = None
         #: The first attribute of an unknown kind, and the first tensor of a lazy module, if there are such.
         self.unknown: str | None = None
         self.lazy: str | None = None
@@ -109,52 +109,52 @@ class CpuCopy:
         return sum(pair.twin.numel() for pair in self.tensors.values()) - sum(map(torch.numel, self._spec_tensors))
 
     def is_stale(self) -> bool:
-        """Return whether an original shows a change since :meth:`take`. This uses no transfer."""
+        """Return whether an original shows a change since the last sync. This uses no transfer."""
         return self._attributes.has_changed() or any(map(TensorPair.has_original_changed, self.tensors.values()))
 
-    def take(self) -> None:
+    def sync_from_device(self) -> None:
         """Give the twins the originals' attributes and values."""
         with torch.inference_mode(False):
             watches = self._attributes, self._live_containers, self._twin_attributes
             if self._needs_build or any(watch.has_changed() for watch in watches):
                 self._give_attributes_back(live_too=False)
                 self._build()
-            if self.objection is None:
-                take_values(list(self.tensors.values()))
+            if self.unusable_reason is None:
+                download_values(list(self.tensors.values()))
 
-    def give_back(self) -> None:
+    def sync_to_device(self) -> None:
         """Give the originals all that has changed in their twins."""
         self._give_attributes_back()
-        give_values_back(self.tensors.values(), self._device)
+        upload_values(self.tensors.values(), self._device)
 
     def list_changed_state(self) -> list[TensorPair]:
-        """Return the originals that have changed since :meth:`take`, but no weights: a learner may be running."""
+        """Return the originals that have changed since the last sync, but no weights: a learner may be running."""
         changed = (pair for pair in self.tensors.values() if pair.has_original_changed())
         return [pair for pair in changed if not isinstance(pair.original, nn.Parameter)]
 
     def check_originals(self, written: Iterable[TensorPair] = ()) -> None:
-        """Object to the tensors that were ``written`` on the device, and to an original's attribute that is rebound."""
+        """Mark the copy unusable if tensors were ``written`` on the device, or an original's attribute is rebound."""
         paths = [pair.path for pair in written]
         for holder in self.holders if self._attributes.has_changed() else ():
             if holder.twin is not holder.original and not isinstance(holder.original, EnvBase):
                 paths += map(holder.describe, find_changes(read_contents(holder.original), holder.original_contents))
         if paths:
-            self._object(f"{paths[0]} is changed in the original while its copy acts")
+            self._mark_unusable(f"{paths[0]} is changed in the original while its copy acts")
 
     def check_twins(self) -> None:
-        """Object if a call has changed a twin in a way that the rule does not allow."""
+        """Mark the copy unusable if a call has changed a twin in a way that the rule does not allow."""
         for holder, now, keys in self._find_changed_twins():
             if holder.twin is holder.original:
                 if any(self._holds_new_tensor(now.get(key)) for key in keys):
-                    self._object(f"{holder.origin.path} keeps a new tensor outside a buffer")
+                    self._mark_unusable(f"{holder.origin.path} keeps a new tensor outside a buffer")
             elif not holder.origin.in_library and holder.origin.registry != torch_compat.BUFFER_DICT:
-                self._object(f"{holder.describe(keys[0])} is rebound or changed by a call")
+                self._mark_unusable(f"{holder.describe(keys[0])} is rebound or changed by a call")
         for pair in self.tensors.values():
             if pair.twin.grad is not None:
-                self._object(f"{pair.path} gets a gradient in a call")
+                self._mark_unusable(f"{pair.path} gets a gradient in a call")
 
-    def _object(self, objection: str | None) -> None:
-        self.objection = self.objection or objection
+    def _mark_unusable(self, reason: str | None) -> None:
+        self.unusable_reason = self.unusable_reason or reason
 
     # From the originals to the twins.
 
@@ -168,7 +168,7 @@ class CpuCopy:
             self._convert(root, Origin(type(root).__name__))
         self._earlier_twins, self._earlier_tensors = {}, {}
         self._originals = {id(twin): original for original, twin in self._twins.values()}
-        self._object(rule.check_memory(self.tensors.values(), self._spec_tensors))
+        self._mark_unusable(rule.check_memory(self.tensors.values(), self._spec_tensors))
         self._attributes = Watch(holder.original for holder in self.holders if holder.twin is not holder.original)
         self._live_containers = Watch(holder.original for holder in self.holders if holder.twin is holder.original)
         self._watch_twins()
@@ -188,8 +188,8 @@ class CpuCopy:
             is_inside = isinstance(value(), torch.Tensor) or id(value()) in self._twins
             return weakref.ref(self._convert(value(), origin)) if is_inside else value
         self._twins[id(value)] = value, value
-        if objection := rule.check_copyable(value):
-            self._object(f"{origin.path} {objection}")
+        if reason := rule.check_copyable(value):
+            self._mark_unusable(f"{origin.path} {reason}")
         elif isinstance(value, torch.Tensor):
             self._add_tensor(value, origin)
         elif self._is_root(value) if isinstance(value, EnvBase) else isinstance(value, _ALWAYS_TWINNED):

@@ -1,4 +1,4 @@
-"""Which attributes a CPU copy can serve. A check returns its objection, or ``None``."""
+"""Which attributes a CPU copy can serve. A check returns the reason why it cannot, or ``None``."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensordict.nn import CudaGraphModule
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchrl_devicekit.collect.host.contents import iter_nested
+from torchrl_devicekit.collect.contents import iter_nested
 from torchrl_devicekit.collect.host.tensors import TensorPair
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.libraries import get_library, is_from_library
@@ -60,7 +60,7 @@ def is_long_log(value: object) -> bool:
 
 
 def check_copyable(value: object) -> str | None:
-    """Object to what is bound to the device, so that no twin can stand for it."""
+    """Refuse what is bound to the device, so that no twin can stand for it."""
     if isinstance(value, (torch.cuda.graphs.CUDAGraph, CudaGraphModule)):
         return "is a CUDA graph"
     if isinstance(value, torch.Generator) and value.device.type != "cpu":
@@ -75,7 +75,7 @@ def check_copyable(value: object) -> str | None:
 
 
 def check_memory(pairs: Iterable[TensorPair], spec_tensors: Iterable[torch.Tensor]) -> str | None:
-    """Object to two tensors that overlap in memory. Views of a spec's bounds do no harm, as nobody writes to them."""
+    """Refuse two tensors that overlap in memory. Views of a spec's bounds do no harm, as nobody writes to them."""
     by_storage = defaultdict(list)
     for pair in pairs:
         if (tensor := pair.original).numel():

@@ -49,7 +49,7 @@ def upload_twin(twin: torch.Tensor, device: torch.device, path: str) -> TensorPa
     return pair
 
 
-def take_values(pairs: Sequence[TensorPair]) -> None:
+def download_values(pairs: Sequence[TensorPair]) -> None:
     """Give each twin whose original has changed the new value, in one download."""
     values = download({index: pair.original.detach() for index, pair in enumerate(pairs)})
     for pair, value in zip(pairs, values.values(), strict=True):
@@ -61,7 +61,7 @@ def take_values(pairs: Sequence[TensorPair]) -> None:
             pair.twin.requires_grad_(pair.original.requires_grad)
 
 
-def give_values_back(pairs: Iterable[TensorPair], device: torch.device) -> None:
+def upload_values(pairs: Iterable[TensorPair], device: torch.device) -> None:
     """Write each twin that has changed into its original, unless that has changed too.
 
     Values are compared, since batch normalisation changes its buffers without advancing their version.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +11,17 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_devicekit.collect.host.contents import iter_nested, read_contents, write_contents
+from torchrl_devicekit.collect.contents import iter_nested, read_contents, write_contents
 from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
 from torchrl_devicekit.collect.host.tensors import TensorPair
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.flat import Flat
+from torchrl_devicekit.state.values.generators import (
+    read_generator,
+    read_global_generators,
+    write_generator,
+    write_global_generators,
+)
 
 Restore = Callable[[], object]
 
@@ -31,7 +36,8 @@ class Savepoint:
         self._contents = [(holder, read_contents(holder)) for holder in (*holders, *cpu_copy.logs)]
         held = [value for holder in cpu_copy.holders for value in holder.original_contents.values()]
         leaves = {id(leaf): leaf for value in held for leaf in iter_nested(value)}
-        self._restores = list(filter(None, map(_save, (*leaves.values(), torch.default_generator, random, np.random))))
+        self._restores = list(filter(None, map(_save, leaves.values())))
+        self._restores.append(partial(write_global_generators, read_global_generators()))
 
     def list_changed_originals(self) -> list[TensorPair]:
         """Return the tensors that the call has changed on the device, where their twins do not see it."""
@@ -66,8 +72,4 @@ def _save(value: Any) -> Restore | None:
         return lambda: value.shape != before.shape or torch.equal(value, before) or value.data.copy_(before)
     if type(value) is np.ndarray and value.flags.writeable:
         return partial(np.copyto, value, value.copy())
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, (torch.Generator, np.random.RandomState)) or value is np.random:
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
-    return partial(value.setstate, value.getstate()) if type(value) is random.Random or value is random else None
+    return None if (state := read_generator(value)) is None else partial(write_generator, state, value)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.errors import DeviceKitError
 
 #: What ``make_env(seed=)`` takes: one seed for an env or a batch, or one for each env of a batch.
@@ -27,8 +26,8 @@ class EnvFunctions:
     """``make_collector``'s ``env`` and ``create_env_kwargs``, each given once for all workers or as a list."""
 
     def __init__(self, env: object, keywords: object, workers: int) -> None:
-        self._functions = _list_for_each("env functions", env, workers)
-        self._keywords = [each or {} for each in _list_for_each("dicts in create_env_kwargs", keywords, workers)]
+        self._functions = list_for_each("env functions", env, workers)
+        self._keywords = [each or {} for each in list_for_each("dicts in create_env_kwargs", keywords, workers)]
         for function, given in zip(self._functions, self._keywords, strict=True):
             _require_function(function, given)
         self._is_one_function = all(function == self._functions[0] for function in self._functions)
@@ -65,12 +64,8 @@ def spread_seed(seed: EnvSeed, workers: int, envs: int) -> list[WorkerSeed]:
     return [WorkerSeed(seed + index * envs, seed + index * envs) for index in range(workers)]
 
 
-def derive_resume_seed(seed: EnvSeed, frames: int) -> int:
-    """Return the seed for a run that resumes after ``frames`` frames, and must not repeat its first episodes."""
-    return mix_seeds(*np.ravel(seed).tolist(), frames)
-
-
-def _list_for_each(what: str, given: object, workers: int) -> list[Any]:
+def list_for_each(what: str, given: object, workers: int) -> list[Any]:
+    """Return an argument that is given once for all workers, or as a list, as a list."""
     if not isinstance(given, (list, tuple)):
         return [given] * max(workers, 1)
     if not given or len(given) != max(workers, 1):

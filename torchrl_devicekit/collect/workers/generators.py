@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicekit.state.values.plain_data import Encoded, Encoder
+from torchrl_devicekit.state.values.plain_data import Encoder
 from torchrl_devicekit.state.values.tensors import compute_checksum
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
@@ -33,27 +33,22 @@ class WorkerGenerators:
     def follow(self, states: Mapping[int, bytes]) -> None:
         """Start anew from each that the learner has seeded or drawn from, without repeating the learner's numbers."""
         for number, state in states.items():
-            checksum = compute_checksum(_encode(generator := _load(state)))
+            checksum = compute_checksum(Encoder().encode(generator := _load(state)))
             if checksum != self._learner_states.get(number):
                 self.by_number[number] = _derive(generator, self._worker_index + (number in self._learner_states))
                 self._learner_states[number] = checksum
 
     def save(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
         """Return the state of these, in their order. A resumed run may give them other numbers."""
-        return [{"own": _encode(self.by_number[each]), "learner": self._learner_states[each]} for each in numbers]
+        return [
+            {"own": Encoder().encode(self.by_number[each]), "learner": self._learner_states[each]} for each in numbers
+        ]
 
     def load(self, numbers: Sequence[int], saved: Sequence[Mapping[str, Any]]) -> None:
         """Restore what :meth:`save` returned, in place."""
         for number, entry in zip(numbers, saved, strict=False):
             Encoder().decode(entry["own"], self.by_number[number])
             self._learner_states[number] = entry["learner"]
-
-
-def _encode(generator: Generator) -> Encoded:
-    if isinstance(generator, random.Random):  # It may be of a subclass.
-        (plain := random.Random()).setstate(random.Random.getstate(generator))
-        generator = plain
-    return Encoder().encode(generator)
 
 
 def _load(state: bytes) -> Generator:

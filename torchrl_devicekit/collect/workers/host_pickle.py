@@ -1,17 +1,25 @@
-"""``HostPickle``: an object on its way to a worker, where all its tensors and devices are the CPU's."""
+"""What a pickle takes to a worker, where all tensors and devices are the CPU's."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
+import numpy as np
 import torch
 from torch import nn
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+from torchrl.modules import RandomPolicy
 
 from torchrl_devicekit.collect.workers.generators import Generator, dump_generator
 from torchrl_devicekit.core.devices import HOST, names_device
+from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.core.transfer import download
 from torchrl_devicekit.processes import pickling
 
@@ -134,3 +142,43 @@ def _protect_names(entries: dict[object, object]) -> list[tuple[object, object]]
 
 def _wrap_like(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(copy, original.requires_grad) if isinstance(original, nn.Parameter) else copy
+
+
+_NO_WEIGHTS = TensorSpec | gymnasium.Space | gymnasium.Env | EnvBase | Generator
+
+
+def warn_if_no_weights(policy: object) -> None:
+    """A function of an importable module is pickled by its name, so a worker imports an untrained network with it."""
+    if policy is None or isinstance(policy, RandomPolicy):
+        return
+    finder = _WeightFinder(io.BytesIO())
+    with contextlib.suppress(Exception):  # What cannot be pickled gets its own error, at the first batch.
+        finder.dump(policy)
+    if not finder.found:
+        warnings.warn(
+            "No weights were found in the policy, so the workers cannot follow its training. If it uses a network, "
+            "pass a module that holds that network, such as TensorDictModule(network, in_keys, out_keys).",
+            stacklevel=3,
+        )
+
+
+class _WeightFinder(pickling.Pickler):
+    """Any parameter, tensor or array in a pickle counts, but for the bounds and schedules of TorchRL's own objects."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.found = False
+        self._settings: set[int] = set()
+
+    def persistent_id(self, value: object) -> bool | None:
+        """Return ``True`` for what need not be looked into."""
+        if isinstance(value, (nn.Parameter, torch.jit.ScriptModule)):
+            self.found = True
+        elif isinstance(value, (torch.Tensor, np.ndarray)):
+            self.found |= id(value) not in self._settings
+            return True
+        elif isinstance(value, nn.Module) and get_library(type(value)) in ("torchrl", "tensordict"):
+            self.found |= any(True for _ in value.parameters())
+            for held in vars(value).values():
+                self._settings.update(map(id, held.values() if type(held) is dict else [held]))
+        return self.found or isinstance(value, _NO_WEIGHTS) or None

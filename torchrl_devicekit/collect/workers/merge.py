@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import types
+from collections import deque
 from collections.abc import Container, Iterable
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import nn
+from torchrl.collectors import BaseCollector
+from torchrl.data import ReplayBuffer, TensorSpec
+from torchrl.envs import EnvBase
 
-from torchrl_devicekit.collect.workers import objects
+from torchrl_devicekit.collect.contents import read_contents, rebuild_tuple, write_contents
 from torchrl_devicekit.processes import pickling
+
+_MERGED = (dict, list, deque, types.CellType, types.SimpleNamespace, nn.Module, TensorDictBase, TensorSpec)
+_TAKEN_WHOLE = (type, torch.Tensor, types.ModuleType, EnvBase, gymnasium.Env, BaseCollector, ReplayBuffer)
+_read = functools.partial(read_contents, with_hooks=True)
 
 
 class Merger:
@@ -40,19 +52,22 @@ class Merger:
         if all(isinstance(value, torch.Tensor) for value in (own, old, new)):
             return self._merge_tensor(own, old, new)
         if type(own) is type(old) is type(new) and old is not new:
-            parts = [found for found in map(objects.get_parts, (own, old, new)) if found is not None]
+            parts = [found for found in map(_split, (own, old, new)) if found is not None]
             if parts and len(set(map(len, parts))) == 1:
-                return objects.replace_parts(own, map(self.merge, *parts))
-            if objects.is_node(new) and self._merge_node(own, old, new):
+                return _join(own, map(self.merge, *parts))
+            if _is_mergeable(new) and self._merge_contents(own, old, new):
                 return own
         return own if _are_equal(old, new, set()) else self._take(new)
 
     def finish(self) -> None:
         """Point what was taken whole from ``new``, such as a new hook, at the replica's objects."""
-        for node, slots in objects.walk(self.changes, self._counterparts):
-            for key, value in slots.items():
-                if (own := self._translate(value)) is not value and key != "__closure__":
-                    objects.write_slot(node, key, own)
+        pending, seen = list(self.changes), dict(self._counterparts)
+        while pending:
+            pending.extend(_split(value := pending.pop()) or ())
+            if id(value) not in seen and id(value) not in self._shared and _is_mergeable(value):
+                seen[id(value)], contents = (value, value), _read(value)
+                write_contents(value, {key: self._translate(item) for key, item in contents.items()}, with_hooks=True)
+                pending.extend(contents.values())
 
     def _merge_tensor(self, own: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         trainable = isinstance(new, nn.Parameter) and new.requires_grad
@@ -65,25 +80,25 @@ class Merger:
         self._counterparts[id(new)] = new, own
         return own
 
-    def _merge_node(self, own: object, old: object, new: object) -> bool:
-        """Merge slot by slot. Return ``False``, and do nothing, if the slots cannot be matched by their keys."""
-        mine, before, after = map(objects.read_slots, (own, old, new))
-        if isinstance(new, objects.SEQUENCES) and not len(mine) == len(before) == len(after):
+    def _merge_contents(self, own: object, old: object, new: object) -> bool:
+        """Merge entry by entry. Return ``False``, and do nothing, if the entries cannot be matched by their keys."""
+        mine, before, after = map(_read, (own, old, new))
+        if isinstance(new, (list, deque)) and not len(mine) == len(before) == len(after):
             return False
         hashed_by_id = (object.__hash__, torch.Tensor.__hash__)
         if not _have_same_code(old, new) or any(type(key).__hash__ in hashed_by_id for key in after):
             return False
         self._counterparts[id(new)] = new, own
+        merged = {key: value for key, value in mine.items() if key in after or key not in before}
         for key, value in after.items():
             if key in mine and key in before:
-                if (merged := self.merge(mine[key], before[key], value)) is not mine[key]:
-                    objects.write_slot(own, key, merged)
+                merged[key] = self.merge(mine[key], before[key], value)
             elif key not in before or not _are_equal(before[key], value, set()):
-                objects.write_slot(own, key, self._take(value))
-        for key in before.keys() - after.keys():
-            objects.remove_slot(own, key)
-        if isinstance(own, dict) and list(before) != list(after):
-            _reorder(own, after)
+                merged[key] = self._take(value)
+        if isinstance(own, dict) and list(before) != list(after):  # A module calls its hooks in the order of a dict.
+            merged = {key: merged[key] for key in after if key in merged} | merged
+            own.clear()
+        write_contents(own, merged, with_hooks=True)
         return True
 
     def _take(self, new: object) -> Any:
@@ -91,14 +106,42 @@ class Merger:
         return self._translate(new)
 
     def _translate(self, value: object) -> object:
-        return objects.map_parts(value, lambda part: self._counterparts.get(id(part), (part, part))[1])
+        """Return the replica's counterpart of a part of ``new``. A function cannot be given other cells."""
+        if (parts := _split(value)) is not None:
+            return _join(value, map(self._translate, parts))
+        return value if type(value) is types.CellType else self._counterparts.get(id(value), (value, value))[1]
 
 
-def _reorder(entries: dict[object, object], order: Iterable[object]) -> None:
-    """Put these keys in this order, ahead of any others. A module calls its hooks in the order of a dict."""
-    wanted = list(dict.fromkeys([*(key for key in order if key in entries), *entries]))
-    for key in wanted if wanted != list(entries) else ():
-        entries[key] = entries.pop(key)
+def _is_mergeable(value: Any) -> bool:
+    """Return whether an unpickled value is a copy that can be changed entry by entry."""
+    if isinstance(value, _TAKEN_WHOLE):
+        return False
+    if isinstance(value, types.FunctionType):  # One that was pickled by its name has the globals of its module.
+        return value.__globals__ is not getattr(sys.modules.get(value.__module__), "__dict__", None)
+    is_plain = type(value).__reduce_ex__ is object.__reduce_ex__ and type(value).__reduce__ is object.__reduce__
+    return isinstance(value, _MERGED) or (is_plain and hasattr(value, "__dict__"))
+
+
+def _split(value: object) -> tuple[Any, ...] | None:
+    """Return the parts of a tuple, a bound method or a partial, which cannot be changed in place."""
+    if isinstance(value, tuple):
+        return value if type(value) is tuple or hasattr(value, "_fields") else None
+    if type(value) is types.MethodType:
+        return value.__func__, value.__self__
+    return (value.func, *value.args, *value.keywords.values()) if type(value) is functools.partial else None
+
+
+def _join(value: Any, parts: Iterable[Any]) -> Any:
+    """Return ``value`` rebuilt from other parts, or itself if they are the same."""
+    parts = tuple(parts)
+    if all(new is old for new, old in zip(parts, _split(value) or (), strict=True)):
+        return value
+    if isinstance(value, tuple):
+        return rebuild_tuple(value, dict(enumerate(parts)))
+    if type(value) is types.MethodType:
+        return types.MethodType(*parts)
+    split = 1 + len(value.args)
+    return functools.partial(parts[0], *parts[1:split], **dict(zip(value.keywords, parts[split:], strict=True)))
 
 
 def _are_equal(old: Any, new: Any, visited: set[int]) -> bool:
@@ -115,17 +158,17 @@ def _are_equal(old: Any, new: Any, visited: set[int]) -> bool:
     if isinstance(new, np.ndarray) and new.dtype != object:
         return (old.shape, old.dtype, old.tobytes()) == (new.shape, new.dtype, new.tobytes())
     if isinstance(new, (set, frozenset)):
-        return len(old) == len(new) if any(map(objects.is_node, new)) else old == new
-    if (after := objects.get_parts(new)) is not None:
-        before = objects.get_parts(old) or ()
+        return len(old) == len(new) if any(map(_is_mergeable, new)) else old == new
+    if (after := _split(new)) is not None:
+        before = _split(old) or ()
         return len(before) == len(after) and all(_are_equal(a, b, visited) for a, b in zip(before, after, strict=True))
-    if not objects.is_node(new):
+    if not _is_mergeable(new):
         try:
             return pickling.dumps(old) == pickling.dumps(new)
         except TypeError:  # A weak reference or a lock, which its holder made anew as it was unpickled.
             return True
     visited.add(id(new))
-    before, after = (tuple(objects.read_slots(node).items()) for node in (old, new))
+    before, after = (tuple(_read(each).items()) for each in (old, new))
     return _have_same_code(old, new) and _are_equal(before, after, visited)
 
 

@@ -1,75 +1,83 @@
-"""A collector's workers as a group, on this machine or on Ray."""
+"""A collector's workers as a pool, on this machine or on Ray."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from torchrl.envs import EnvBase
-
-from torchrl_devicekit.collect.workers.worker import EnvSource, Worker
+from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
-from torchrl_devicekit.processes.children import Processes, split_evenly
-from torchrl_devicekit.state import sub_envs
+from torchrl_devicekit.processes.children import split_evenly
 
 
-class Pool(Protocol):
-    """Numbered workers. ``Processes`` and ``RayPool`` are the two kinds."""
+class Backend(Protocol):
+    """Numbered workers: ``Processes`` or ``RayActors``. A failure or a death ends them all with a ``WorkerError``."""
 
-    def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
-        """Call ``method`` in the listed workers at once. A failure or a death is a ``WorkerError``."""
+    def send(self, index: int, method: str, *arguments: object) -> None:
+        """Start a call in a worker that has answered its last one."""
+
+    def receive(self) -> dict[int, Any]:
+        """Wait for any worker's answer, and return all answers that have come."""
 
     def close(self) -> None:
-        """End the workers. Closing again does nothing."""
+        """Close the workers' envs and end the workers. Closing again does nothing."""
 
 
-#: Starts a pool, from each worker's env and the options of all.
-Backend = Callable[[list[EnvSource], dict[str, Any]], Pool]
+#: Starts a worker for each function.
+BackendStarter = Callable[[Sequence[Callable[[], Worker]]], Backend]
 
 
-def start_local_pool(sources: list[EnvSource], options: dict[str, Any]) -> Pool:
-    """Workers in processes of this machine."""
-    return Processes([partial(Worker, source, **options) for source in sources])
+class Pool(SubEnvs):
+    """Lets the collector and its env's ``call``, ``get_attr`` and ``set_attr`` share the workers, from any thread.
 
-
-def count_reachable(env: EnvBase) -> int | None:
-    """The number of sub-envs of ``env``, or ``None`` if no task can be run on them."""
-    with contextlib.suppress(DeviceKitError):
-        if isinstance(found := sub_envs.find_sub_envs(env), SubEnvs):
-            return found.count_envs()
-    return None
-
-
-class PoolAccess(SubEnvs):
-    """Lets the collector and its env's ``call``, ``get_attr`` and ``set_attr`` use one pool, from any thread.
-
-    ``envs_each`` is what :func:`count_reachable` gives for a worker's env.
+    ``envs_each`` is the number of sub-envs in a worker, or ``None`` if no task can be run on them.
     """
 
-    def __init__(self, pool: Pool, size: int, envs_each: int | None) -> None:
-        self._pool, self._size, self._envs_each, self._lock = pool, size, envs_each, threading.Lock()
-        self._keeps_statistics = False
+    def __init__(self, backend: Backend, size: int, envs_each: int | None) -> None:
+        self._backend, self._size, self._envs_each = backend, size, envs_each
+        self._lock, self._is_in_use = threading.RLock(), False
+        self.is_closed = self._keeps_statistics = False
 
-    def call_workers(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
+    def call_all(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         """Call ``method`` in every worker, each with its own arguments, and return the answers in order."""
-        with self._lock:
-            answers = self._pool.call(method, dict(enumerate(arguments)))
+        answers: dict[int, Any] = {}
+        with self._use():
+            for index, given in enumerate(arguments):
+                self._backend.send(index, method, *given)
+            while len(answers) < self._size:
+                answers.update(self._backend.receive())
         return [answers[index] for index in range(self._size)]
 
     def close(self) -> None:
         """End the workers."""
-        self._pool.close()
+        self.is_closed = True
+        self._backend.close()
+
+    @contextlib.contextmanager
+    def _use(self) -> Iterator[None]:
+        with self._lock:
+            if self.is_closed:
+                raise DeviceKitError("The workers have ended. Make a new collector.")
+            if self._is_in_use:
+                raise DeviceKitError("A signal handler cannot reach the workers while they answer another call.")
+            try:
+                self._is_in_use = True
+                yield
+            except BaseException:  # Answers may be under way, and the next call would take them for its own.
+                self.close()
+                raise
+            finally:
+                self._is_in_use = False
 
     def ask_for_statistics(self) -> None:
         """Find out what :meth:`keeps_statistics` returns, once all workers are known to have as many envs."""
         self._keeps_statistics = self._envs_each is not None and super().keeps_statistics()
 
     def keeps_statistics(self) -> bool:
-        """What the workers said as they started, since they may be busy or gone by now."""
+        """Return what the workers said as they started, since they may be busy or gone by now."""
         return self._keeps_statistics
 
     @contextlib.contextmanager
@@ -82,7 +90,7 @@ class PoolAccess(SubEnvs):
             self._keeps_statistics = before
 
     def count_envs(self) -> int:
-        """The number of sub-envs in all workers together."""
+        """Return the number of sub-envs in all workers together."""
         if self._envs_each is None:
             raise DeviceKitError(
                 "The envs of a ParallelEnv that is built already, or of a batch within a batch, cannot be reached in "
@@ -93,4 +101,4 @@ class PoolAccess(SubEnvs):
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Run a task on each sub-env, in the order that they have in a batch."""
         arguments = [(tasks[share.start : share.stop],) for share in split_evenly(len(tasks), self._size)]
-        return [result for results in self.call_workers("run_tasks", arguments) for result in results]
+        return [result for results in self.call_all("run_tasks", arguments) for result in results]

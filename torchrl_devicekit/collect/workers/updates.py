@@ -8,13 +8,14 @@ from typing import NamedTuple
 from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect.workers import objects, statistics
+from torchrl_devicekit.collect.contents import read_contents
 from torchrl_devicekit.collect.workers.generators import Generator
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.compat.torchrl_compat import HOLDER, Policy
 from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
+from torchrl_devicekit.state import statistics
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 
@@ -106,7 +107,7 @@ def make_send_error(what: str, error: Exception) -> DeviceKitError:
 
 
 def _read_attributes(transform: Transform) -> dict[str, object]:
-    slots = objects.read_slots(transform).items()
+    slots = read_contents(transform, with_hooks=True).items()
     return {name: value for name, value in slots if name != HOLDER and not statistics.is_statistic(transform, name)}
 
 

@@ -1,43 +1,38 @@
-"""``Worker``: the collector that runs in a worker process, on the CPU."""
+"""``Worker``: what runs in a worker process, on the CPU, and the messages that it exchanges with the learner."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, ExplorationType
+from torchrl.envs import EnvBase, TransformedEnv
 
-from torchrl_devicekit.collect.saving import DeviceCollector
-from torchrl_devicekit.collect.workers import statistics, updates, worker_state
+from torchrl_devicekit.collect.episodes import Request, RunningEpisodes
+from torchrl_devicekit.collect.trajectories import Trajectories
+from torchrl_devicekit.collect.turns import Turns
+from torchrl_devicekit.collect.workers import updates
 from torchrl_devicekit.collect.workers.env_functions import EnvSeed, WorkerSeed
 from torchrl_devicekit.collect.workers.generators import WorkerGenerators
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.merge import Merger
-from torchrl_devicekit.collect.workers.statistics import Statistics
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Task
-from torchrl_devicekit.state import sub_envs
-from torchrl_devicekit.state.values.generators import seed_global_generators
+from torchrl_devicekit.state import collector_state, replay, statistics, sub_envs
+from torchrl_devicekit.state.statistics import Statistics
+from torchrl_devicekit.state.values.generators import (
+    read_global_generators,
+    seed_global_generators,
+    write_global_generators,
+)
+from torchrl_devicekit.state.values.tensors import TensorEncoder
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 
-@dataclass
-class EnvSource:
-    """What a worker builds its env from."""
-
-    #: The env function, and the transforms that the learner's collector has appended to its result.
-    parts: HostPickle
-    #: For the global generators, from which the function may draw.
-    seed: int
-
-
-@dataclass
-class EnvReport:
+class EnvReport(NamedTuple):
     """What a worker says of the env that it has built."""
 
     seed: EnvSeed | None
@@ -45,8 +40,7 @@ class EnvReport:
     description: dict[str, str]
 
 
-@dataclass
-class Changes:
+class Changes(NamedTuple):
     """What brings a worker up to date with the learner."""
 
     #: An ``updates.Update``.
@@ -54,78 +48,84 @@ class Changes:
     statistics: Statistics
     #: The state of the learner's env, to start from.
     state: Mapping[str, Any] | None
-    #: Whether the learner's own env has stepped, so that its transforms may hold another episode's state.
-    learner_stepped: bool
-    #: Whether the learner's env has made its specs anew.
-    new_specs: bool
+    #: This changes when the learner's own env steps, so that its transforms may hold another episode's state.
+    step_mark: object
+    #: How often the learner's env has made its specs anew.
+    spec_changes: int
 
 
-@dataclass
-class BatchRequest:
+class Order(NamedTuple):
     """What a worker needs for one batch."""
 
     changes: Changes
-    exploration_type: ExplorationType
-    at_random: bool
-    reset: bool
+    #: Without its policy, which is in ``changes``.
+    request: Request
+    restarts: bool
     seed: WorkerSeed | None
 
 
-@dataclass
-class BatchResult:
-    """A worker's answer to a ``BatchRequest``."""
+class Answer(NamedTuple):
+    """A worker's answer to an ``Order``."""
 
     batch: TensorDictBase
-    #: The request's, with the batch added.
+    #: The order's, with the batch added.
     statistics: Statistics
-    restarted: bool
+    #: Whether the batch does not continue the worker's last.
+    has_restarted: bool
 
 
-class Worker(DeviceCollector):
+class Worker:
     """Collects from an env of its own with a replica of the policy, into which it merges the learner's changes.
 
     Args:
-        source: What it builds its env from.
-        options: Those of ``DeviceCollector``.
+        index: Its number.
+        parts: The env function, the transforms that the learner's collector has appended to that function's result,
+            and those that it has wrapped around it.
+        seed: For the global generators, from which the function may draw.
+        resumable: Whether its episodes can be saved.
     """
 
-    def __init__(self, source: EnvSource, **options: Any) -> None:
-        self.closed = True  # For __del__, if the constructor raises.
-        make, transforms = source.parts.load()
-        seed_global_generators(source.seed)
-        env = require_device_env(make())
+    def __init__(self, index: int, parts: HostPickle, seed: int, resumable: bool) -> None:
+        make, appended, around = parts.load()
+        seed_global_generators(seed)
+        self._device_env = env = require_device_env(make())
         if not is_host(env.device):
             raise DeviceKitError(
                 f"The env function builds its env on {env.device}, but workers stay on the host. "
                 "Build the base env on the CPU and pass the device to make_env, or leave out workers."
             )
-        for transform in transforms:
-            env = env.append_transform(transform)
-        super().__init__(env, **{**options, "track_traj_ids": False})
-        self._replica = self._first_reset = None
+        for transform in appended:
+            env.append_transform(transform)
+        self.env = TransformedEnv(env, *around) if around else env
+        if resumable:
+            replay.record_episodes(env)
+        self._turns, self._generators, self._replica = Turns(), WorkerGenerators(index), None
+        trajectories = Trajectories(env.batch_size)
+        self._episodes = RunningEpisodes(self.env, None, 1, "auto", trajectories, self._turns)
+        self._episodes.first_reset = None  # The first order restarts the episodes anyway.
 
-    def prepare(self, index: int, update: HostPickle) -> EnvReport:
-        """Take this worker's number, and the first update, against which the learner's changes are found."""
-        self._generators, self._last_update = WorkerGenerators(index), update
-        self._generators.follow(update.get_generator_states())
-        return EnvReport(self._given.last_seed, describe_env(self.env))
+    def prepare(self, changes: Changes) -> EnvReport:
+        """Take the learner's present state, against which its later changes are found."""
+        self._last = changes
+        self._generators.follow(changes.update.get_generator_states())
+        return EnvReport(self._device_env.last_seed, describe_env(self.env))
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Run a task on each sub-env, for the learner's ``call``, ``get_attr`` and ``set_attr``."""
-        return sub_envs.find_sub_envs(self._given).run_tasks(tasks)
+        return sub_envs.find_sub_envs(self._device_env).run_tasks(tasks)
 
     @torch.no_grad()
-    def collect(self, request: BatchRequest) -> BatchResult:
+    def collect(self, order: Order) -> Answer:
         """Follow the learner, and collect one batch."""
-        restart = self._follow(request.changes) or request.reset
-        if request.seed is not None:
-            self._given.set_seed(request.seed.env)
-            seed_global_generators(request.seed.global_generators)  # The env function may have seeded all alike.
-        if restart:
-            self._carrier = self.env.reset()
-        self.exploration_type = request.exploration_type
-        batch = self._gather(None if request.at_random else self._replica).on(HOST)
-        return BatchResult(batch, statistics.read(self.env), restart)
+        must_restart, first_id = self._follow(order.changes), self._episodes.trajectories.next_id
+        if order.seed is not None:
+            self._device_env.set_seed(order.seed.env)
+            seed_global_generators(order.seed.global_generators)  # The env function may have seeded all alike.
+        if must_restart or order.restarts:
+            self._episodes.reset()
+        with self._turns.take():
+            batch = self._episodes.collect(order.request._replace(policy=self._replica)).on(HOST)
+        return Answer(batch, statistics.read(self.env), self._episodes.trajectories.next_id != first_id)
 
     @torch.no_grad()
     def save(self, changes: Changes) -> dict[str, Any]:
@@ -135,16 +135,16 @@ class Worker(DeviceCollector):
         learner_policy = changes.update.load(shared, self._generators.by_number).policy
         return {
             "must_restart": must_restart,
-            "envs": self._save_envs(),
-            "policy": worker_state.find_own_entries(self._replica, learner_policy),
+            "envs": self._episodes.save(),
+            "policy": collector_state.find_own_entries(self._replica, learner_policy),
             "generators": self._generators.save(list(changes.update.get_generator_states())),
-            "global_generators": worker_state.save_global_generators(),
+            "global_generators": TensorEncoder().encode(read_global_generators()),
         }
 
     def find_mismatch(self, saved: Mapping[str, Any]) -> str | None:
         """Say why :meth:`load` cannot take ``saved``, if it cannot. An exception would end all workers."""
         try:
-            self._check_envs(saved["envs"])
+            self._episodes.check(saved["envs"])
         except DeviceKitError as error:
             return str(error)
         return None
@@ -152,31 +152,36 @@ class Worker(DeviceCollector):
     @torch.no_grad()
     def load(self, changes: Changes, saved: Mapping[str, Any], frames: int) -> list[str | None]:
         """Go on from what :meth:`save` returned. Return, for each env, why it starts a new episode, or ``None``."""
-        self._replica, self._frames = None, frames
+        self._replica = None
         self._follow(changes)
-        worker_state.load_own_entries(self._replica, saved["policy"])
+        collector_state.load_own_entries(self._replica, saved["policy"])
         self._generators.load(list(changes.update.get_generator_states()), saved["generators"])
-        reasons = self._load_envs(saved["envs"])
-        worker_state.load_global_generators(saved["global_generators"])
+        reasons = self._episodes.load(saved["envs"], frames)
+        write_global_generators(TensorEncoder().decode(saved["global_generators"]))
         return reasons
+
+    def close(self) -> None:
+        """Close the env."""
+        self.env.close(raise_if_closed=False)
 
     def _follow(self, changes: Changes) -> bool:
         """Take the learner's changes. Return whether they have spoilt the running episodes."""
-        if changes.new_specs:
-            self._given.empty_cache()
+        last, self._last = self._last, changes
+        if changes.spec_changes != last.spec_changes:
+            self._device_env.empty_cache()
             self.env.empty_cache()
         if changes.state is not None:
-            self._given.load_state_dict(changes.state)
-        env_has_changed = self._apply(changes.update)
+            self._device_env.load_state_dict(changes.state)
+        env_has_changed = self._merge(last.update, changes.update)
         statistics.write(self.env, changes.statistics)
-        return changes.learner_stepped and env_has_changed
+        return changes.step_mark != last.step_mark and env_has_changed
 
-    def _apply(self, update: HostPickle) -> bool:
+    def _merge(self, last: HostPickle, update: HostPickle) -> bool:
         """Merge what the learner has changed since its last update. Return whether any of that is the env's."""
         self._generators.follow(update.get_generator_states())
         shared, generators = updates.find_shared_objects(self.env), self._generators.by_number
         # The new one last: loading a class that came by value also sets the globals that its methods read.
-        old: updates.Update = self._last_update.load(shared, generators)
+        old: updates.Update = last.load(shared, generators)
         new: updates.Update = update.load(shared, generators)
         merger = Merger({id(part) for part in (*shared.values(), *generators.values())})
         own_attributes = map(vars, updates.list_transforms(self.env))
@@ -184,8 +189,7 @@ class Worker(DeviceCollector):
             merger.merge(*versions)
         merger.merge(list(self.env.parameters()), old.env_parameters, new.env_parameters)
         env_has_changed = bool(merger.changes)
-        old_policy = None if self._replica is None else old.policy
-        self._replica, self._last_update = merger.merge(self._replica, old_policy, new.policy), update
+        self._replica = merger.merge(self._replica, None if self._replica is None else old.policy, new.policy)
         merger.finish()
         return env_has_changed
 

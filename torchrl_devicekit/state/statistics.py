@@ -32,10 +32,10 @@ def write(env: EnvBase, statistics: Statistics) -> None:
         normalizer.moments.update(copy.deepcopy(moments))
 
 
-def merge(env: EnvBase, of_workers: Sequence[Statistics]) -> None:
-    """Add what each worker has seen since it was given the statistics of ``env``."""
-    for normalizer, *parts in zip(_list_normalizers(env), *of_workers, strict=True):
-        for key, moments in normalizer.moments.items() if normalizer.training else ():
+def merge(env: EnvBase, sent: Statistics, of_workers: Sequence[Statistics]) -> None:
+    """Add to the statistics of ``env`` what each worker has seen since it was ``sent`` them."""
+    for normalizer, start, *parts in zip(_list_normalizers(env), sent, *of_workers, strict=True):
+        for key, moments in start.items() if normalizer.training else ():
             normalizer.moments[key] = moments.merged([part[key] for part in parts])
 
 

@@ -1,14 +1,16 @@
-"""Reading and writing what a container or an object holds, in one form for all of them."""
+"""Reading and writing what a container or an object holds, in one form. The CPU copy and the workers walk by it."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import types
 from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import TensorSpec
@@ -21,6 +23,8 @@ from torchrl_devicekit.transforms.chain import CACHE_ATTRIBUTES
 Contents = dict[Any, Any]
 
 _COLLECTIONS = (list, tuple, deque, set)
+#: What these hold is not in their ``__dict__``.
+_WITHOUT_DICT = (types.CellType, types.FunctionType, torch.jit.RecursiveScriptModule)
 
 
 def is_container(value: object) -> bool:
@@ -37,29 +41,37 @@ def list_caches(holder: object) -> tuple[str, ...]:
     return torchrl_compat.DATA_CACHES if isinstance(holder, (TensorDictBase, TensorSpec)) else ()
 
 
-def read_contents(holder: Any) -> Contents:
-    """Return a copy of what ``holder`` holds, without its caches and a module's hooks."""
+def read_contents(holder: Any, with_hooks: bool = False) -> Contents:
+    """Return a copy of what ``holder`` holds, without its caches. A module's hooks count only ``with_hooks``."""
     if isinstance(holder, dict):
         return dict(holder)
     if isinstance(holder, _COLLECTIONS):
         return dict(enumerate(holder))
+    if isinstance(holder, _WITHOUT_DICT):
+        return _read_without_dict(holder)
     if not hasattr(holder, "__dict__"):
         return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
-    skipped = {*list_caches(holder), *(torch_compat.HOOK_DICTS if isinstance(holder, nn.Module) else ())}
+    skipped = {
+        *list_caches(holder),
+        *(torch_compat.HOOK_DICTS if isinstance(holder, nn.Module) and not with_hooks else ()),
+    }
     return {name: value for name, value in vars(holder).items() if name not in skipped}
 
 
-def write_contents(holder: Any, contents: Contents) -> None:
+def write_contents(holder: Any, contents: Contents, with_hooks: bool = False) -> None:
     """Make ``holder`` hold ``contents``, past any lock or ``__setattr__`` of its class."""
-    now = read_contents(holder)
-    changed = find_changes(contents, now)
+    changed = find_changes(contents, read_contents(holder, with_hooks))
     if changed and isinstance(holder, (list, deque, set)):
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(contents.values())
         return
     entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
+    if isinstance(holder, types.FunctionType):
+        entries = holder.__globals__
     for key in changed:
-        if entries is None:  # A dataclass with slots.
+        if key == "__defaults__" or isinstance(holder, torch.jit.RecursiveScriptModule):
+            setattr(holder, str(key), contents[key])
+        elif entries is None:  # A dataclass with slots, or a cell.
             object.__setattr__(holder, str(key), contents[key])
         elif key in contents:
             entries[key] = contents[key]
@@ -85,3 +97,15 @@ def iter_nested(value: object, depth: int = 8) -> Iterator[object]:
     elif depth:
         for item in read_contents(value).values():
             yield from iter_nested(item, depth - 1)
+
+
+def _read_without_dict(holder: Any) -> Contents:
+    if isinstance(holder, types.FunctionType):
+        used = {name: value for name, value in holder.__globals__.items() if not name.startswith("__")}
+        return {**used, **dict(enumerate(holder.__closure__ or ())), "__defaults__": holder.__defaults__}
+    if isinstance(holder, nn.Module):
+        parts = holder.named_parameters(recurse=False), holder.named_buffers(recurse=False), holder.named_children()
+        return {name: value for part in parts for name, value in part}
+    with contextlib.suppress(ValueError):  # The variable has no value yet.
+        return {"cell_contents": holder.cell_contents}
+    return {}
