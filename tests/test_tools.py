@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torchrl
 from packaging.version import Version
 from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -16,7 +15,6 @@ ROOT = Path(__file__).parents[1]
 _, *PARTS = re.split(r"^#+ ", (ROOT / "docs/tools.md").read_text(encoding="utf-8"), flags=re.MULTILINE)
 EXAMPLES = {part.partition("\n")[0]: "".join(re.findall(r"```python\n(.*?)```", part, re.DOTALL)) for part in PARTS}
 SCRIPTS_TORCH = re.search(r"TORCH:-([\d.]+)", (ROOT / "scripts/install").read_text())[1]
-IS_LATEST_TORCHRL = Version(torchrl.__version__) >= Version("0.15")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Trainer is an experimental", "ignore::FutureWarning")
 
@@ -98,7 +96,6 @@ def test_hydra_builds_the_env_and_the_collector(accelerator, run, workers, shape
     assert (batch.shape, batch.device) == (shape, accelerator) and "episode_reward" in batch["next"]
 
 
-@pytest.mark.skipif(not IS_LATEST_TORCHRL, reason="The config's fields are those of TorchRL 0.15.")
 def test_torchrls_own_collector_config_takes_make_collector_as_its_target():
     instantiate = pytest.importorskip("hydra.utils").instantiate
     from omegaconf import OmegaConf
@@ -133,7 +130,7 @@ def test_the_observations_of_a_simulator_on_the_gpu_stay_there(simulation, run):
 
 @pytest.mark.one_device
 @pytest.mark.skipif(
-    Version(torch.__version__).public != SCRIPTS_TORCH or not IS_LATEST_TORCHRL,
+    Version(torch.__version__).public != SCRIPTS_TORCH,
     reason="TorchRL's C++ extension loads only beside the torch that it was built for.",
 )
 def test_prioritised_replay_works_beside_the_torch_that_the_scripts_install(accelerator):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torchrl
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import nn
@@ -27,8 +25,6 @@ from torchrl_devicekit.compat.torch_compat import is_plain_but_for_forward_hooks
 Policy = Callable[[TensorDictBase], TensorDictBase]
 #: One of TorchRL's hooks. It takes one or two tensordicts, and returns as many or the last of them.
 StockHook = Callable[..., TensorDictBase]
-#: The release of TorchRL, for the names that only some of the supported ones have.
-TORCHRL = tuple(map(int, re.findall(r"\d+", torchrl.__version__)[:3]))
 #: The attributes in which envs and transforms, and tensordicts and specs, keep what they have worked out.
 ENV_CACHES = ("_parent", "_cache")
 DATA_CACHES = ("_cache", "_bounds_cache", "_encode_memo_dict", "_last_op", "_last_op_queue")
