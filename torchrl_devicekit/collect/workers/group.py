@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
 from torchrl_devicekit.collect.episodes import Request
 from torchrl_devicekit.collect.host.acting import Acting
@@ -187,8 +187,7 @@ class WorkerGroup:
             )
 
     def _pickle_workers(self, seeds: Sequence[WorkerSeed], resumable: bool) -> list[partial[Worker]]:
-        inner = updates.list_transforms(self.device_env)
-        appended: list[Transform] = [transform.clone() for transform in inner[self._own_transforms :]]
+        appended = [part.clone() for part in updates.list_transforms(self.device_env)[self._own_transforms :]]
         around = [] if self.env is self.device_env else [self.env.transform.clone()]
         try:
             count = 1 if self._functions.are_alike else self.size

@@ -18,11 +18,7 @@ _START_SECONDS = 300.0
 
 def require_ray() -> None:
     """Raise unless Ray is installed."""
-    try:
-        found = importlib.util.find_spec("ray") is not None
-    except (ImportError, ValueError):
-        found = False
-    if not found:
+    if importlib.util.find_spec("ray") is None:
         raise DeviceKitError("backend='ray' needs Ray, which is missing. Install the extra: torchrl-devicekit[ray].")
 
 

@@ -131,8 +131,7 @@ class Worker:
     def save(self, changes: Changes) -> dict[str, Any]:
         """Follow the learner, and return all that this worker then has of its own."""
         must_restart = self._follow(changes)
-        shared = updates.find_shared_objects(self.env)
-        learner_policy = changes.update.load(shared, self._generators.by_number).policy
+        learner_policy = changes.update.load(updates.find_shared_objects(self.env), self._generators.by_number).policy
         return {
             "must_restart": must_restart,
             "envs": self._episodes.save(),
