@@ -1,7 +1,9 @@
 """Policies that keep state in each way that people do, and ways to tell true data from false."""
 
 import collections
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import torch
 from tensordict.nn import TensorDictModule
@@ -93,6 +95,75 @@ NETWORKS = {
 }
 if hasattr(torch.jit, "script"):  # Torch 2.16 has no TorchScript.
     NETWORKS["scripted"] = lambda: torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
+
+
+Pair = collections.namedtuple("Pair", ["first", "second"])
+
+
+class Remembering(nn.Module):
+    """A policy for three observations and two actions, which keeps its memory outside its state dict."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.layer, self.kind, self.gain = nn.Linear(3, 2), kind, 0.5
+        if kind == "buffer":
+            self.register_buffer("memory", None, persistent=False)
+        else:
+            self.memory = None
+
+    def forward(self, x):
+        pack, unpack = MEMORIES[self.kind]
+        action = (self.layer(x) + (0 if self.memory is None else self.gain * unpack(self.memory))).tanh()
+        self.memory = pack(action)
+        return action
+
+
+#: For each kind of memory, how a tensor is put into it and taken out.
+MEMORIES = {
+    "buffer": (torch.clone, torch.clone),
+    "tensor": (torch.clone, torch.clone),
+    "tuple": (lambda x: (x * 2, x * 3), sum),
+    "named tuple": (lambda x: Pair(x * 2, None), lambda pair: pair.first),
+    "dict of lists": (lambda x: {"layers": [x * 2]}, lambda memory: memory["layers"][0]),
+}
+
+
+def remembering(kind, env):
+    return TensorDictModule(Remembering(kind), ["observation"], ["action"]).to(env.device)
+
+
+class Arcade(gym.Env):
+    """Makes its generators at the first reset and at each seed, and keeps them in objects, as MinAtar does."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (3,), np.float64)
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None or not hasattr(self, "game"):
+            shared = np.random.RandomState(seed)
+            players = [SimpleNamespace(random=np.random.default_rng(seed))]
+            self.game = SimpleNamespace(random=shared, level=SimpleNamespace(random=shared), players=players)
+        self.steps_left = self.game.level.random.randint(3, 8)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps_left -= 1
+        return self.observe(), self.game.random.rand() + action[0], self.steps_left == 0, False, {}
+
+    def observe(self):
+        game = self.game
+        return np.array([game.random.normal(), game.level.random.normal(), game.players[0].random.normal()])
+
+
+class Novelty(gym.Wrapper):
+    """Pays less for each step that it has ever taken, as MiniGrid's PositionBonus does."""
+
+    visits = 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.visits += 1
+        return observation, reward + 1 / self.visits, *rest
 
 
 def column(batches, key, count=3):

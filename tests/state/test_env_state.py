@@ -164,6 +164,23 @@ def test_vecnorm_s_statistics_for_each_env_are_pooled():
     torch.testing.assert_close(found["scaled"], expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.parametrize("kind", [stock.VecNorm, stock.VecNormV2])
+@pytest.mark.parametrize("side", ["host", "device"])
+def test_reward_statistics_load_into_an_env_that_has_only_been_reset_and_back(mps, kind, side):
+    def build():
+        transform = kind(["observation", "reward"])
+        env = pendulum(None, transform) if side == "host" else pendulum(None).append_transform(transform)
+        env.reset()
+        return env
+
+    trained, fresh, untrained = build(), build(), build()
+    trained.rollout(20)
+    for source in (trained, untrained):
+        fresh.load_state_dict(source.state_dict())
+        assert_same(replay(fresh), replay(source))
+
+
 class Tally(stock.Transform):
     def __init__(self, *batch_size):
         super().__init__()

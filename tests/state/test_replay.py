@@ -15,6 +15,7 @@ from torchrl.envs import GymEnv
 
 import torchrl_devicekit as dk
 from tests import zoo
+from tests.collect.stateful import Arcade
 from tests.runs import assert_same, general
 from tests.torchrl_envs import Walk
 from torchrl_devicekit.state.replay import check_episodes, record_episodes, replay_episodes, save_episodes, vary_seed
@@ -71,6 +72,10 @@ def tictactoe():
     return pytest.importorskip("pettingzoo.classic.tictactoe_v3").env()
 
 
+def pursuit():
+    return pytest.importorskip("pettingzoo.sisl.pursuit_v6").parallel_env(max_cycles=4, n_evaders=3, n_pursuers=2)
+
+
 def cartpole():
     return pytest.importorskip("dm_control.suite").load("cartpole", "swingup", {"time_limit": 0.07})
 
@@ -121,6 +126,8 @@ CASES = {
     "reused_buffer": (zoo.ZOO["reused_buffer_f64"], {}),
     "overwritten_action": (Overwrites, {}),
     "own_generators": (OwnGenerators, {}),
+    "nested_generators": (Arcade, {"num_envs": 2}),
+    "pursuit": (pursuit, {}),
     "statistics": (normalised, {}),
     "mujoco": (hopper, {"num_envs": 2}),
     "atari": (pong, {}),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tensordict import TensorDict, TensorDictBase
 from torch.nn.parameter import is_lazy
 from torchrl.envs import ActionMask, Compose, EnvBase, TrajCounter, TransformedEnv, VecNorm
 from torchrl.envs.batched_envs import BatchedEnvBase
@@ -142,7 +143,19 @@ def _prepare_buffers(env: TransformedEnv, state: State) -> list[str]:
             state[key] = copy_state(state[key], buffer.device)
         elif key in state and isinstance(module, VecNorm) and module.parent is not None:
             state[key] = copy_state(state[key], module.parent.device or HOST)
+            _match_statistics(module, state[key] or {})
     return unset
+
+
+def _match_statistics(transform: VecNorm, saved: State) -> None:
+    """``VecNorm`` loads only the keys that it has seen, and it sees the reward first at a step."""
+    for name, statistics in list(vars(transform).items()):
+        if isinstance(statistics, TensorDictBase):
+            own = statistics.flatten_keys(transform.SEP).to_dict()
+            # Other processes may be using those in shared memory.
+            if saved.keys() > own.keys() or (saved and saved.keys() < own.keys() and not statistics.is_shared()):
+                kept = {key: own.get(key, value) for key, value in saved.items()}
+                setattr(transform, name, TensorDict(kept).unflatten_keys(transform.SEP))
 
 
 def _label_transforms(env: TransformedEnv) -> dict[str, str]:

@@ -17,7 +17,8 @@ class LoggedArrayEnv(EpisodeLog):
     """An :class:`ArrayEnv` that takes the place of ``inner`` in a batch."""
 
     def __init__(self, inner: ArrayEnv) -> None:
-        super().__init__(list_inner_objects(inner.env), inner.step, partial(assign, inner.env))
+        rewards = [codec.key for codec in inner.schema.rewards]
+        super().__init__(list_inner_objects(inner.env), inner.step, partial(assign, inner.env), rewards)
         self._inner, self.env, self.schema = inner, inner.env, inner.schema
 
     def _reset_env(self, seed: int | None, options: Options) -> Values:
@@ -55,7 +56,7 @@ def add_log(env: gymnasium.Env) -> LoggedEnv:
 
 class _GymLog(EpisodeLog):
     def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(list_inner_objects(env), env.step, partial(assign, env))
+        super().__init__(list_inner_objects(env), env.step, partial(assign, env), reward_keys=[1])
         self.env = env
 
     def _reset_env(self, seed: int | None, options: Options) -> Any:

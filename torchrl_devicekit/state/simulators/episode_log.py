@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,10 +34,13 @@ class EpisodeLog:
         layers: The env and its wrappers.
         step: Steps the env.
         assign: Sets an attribute, as ``set_attr`` does.
+        reward_keys: Where the rewards stand in what ``step`` returns.
     """
 
-    def __init__(self, layers: Sequence[Any], step: Callable[[Any], Any], assign: Callable[[str, Any], object]) -> None:
-        self._step_env, self._assign = step, assign
+    def __init__(
+        self, layers: Sequence[Any], step: Callable[[Any], Any], assign: Callable[..., object], reward_keys: list[Any]
+    ) -> None:
+        self._step_env, self._assign, self._take_reward = step, assign, operator.itemgetter(*reward_keys)
         for layer in layers:
             _LOGS[id(layer)] = self
             if isinstance(layer, gymnasium.Env):
@@ -45,6 +49,9 @@ class EpisodeLog:
         #: The lasting state before the episode's reset, and that reset's seed and options.
         self._start: tuple[SavedState, int | None, object] | None = None
         self._actions: list[Any] = []
+        self._rewards: list[Any] = []
+        #: Whether the env may have new generators. It makes them in its first episode, or when it is given a seed.
+        self._must_search = True
         self._result: Any = None
         #: What ``set_attr`` has set before this episode, and what in it, by the number of steps that had been taken.
         self._settings: dict[str, Encoded] = {}
@@ -52,8 +59,11 @@ class EpisodeLog:
 
     def reset(self, seed: int | None, options: Any) -> Any:
         """Reset the env, and forget the episode before."""
+        if self._must_search:
+            self._lasting.search()
+        self._must_search = self._start is None or seed is not None
         start = self._lasting.read(), seed, _copy(options)
-        self._start, self._actions = None, []
+        self._start, self._actions, self._rewards = None, [], []
         self._settings, self._changes = self._merge_settings(), {}
         self._result, self._start = self._reset_env(seed, options), start
         return self._result
@@ -62,6 +72,8 @@ class EpisodeLog:
         """Step the env. The log has a copy of the action, since an env may change its own."""
         self._actions.append(_copy(action))
         self._result = result = self._step_env(action)
+        reward = self._take_reward(result)
+        self._rewards.append(reward if isinstance(reward, float) else _copy(reward))
         return result
 
     def note_setting(self, name: str, value: object) -> None:
@@ -76,17 +88,19 @@ class EpisodeLog:
 
     def save(self) -> str:
         """Return the episode as JSON, or else the reason why it cannot be replayed."""
+        self._lasting.search()
         saved: dict[str, object] = {"lasting": self._lasting.read(), "last_settings": self._merge_settings()}
         if self._start is None:
             return dumps(saved | {"reason": "no episode had begun since the recording did"})
         try:
             episode = {"start": self._start, "actions": self._actions, "observation": self._dump_observation()}
-            return dumps(saved | episode | {"settings": self._settings, "changes": self._changes})
+            settings = {"settings": self._settings, "changes": self._changes}
+            return dumps(saved | episode | settings | {"rewards": self._rewards})
         except DeviceKitError as error:
             return dumps(saved | {"reason": f"its reset options or its data were not saved: {error}"})
 
     def replay(self, text: str) -> str | None:
-        """Play what :meth:`save` returned. Return ``None`` if that ends in the saved observation, or else why not."""
+        """Play what :meth:`save` returned. Return ``None`` if that gives the saved data, or else why not."""
         saved = loads(text)
         self._settings, self._changes = {}, {}
         try:
@@ -104,6 +118,8 @@ class EpisodeLog:
     def _play(self, saved: dict[str, Any]) -> str | None:
         lasting, seed, options = saved["start"]
         self._apply(saved["settings"])
+        if not self._lasting.has_places_for(lasting):
+            self._reset_env(seed, options)
         self._lasting.write(lasting)
         self.reset(seed, options)
         self._start = saved["start"]
@@ -111,12 +127,13 @@ class EpisodeLog:
         for count, action in enumerate(saved["actions"], 1):
             self.step(action)
             self._apply(saved["changes"].get(count, {}))
-        if self._dump_observation() == saved["observation"]:
-            return None
-        return (
-            f"a replay of its {len(self._actions)} steps did not end in the saved observation. It depends on more than "
-            "its own generators, the actions and set_attr, such as a global generator, the time or earlier episodes"
-        )
+        # Release 2350b54 saved no rewards.
+        for count, (reward, expected) in enumerate(zip(self._rewards, saved.get("rewards", ()), strict=False), 1):
+            if dumps(reward) != dumps(expected):
+                return f"step {count} of its replay did not give the saved reward"
+        if self._dump_observation() != saved["observation"]:
+            return f"a replay of its {len(self._actions)} steps did not end in the saved observation"
+        return None
 
     def _apply(self, settings: dict[str, Encoded]) -> None:
         for name, encoded in settings.items():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,10 +15,12 @@ from gymnasium.vector import VectorWrapper
 
 from torchrl_devicekit.core.spaces import walk_space
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.state.simulators.nested_generators import Path, find_generators, follow_path, get_entries
 from torchrl_devicekit.state.values.generators import read_generator, write_generator
 
-#: For each name such as ``"CartPoleEnv.0 _np_random"``, the kind of the attribute and a copy of its state.
-SavedState = dict[str, tuple[str, Any]]
+#: For each name such as ``"CartPoleEnv.0 _np_random"``, the kind of the attribute and a copy of its state. A nested
+#: generator has its path for a name. If an earlier path leads to it too, the entry is ``("same", that_path)``.
+SavedState = dict[Any, tuple[str, Any]]
 
 _MOMENTS = ("mean", "var", "count")
 _PLAIN = (type(None), bool, int, str, tuple, list, dict)
@@ -31,6 +34,7 @@ class LastingState:
 
     def __init__(self, layers: Iterable[Any]) -> None:
         self._owners: dict[str, Any] = {}
+        self._nested: list[Path] = []
         seen: Counter[str] = Counter()
         for layer in layers:
             name = f"{type(layer).__name__}.{seen[type(layer).__name__]}"
@@ -40,23 +44,47 @@ class LastingState:
                 for path, space, _ in walk_space(value) if isinstance(value, gymnasium.Space) else ():
                     self._owners[".".join((name, attribute, *path))] = space
 
+    def search(self) -> None:
+        """Look for nested generators, which :meth:`read` then includes. This takes too long for every episode."""
+        self._nested = find_generators(self._owners)
+
     def read(self) -> SavedState:
         """Return a copy of all of it."""
         found: SavedState = {}
+        names: dict[int, object] = {}
         for name, owner in self._owners.items():
             # Such a wrapper's other numbers are the returns and flags that go with its statistics.
             keeps_numbers = isinstance(owner, VectorWrapper) or _holds_statistics(owner)
             for attribute, value in vars(owner).items():
                 if type(value) not in _PLAIN and (state := _read(value, keeps_numbers)) is not None:
-                    found[f"{name} {attribute}"] = state
+                    found[f"{name} {attribute}"], names[id(value)] = state, (name, attribute)
+        for path in self._nested:
+            if id(value := follow_path(self._owners, path)) in names:
+                found[path] = "same", names[id(value)]
+            elif (state := read_generator(value)) is not None:
+                found[path], names[id(value)] = state, path
         return found
 
-    def write(self, saved: Mapping[str, tuple[str, Any]]) -> None:
+    def has_places_for(self, saved: SavedState) -> bool:
+        """Return whether all the objects exist in which the nested generators of ``saved`` belong."""
+        return all(follow_path(self._owners, key[:-1]) is not None for key in saved if type(key) is tuple)
+
+    def write(self, saved: SavedState) -> None:
         """Put back what :meth:`read` gave. Objects are changed in place, since others may hold them too."""
         for key, (kind, state) in saved.items():
+            if type(key) is tuple:
+                self._write_nested(key, kind, state)
+                continue
             name, _, attribute = key.rpartition(" ")
             if name in self._owners:
                 _write(self._owners[name], attribute, kind, copy.deepcopy(state))
+
+    def _write_nested(self, path: Path, kind: str, state: Any) -> None:
+        current = follow_path(self._owners, path)
+        generator = follow_path(self._owners, state) if kind == "same" else write_generator((kind, state), current)
+        if generator is not current and generator is not None:
+            with contextlib.suppress(IndexError, TypeError):  # A replay that then goes astray is noticed.
+                get_entries(follow_path(self._owners, path[:-1]))[path[-1]] = generator
 
 
 def read_statistics(layers: Sequence[Any]) -> SavedState:

@@ -116,7 +116,7 @@ class _LenientEncoder(Encoder):
     def _encode_other(self, value: Any) -> Encoded:
         if isinstance(value, np.ndarray):
             return ["objects", self.encode(value.tolist())]
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
             from torchrl_devicekit.core.dtypes import to_array
 
             return self.encode(to_array(value))
