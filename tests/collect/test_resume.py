@@ -18,7 +18,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import torchrl_devicekit as dk
 from tests import zoo
-from tests.collect import parts, sample_states
+from tests.collect import parts, sample_states, stateful
 from tests.collect.parts import IDS, short_env
 
 SAMPLES = Path(__file__).parents[1] / "data"
@@ -49,27 +49,36 @@ def ported(device, **options):
     return dk.make_env(stock, device=device, **options)
 
 
+def arcade(device, seed, **options):
+    """Without a seed, nothing could replay the episode in whose reset it makes its generators."""
+    return dk.make_env(stateful.Arcade, device=device, seed=seed or 0, **options)
+
+
 ENVS = {
     "one": short_env,
     "serial": partial(short_env, num_envs=3),
     "skipping": partial(short_env, num_envs=2, frame_skip=2),
     "ported": ported,
+    "nested generators": arcade,
 }
 TRANSFORMS = [
     dk.NormalizeObservation,
     dk.NormalizeReward,
     frames,
     envs.RewardSum,
+    partial(envs.VecNorm, ["observation", "reward"]),
     partial(envs.TimeMaxPool, ["observation"], ["pooled"], T=3),
 ]
 POLICIES = [lambda env: None, parts.stochastic, parts.gaussian_noise, parts.correlated_noise, parts.lstm, parts.gru]
+POLICIES += [partial(stateful.remembering, kind) for kind in stateful.MEMORIES]
 OPTIONS = [{}, {}, {"max_frames_per_traj": 3}, {"init_random_frames": 12}, {"reset_at_each_iter": True}]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.filterwarnings("ignore:.*VecNorm", "error:.*new episode")
+@pytest.mark.parametrize("seed", range(3 * len(POLICIES)))
 def test_any_run_resumes_bit_for_bit_from_any_batch(mps, seed):
     rng = random.Random(seed)
-    name, policy, options = list(ENVS)[seed % len(ENVS)], rng.choice(POLICIES), rng.choice(OPTIONS)
+    name, policy, options = list(ENVS)[seed % len(ENVS)], POLICIES[seed % len(POLICIES)], rng.choice(OPTIONS)
     chain, split = rng.sample(TRANSFORMS, rng.randint(0, 4)), rng.randint(0, 4)
     device, act_on = rng.choice([("cpu", "auto"), ("mps", "cpu"), ("mps", "device")])
     env_seed, steps, stop = rng.choice([None, 5]), rng.choice([1, 3, 5]), rng.randint(0, 4)
@@ -305,6 +314,16 @@ def test_only_an_env_that_does_not_come_back_starts_a_new_and_clean_episode(mps,
     assert not (new["observation"][:, 1].any() or new["episode_reward"].any() or new["recurrent_state_h"].any())
     assert torch.equal(new["frames"], new["observation"].repeat(1, 2))
     assert_identical(got[~noisy], want[~noisy])
+
+
+def test_a_replay_that_differs_only_in_a_reward_says_so():
+    def make():
+        env = dk.make_env(stateful.Novelty(gym.make("Pendulum-v1", max_episode_steps=4)), device="cpu", seed=0)
+        return dk.make_collector(env, None, frames_per_batch=3, resumable=True)
+
+    take(first := make())
+    with pytest.warns(UserWarning, match="new episode, since step 1 of its replay did not give the saved reward"):
+        make().load_state_dict(first.state_dict())
 
 
 def test_a_library_that_cannot_be_replayed_starts_new_episodes():

@@ -15,13 +15,14 @@ from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.errors import StateError
 from torchrl_devicekit.state import env_state, wrapper_statistics
+from torchrl_devicekit.state.policy_memory import load_policy_memory, save_policy_memory
 from torchrl_devicekit.state.values.tensors import copy_state
 
 
 class Snapshot:
     """The present state of some envs and modules. Any other part, such as a policy that is a function, is skipped.
 
-    Of a module that is its state dict. Of an env it is also the attributes and buffers of its transforms.
+    Of a module that is its state dict and memory. Of an env it is also the attributes and buffers of its transforms.
     """
 
     def __init__(self, *parts: object) -> None:
@@ -30,6 +31,7 @@ class Snapshot:
             if isinstance(part, TransformedEnv):
                 self._add_env(part)
             elif isinstance(part, nn.Module) and not isinstance(part, EnvBase):
+                self.add(load_policy_memory, part, save_policy_memory(part))
                 self.add(part.load_state_dict, copy_state(part.state_dict(), HOST, plain=True), strict=False)
 
     def add(self, undo: Callable[..., object], *args: Any, **kwargs: Any) -> None:

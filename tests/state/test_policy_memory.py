@@ -1,0 +1,56 @@
+"""What a policy remembers outside its state dict is saved, and its settings and weights are not."""
+
+import pytest
+import torch
+from torch import nn
+from torchrl.modules import MultiAgentMLP
+
+import torchrl_devicekit as dk
+from tests.collect.stateful import MEMORIES, Own, Remembering
+from tests.state.test_replay import through_a_file
+from torchrl_devicekit.state.policy_memory import load_policy_memory, save_policy_memory
+from torchrl_devicekit.state.snapshot import restore_on_error
+
+
+@pytest.mark.parametrize("kind", MEMORIES)
+@pytest.mark.parametrize(("saved_on", "loaded_on"), [("cpu", "mps"), ("mps", "cpu")])
+def test_a_fresh_policy_on_another_device_goes_on_alike_and_can_go_back(mps, kind, saved_on, loaded_on):
+    first, second, x = Remembering(kind).to(saved_on), Remembering(kind).to(loaded_on), torch.ones(3)
+    second.load_state_dict(first.state_dict())
+    empty = save_policy_memory(first)
+    first(x.to(saved_on))
+    load_policy_memory(second, through_a_file(save_policy_memory(first)))
+    torch.testing.assert_close(second(x.to(loaded_on)).cpu(), first(x.to(saved_on)).cpu())
+    load_policy_memory(second, empty)
+    assert second.memory is None
+
+
+def test_settings_weights_and_shared_tensors_are_left_alone():
+    class Recurrent(nn.GRU):
+        pass
+
+    def build(**settings):
+        policy = Own(bounds=bounds, spec=dk.make_env("Pendulum-v1", device="cpu").action_spec, **settings)
+        policy.parts = nn.ModuleList([Recurrent(3, 2), MultiAgentMLP(3, 1, 2, centralized=False, share_params=True)])
+        return policy
+
+    bounds = torch.ones(2)
+    saved, policy = save_policy_memory(build(gain=1.0, clip=None)), build(gain=2.0, clip=0.5)
+    load_policy_memory(policy, saved)
+    assert saved.keys() == {"bounds", "clip"}
+    assert (policy.gain, policy.clip) == (2.0, 0.5) and policy.bounds is bounds
+
+
+@pytest.mark.parametrize(("error", "raised"), [(KeyError, dk.DeviceKitError), (KeyboardInterrupt, KeyboardInterrupt)])
+def test_a_failed_load_leaves_the_weights_the_memory_and_the_env_as_they_were(error, raised):
+    def read():
+        return [policy.state_dict(), policy.memory, env.state_dict()]
+
+    policy, other = Remembering("tensor"), Remembering("tensor")
+    env = dk.make_env("Pendulum-v1", device="cpu", normalize_obs=True)
+    env.reset(), policy(torch.ones(3))
+    before = through_a_file(read())
+    with pytest.raises(raised), restore_on_error(env, policy, None):
+        policy.load_state_dict(other.state_dict()), policy(torch.ones(3)), env.rollout(3)
+        raise error
+    torch.testing.assert_close(read(), before, rtol=0, atol=0)
