@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 from tensordict import TensorDict
 from torchrl.data import tensor_specs
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
@@ -57,6 +59,22 @@ def get_reset_buffer(env: SerialEnv) -> TensorDict | None:
     """
     buffer = env.shared_tensordict_parent if env._use_buffers else env.observation_spec.zero()
     return buffer if type(buffer) is TensorDict else None
+
+
+def read_progress(env: Any) -> list[object]:
+    """What a reset or a step changes in a Gymnasium env: each ``TimeLimit``'s count, and the env's generator."""
+    progress: list[object] = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            progress.append(env._elapsed_steps)
+        env = env.env
+    own = vars(env)
+    if isinstance(generator := own.get("_np_random"), np.random.Generator):
+        # The same seed gives the same state again, but in a new object. Some kinds of state hold arrays.
+        progress += generator, pickle.dumps(generator.bit_generator.state)
+    if hasattr(own.get("ale"), "getEpisodeFrameNumber"):  # Atari has neither a TimeLimit nor a use for that generator.
+        progress += own["ale"].getFrameNumber(), own["ale"].getEpisodeFrameNumber()
+    return progress
 
 
 def _is_method_of(env: GymWrapper, method: Callable[..., object]) -> bool:

@@ -339,6 +339,12 @@ class DeviceEnv(InnerEnv):
             return member.__get__(self)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name == "base_env" or name in vars(self) or hasattr(type(self), name)
+        if not is_own and torchrl_compat.TRANSFORM_SLOT in vars(self).get("_modules", ()):
+            sub_envs.refuse_assignment(self, name)
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in self.__dict__.items() if key not in _UNPICKLED}
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
+from gymnasium.vector import VectorEnv
+from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.compat import gymnasium_compat
-from torchrl_devicekit.core.layers import list_layers
+from torchrl_devicekit.core.layers import get_step_version, list_layers
 from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task, catch_failure, raise_failures
 from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.libs.common.layers import find_owner
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.state.values.generators import seed_global_generators
@@ -39,6 +42,20 @@ def find_sub_envs(env: EnvBase) -> Any:
     if isinstance(base, HostEnv):
         return base.runner.batch.sub_envs
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _StockSubEnvs(base)
+
+
+def refuse_assignment(env: EnvBase, name: str) -> None:
+    """Raise if a simulator under ``env`` has an attribute ``name``, which one of ``env``'s own would only hide."""
+    reached, found = find_sub_envs(env), []
+    with contextlib.suppress(DeviceKitError):
+        if isinstance(reached, SubEnvs):
+            found = reached.read_layers(lambda layers: find_owner(layers[0], name) is not None)
+            found = found or list(reached.call("has_wrapper_attr", name))  # An AsyncVectorEnv runs no tasks.
+    if any(found):
+        raise DeviceKitError(
+            f"{name!r} is an attribute of the simulator, and assigning to env.{name} would not reach it. "
+            f"Use env.set_attr({name!r}, value)."
+        )
 
 
 def set_seed(env: EnvBase, seed: Seed, static_seed: bool = False) -> int | None:
@@ -65,6 +82,24 @@ def read_layers(env: EnvBase, read: Task) -> list[Any]:
     """Return ``read(layers)`` for each of the library's envs with its wrappers, or nothing if they are out of reach."""
     reached = find_sub_envs(env)
     return reached.read_layers(read) if isinstance(reached, SubEnvs) else []
+
+
+def read_step_mark(env: EnvBase) -> object:
+    """Return a value that is unequal to an earlier one once ``env`` has been stepped or reset.
+
+    Other code may have its own way to a Gymnasium simulator of this process, so the mark also has what shows in that.
+    """
+    base = list_layers(env)[-1]
+    if isinstance(base, SerialEnv) and not base.is_closed:
+        return get_step_version(base), map_sub_envs(base, read_step_mark)
+    simulators: Any = None
+    if isinstance(base, (GymnasiumEnv, GymWrapper)):
+        simulators = base.gym_env if isinstance(base, GymnasiumEnv) else gymnasium_compat.get_wrapped_env(base)
+    if isinstance(simulators, VectorEnv):
+        simulators = vars(simulators.unwrapped).get("envs", simulators.unwrapped)
+    if not isinstance(simulators, list):
+        simulators = [] if simulators is None else [simulators]
+    return get_step_version(base), list(map(gymnasium_compat.read_progress, simulators))
 
 
 def is_open_batch(env: EnvBase) -> bool:

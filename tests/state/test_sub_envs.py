@@ -1,0 +1,88 @@
+"""What other code does to an env's simulators is noticed, and an assignment that would miss them is refused."""
+
+from functools import partial
+
+import gymnasium
+import pytest
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from torchrl.envs import GymWrapper, PendulumEnv, TransformedEnv
+
+import torchrl_devicekit as dk
+from tests.collect.stateful import false_rows
+from torchrl_devicekit.state.sub_envs import read_step_mark
+
+make_env = partial(dk.make_env, device="cpu")
+
+
+class Subclass(TransformedEnv):
+    pass
+
+
+#: Each makes an env from a function that builds a simulator.
+ENVS = {
+    "one": lambda make: make_env(make()),
+    "frame_skip": lambda make: make_env(make, frame_skip=2),
+    "batch": lambda make: make_env(make, num_envs=2),
+    "vector": lambda make: make_env(SyncVectorEnv([make] * 2)),
+    "stock": lambda make: make_env(GymWrapper(make()), frame_skip=2),
+    "stock vector": lambda make: make_env(GymWrapper(SyncVectorEnv([make] * 2, autoreset_mode="Disabled"))),
+    "subclass": lambda make: make_env(Subclass(GymWrapper(make()))),
+    "stock batch": lambda make: make_env(lambda: GymWrapper(make()), num_envs=2),
+}
+
+
+@pytest.mark.parametrize("name", ENVS)
+def test_the_mark_changes_with_each_step_and_reset_of_a_simulator_and_with_nothing_else(name):
+    def make():
+        made.append(gymnasium.make("Pendulum-v1"))
+        return made[-1]
+
+    made = []
+    env = ENVS[name](make)
+    env.reset()
+    simulator = made[-1]
+    step, seed = partial(simulator.step, simulator.action_space.sample()), partial(simulator.unwrapped.reset, seed=0)
+    for use in (simulator.reset, step, seed, seed, env.reset):
+        mark = read_step_mark(env)
+        env.state_dict(), env.rand_action()
+        assert read_step_mark(env) == mark
+        use()
+        assert read_step_mark(env) != mark
+
+
+def test_the_mark_changes_with_a_reset_of_an_atari_game():
+    gymnasium.register_envs(pytest.importorskip("ale_py"))
+    env = make_env(simulator := gymnasium.make("ALE/Pong-v5", obs_type="ram"))
+    env.rollout(2)
+    mark = read_step_mark(env)
+    simulator.reset()
+    assert read_step_mark(env) != mark
+
+
+@pytest.mark.parametrize("other", [make_env, GymWrapper, lambda simulator: simulator])
+def test_an_evaluation_on_the_same_simulator_leaves_no_false_transition(other):
+    simulator = gymnasium.make("Pendulum-v1")
+    evaluation, collector = other(simulator), dk.make_collector(make_env(simulator), None, frames_per_batch=5)
+    collector.next()
+    evaluation.reset()
+    assert false_rows(collector.next()) == []
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(ENVS[name] for name in ("one", "batch", "vector", "stock", "stock batch")),
+        lambda make: make_env(AsyncVectorEnv([make], context="fork")),
+        lambda make: make_env(PendulumEnv()),
+    ],
+)
+def test_assigning_to_a_simulators_attribute_is_refused_with_a_fix_that_works(build):
+    env = build(partial(gymnasium.make, "Pendulum-v1"))
+    if isinstance(env.base_env, PendulumEnv):
+        env.base_env.g = 10
+    with pytest.raises(dk.DeviceKitError, match=r"env.set_attr\('g', value\)"):
+        env.g = 3
+    env.set_attr("g", 3)
+    env.note = "my own"
+    assert set(env.get_attr("g")) == {3} and env.note == "my own"
+    env.close()
