@@ -168,3 +168,14 @@ def test_copies_through_one_buffer_run_in_order(simulation):
     there = buffer.to(simulation.device, non_blocking=True)
     buffer.copy_(there + 1, non_blocking=True)
     assert buffer.to(simulation.device, non_blocking=True).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("simulation", ["cuda"], indirect=True)
+def test_a_graph_counts_once_at_each_replay_and_holds_garbage_before_the_first(simulation):
+    x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    simulation.reset_counts()
+    with torch.cuda.graph(graph):
+        result = (x + 1).clone() * 2
+    assert simulation.counts.operators == 0 and result.cpu().isnan().all()
+    graph.replay()
+    assert simulation.counts.operators == 1 and result.tolist() == [4, 4]

@@ -13,7 +13,7 @@ import torch
 
 from torchrl_devicekit.core import devices
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.testing.device import generators, memory, refusals, streams
+from torchrl_devicekit.testing.device import generators, graphs, memory, refusals, streams
 from torchrl_devicekit.testing.device.patches import Patches
 from torchrl_devicekit.testing.device.state import Simulation
 
@@ -174,9 +174,10 @@ def _install_cuda(patches: Patches, sim: Simulation) -> None:
         initial_seed=torch.initial_seed,
         get_rng_state_all=lambda: [torch.get_rng_state()],
         set_rng_state_all=lambda new_states: torch.set_rng_state(*new_states),
-        is_current_stream_capturing=_make_constant(False),
-        CUDAGraph=_make_refusal("A CUDA graph"),
     )
+    for module in (torch.cuda, torch.cuda.graphs):
+        patches.set(module, CUDAGraph=graphs.CUDAGraph, graph=graphs.graph, graph_pool_handle=_make_constant((0, 1)))
+        patches.set(module, is_current_stream_capturing=streams.is_capturing)
     patches.set(torch.backends.cudnn.m, is_acceptable=_make_constant(False))  # type: ignore[attr-defined]
     patches.set(torch.backends.mps, is_available=_make_constant(False))
     patches.set(torch.mps, is_available=_make_constant(False), device_count=_make_constant(0))

@@ -49,6 +49,8 @@ REQUIRED = (
     "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
     "torch.utils._device:DeviceContext",
     "torch.utils._device:_device_constructors",
+    "torch.utils._pytree:tree_leaves",
+    "torch.utils._pytree:tree_map",
     "multiprocessing.reduction:ForkingPickler._extra_reducers",
     "multiprocessing.spawn:get_preparation_data",
     "tensordict._td:TensorDict",

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map
 
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.testing.device import hazards, locations, memory, operators, refusals, state, transfers
+from torchrl_devicekit.testing.device.capture import Capture
 from torchrl_devicekit.testing.device.memory import CARRIER, CPU_KEYS, adopt, host_view, true_device
 
 __tracebackhide__ = True
@@ -60,16 +62,33 @@ def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
             hazards.check_host_scalars(sim, refusals.get_family(op), host_operands)
         if waits:
             sim.wait()
-    result = op._op(*host_args, **host_kwargs)
-    if not stays:
-        return result
-    if sim is not None and _queues_a_kernel(op, sim.kind):
+    if sim is not None and stays and _queues_a_kernel(op, sim.kind):
+        if sim.capture is not None:
+            return _to_device(_capture(sim.capture, op, host_args, host_kwargs, host_operands), views)
         sim.record(operators=1)
-    if isinstance(result, _Tensor):
-        return _to_device(result, views)
-    if isinstance(result, (tuple, list)):
-        return type(result)(_to_device(part, views) for part in result)
-    return result
+    result = op._op(*host_args, **host_kwargs)
+    return _to_device(result, views) if stays else result
+
+
+def _capture(
+    capture: Capture, op: OpOverload, args: list[Any], kwargs: dict[str, Any], host_operands: list[torch.Tensor]
+) -> Any:
+    """Add the CPU's kernel of ``op`` to a CUDA graph. A 0-dim host operand keeps the value that it has now."""
+    name = refusals.get_family(op)
+    frozen = {id(operand): operand.detach().clone() for operand in host_operands}
+    fills_from_device = name == "masked_fill" and isinstance(args[2], _Tensor) and id(args[2]) not in frozen
+    if fills_from_device or name == "_linalg_check_errors":  # CUDA's kernels call item() for these.
+        capture.refuse_wait()
+    # Indexing uploads even a 0-dim value, unless it can become masked_fill_.
+    is_indexed = name in refusals.INDEXING and any(i is not None and i.dtype != torch.bool for i in args[1])
+    if any(is_indexed or operand.dim() for operand in host_operands):
+        capture.refuse_pageable_copy()
+    args, kwargs = tree_map(lambda value: frozen.get(id(value), value), (args, kwargs))
+    # The schemas of batch norm do not say that it writes its running statistics.
+    written = [each.tensor for each in _iter_operands(op, args, kwargs) if each.is_written or "batch_norm" in name]
+    generators = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
+    generator = next(generators, torch.default_generator) if torch.Tag.nondeterministic_seeded in op.tags else None
+    return capture.add(partial(op._op, *args, **kwargs), written, generator)
 
 
 @cache
@@ -117,8 +136,8 @@ def _to_host(
 
 
 def _to_device(result: object, views: list[tuple[torch.Tensor, torch.Tensor]]) -> object:
-    if isinstance(result, list):
-        return [_to_device(part, views) for part in result]
+    if isinstance(result, (tuple, list)):
+        return type(result)(_to_device(part, views) for part in result)
     if not isinstance(result, _Tensor):
         return result
     for tensor, view in views:
@@ -128,7 +147,7 @@ def _to_device(result: object, views: list[tuple[torch.Tensor, torch.Tensor]]) -
     return adopt(result)
 
 
-def _iter_operands(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[refusals.Operand]:
+def _iter_operands(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[refusals.Operand]:
     for position, argument in enumerate(op._schema.arguments):
         value = args[position] if position < len(args) else kwargs.get(argument.name)
         for tensor in value if isinstance(value, list) else (value,):

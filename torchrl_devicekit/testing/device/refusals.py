@@ -1,4 +1,9 @@
-"""What the real backends refuse, in PyTorch's own words, and which operators make the host wait."""
+"""What the real backends refuse, in PyTorch's own words, and which operators make the host wait.
+
+In PyTorch's source, the MPS rules are under ``ATen/mps`` and ``ATen/native/mps/operations``, chiefly in
+``EmptyTensor.cpp``, ``MPSGuardImpl.h``, ``Copy.mm`` and ``AdaptivePooling.mm``. The rules for two devices are in
+``TensorIterator.cpp`` and ``TensorAdvancedIndexing.cpp``.
+"""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.testing.device.capture import Capture
 from torchrl_devicekit.testing.device.faults import Faults
 from torchrl_devicekit.testing.device.inflight import InFlight
 from torchrl_devicekit.testing.device.locations import find_profiled_line
@@ -26,7 +27,8 @@ class Counts:
     and ``.item()`` only a wait. A blocking upload is not counted as a wait, though on hardware it too drains the queue.
     Each ATen operator counts once, in the backward pass too, though a real backend may split or fuse some: an LSTM
     counts as its steps, and a ``foreach`` operator once for each tensor. One that falls back to the CPU counts as a
-    download for each operand, a wait, and an upload for each result.
+    download for each operand, a wait, and an upload for each result. A CUDA graph counts as one operator at each
+    replay, and as none while it is captured.
 
     Args:
         uploads: Copies of tensors to the device.
@@ -105,7 +107,14 @@ class Simulation:
     def _begin_process(self) -> None:
         self.in_flight = InFlight(self.faults)
         self.in_use = OneThreadAtATime(self.faults) if self.kind == "mps" else contextlib.nullcontext()
+        #: The CUDA graph that each thread is capturing, if any.
+        self.captures: dict[int, Capture] = {}
         self._lock = threading.RLock()
+
+    @property
+    def capture(self) -> Capture | None:
+        """The CUDA graph that this thread is capturing, or ``None``."""
+        return self.captures.get(threading.get_ident())
 
     def __repr__(self) -> str:
         return f"Simulation({self.kind!r}, {self.counts})"
@@ -148,6 +157,8 @@ class Simulation:
     def wait(self, *, upto: int | None = None, device_wide: bool = False) -> None:
         """Count a wait, and finish the copies that were queued before it."""
         __tracebackhide__ = True
+        if self.capture is not None:
+            self.capture.refuse_wait()
         with self.in_use:
             self.record(waits=1, syncs=device_wide)
             self.in_flight.finish(upto)

@@ -17,6 +17,11 @@ def synchronize(device: object = None) -> None:
         state.current.wait(device_wide=True)
 
 
+def is_capturing() -> bool:
+    """Replace ``is_current_stream_capturing``."""
+    return state.current is not None and state.current.capture is not None
+
+
 class Event:
     """Marks a position in the queue."""
 
@@ -66,7 +71,7 @@ class Stream(contextlib.nullcontext[Any]):
         return self.record_event().query()
 
     def is_capturing(self) -> bool:
-        return False
+        return is_capturing()
 
     def wait_event(self, event: Event) -> None:
         """Orders work on the device, where one queue has it in order already."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from torchrl_devicekit.testing.device import hazards, locations, memory, refusals, state
+from torchrl_devicekit.testing.device.capture import Capture
 from torchrl_devicekit.testing.device.inflight import Download, Upload
 
 __tracebackhide__ = True
@@ -59,9 +62,21 @@ def to_copy(
 
 
 def _copy_within(destination: torch.Tensor, source: torch.Tensor | complex) -> None:
-    destination.copy_(source) if isinstance(source, torch.Tensor) else destination.fill_(source)
-    if state.current is not None:
-        state.current.record(operators=1)
+    sim, write = state.current, destination.copy_ if isinstance(source, torch.Tensor) else destination.fill_
+    if sim is not None and sim.capture is not None:
+        sim.capture.add(partial(write, source), [destination])
+        return
+    write(source)
+    if sim is not None:
+        sim.record(operators=1)
+
+
+def _check_capturable(capture: Capture, host: torch.Tensor, non_blocking: bool) -> None:
+    """A graph holds a transfer only if it is a non-blocking one with pinned memory."""
+    if not memory.is_pinned(host):
+        capture.refuse_pageable_copy()
+    if not non_blocking:
+        capture.refuse_wait()
 
 
 def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
@@ -69,6 +84,9 @@ def _upload(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool)
     if sim is None or not destination.numel():
         destination.copy_(source)
         return
+    if sim.capture is not None:
+        _check_capturable(sim.capture, source, non_blocking)
+        return _copy_within(destination, source)
     if non_blocking:
         sim.in_flight.order_after(Download, source)
     else:
@@ -87,6 +105,9 @@ def _download(destination: torch.Tensor, source: torch.Tensor, non_blocking: boo
     if sim is None or not destination.numel():
         destination.copy_(source)
         return
+    if sim.capture is not None:
+        _check_capturable(sim.capture, destination, non_blocking)
+        return _copy_within(destination, source)
     if sim.kind == "mps":
         refusals.require_dtype(sim, destination.dtype)  # MPS converts before it copies.
         hazards.check_download(sim, destination, source)
