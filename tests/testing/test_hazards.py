@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import Compose, GymEnv, StepCounter, TransformedEnv
 
 import torchrl_devicekit as dk
@@ -87,6 +88,21 @@ def test_two_threads_at_once_are_a_race_on_mps_only(simulation):
         with pytest.raises(DeviceKitError, match=r"Two threads .*test_hazards.py:\d+ and .*one lock") as caught:
             two_threads("mps", contextlib.nullcontext())
         assert caught.value.code == "thread-race"
+
+
+@only_mps
+@pytest.mark.parametrize("prefetches", [True, False])
+def test_a_race_names_prefetch_if_that_is_whose_thread_it_is(simulation, prefetches):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(4, device="mps"), batch_size=2, prefetch=1 if prefetches else None)
+    buffer.extend(torch.ones(4, device="mps"))
+    with pytest.raises(DeviceKitError, match="Two threads") as caught, ThreadPoolExecutor(1) as pool:
+        for _ in range(200):
+            sampled = buffer.sample() if prefetches else pool.submit(buffer.sample)
+            torch.ones(2, device="mps").sum().item()
+            sampled = sampled if prefetches else sampled.result()
+    assert ("prefetch=" in str(caught.value)) == prefetches
+    with contextlib.suppress(DeviceKitError):
+        buffer.shutdown()
 
 
 @only_mps

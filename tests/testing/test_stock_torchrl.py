@@ -8,7 +8,13 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement, TensorDictReplayBuffer
+from torchrl.data import (
+    HERReplayBuffer,
+    LazyTensorStorage,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    TensorDictReplayBuffer,
+)
 from torchrl.envs import (
     Compose,
     DeviceCastTransform,
@@ -195,3 +201,16 @@ def test_a_parallel_env_runs_on_the_device_in_its_workers(simulation):
     found = observations(ParallelEnv(1, partial(GymEnv, "Pendulum-v1", device="cuda"), mp_start_method=method))
     assert found.device == simulation.device
     assert torch.equal(found.cpu(), observations(SerialEnv(1, lambda: GymEnv("Pendulum-v1", device="cpu"))))
+
+
+def test_the_her_buffer_works_only_on_the_host(accelerator):
+    def sample(device):
+        goals = {"desired_goal": torch.zeros(4, 2), "achieved_goal": torch.ones(4, 2)}
+        outcome = {"reward": torch.zeros(4, 1), "done": torch.ones(4, 1, dtype=torch.bool)}
+        buffer = HERReplayBuffer(lambda steps: steps["next", "reward"], storage=LazyTensorStorage(4, device=device))
+        buffer.extend(TensorDict({**goals, "next": outcome}, [4]))
+        return buffer.sample(5)
+
+    assert sample("cpu")["desired_goal"].sum() == 8  # Four of the five get the goal that was achieved.
+    with pytest.raises(RuntimeError, match="same device"):
+        sample(accelerator)

@@ -87,6 +87,15 @@ def called_by_autograd() -> bool:
     return _get_module(next(outer)).startswith("torch.autograd.")
 
 
+def is_prefetching(innermost: FrameType) -> bool:
+    """Whether a thread's stack is that of a replay buffer's ``prefetch``: a pool's job, which calls its ``_sample``."""
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    names = [frame.f_code.co_name for frame in frames if _get_module(frame).startswith("torchrl.data.replay_buffers.")]
+    in_pool = any(_get_module(frame) == "concurrent.futures.thread." for frame in frames)
+    # Any other caller comes through the buffer's ``sample``.
+    return in_pool and "_sample" in names and "sample" not in names[names.index("_sample") :]
+
+
 def _is_standard(frame: FrameType) -> bool:
     return _get_module(frame).partition(".")[0] in sys.stdlib_module_names
 

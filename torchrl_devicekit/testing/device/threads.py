@@ -11,7 +11,7 @@ import threading
 import time
 
 from torchrl_devicekit.testing.device.faults import Faults
-from torchrl_devicekit.testing.device.locations import find_running_line
+from torchrl_devicekit.testing.device.locations import find_running_line, is_prefetching
 
 __tracebackhide__ = True
 
@@ -19,6 +19,10 @@ _PAUSE = 0.1
 # Threads that do take turns pay for each pause, so all pauses together take at most these seconds and this share.
 _FREE_SECONDS, _SHARE = 0.5, 0.05
 _FIX = "Have each thread hold one lock while it uses the device, such as a collector's device_lock."
+_PREFETCH_FIX = (
+    "One is the prefetch thread of a replay buffer. Drop prefetch=, or keep the buffer's storage and transforms on the "
+    "host and move each sample with torchrl_devicekit.to_device."
+)
 
 
 class OneThreadAtATime:
@@ -29,7 +33,8 @@ class OneThreadAtATime:
         self._inside = threading.RLock()
         self._last = (threading.current_thread(), threading.active_count())
         self._overlapped = threading.Event()
-        self._overlap: tuple[str, str] | None = None
+        #: What was found, the fix and the line.
+        self._overlap: tuple[str, str, str] | None = None
         self._started, self._paused = time.monotonic(), 0.0
 
     def __enter__(self) -> None:
@@ -57,7 +62,7 @@ class OneThreadAtATime:
         overlapped = self._overlapped.wait(_PAUSE)
         self._paused += time.monotonic() - start
         if overlapped and self._overlap is not None and self._faults.log is None:
-            self._faults.report("thread-race", self._overlap[0], _FIX)
+            self._faults.report("thread-race", *self._overlap)
 
     @property
     def _is_known(self) -> bool:
@@ -68,7 +73,9 @@ class OneThreadAtATime:
         if not self._is_known:
             frame = sys._current_frames().get(self._last[0].ident or 0)
             here, there = find_running_line(), "an unknown line" if frame is None else find_running_line(frame)
-            self._overlap = (f"Two threads use MPS at once, at {here} and {there}, which can crash the process.", here)
+            fix = _PREFETCH_FIX if is_prefetching(sys._getframe()) or (frame and is_prefetching(frame)) else _FIX
+            found = f"Two threads use MPS at once, at {here} and {there}, which can crash the process."
+            self._overlap = (found, fix, here)
         self._overlapped.set()
         if self._overlap is not None:
-            self._faults.report("thread-race", self._overlap[0], _FIX, self._overlap[1])
+            self._faults.report("thread-race", *self._overlap)
