@@ -8,15 +8,10 @@ import time
 
 import psutil
 import pytest
-import torch
-from torchrl.modules import Actor
-from torchrl_devicekit.collect.local import LoopCollector
 
-import torchrl_devicekit as dk
 from torchrl_devicekit import testing
 from torchrl_devicekit.cli import compare, frame_log, trial
 from torchrl_devicekit.cli.frame_log import Entry
-from torchrl_devicekit.core import frame_counter
 from torchrl_devicekit.core.frame_counter import LOG_VARIABLE
 
 #: ``run(speed)`` logs ten seconds at that speed at once.
@@ -83,7 +78,9 @@ def test_it_prints_a_table_and_the_command_to_use_and_hides_the_scripts_output(d
         0,
         [["cpu", "1", "50.0", "50%"], ["cpu", "2", "98.0", "98%"], ["cpu", "3", "100.0", "100%"]],
     )
-    assert out.endswith("TORCHRL_DEVICEKIT_DEVICE=cpu OMP_NUM_THREADS=2 python train.py --json 'a b'\n")
+    assert out.endswith(
+        "TORCHRL_DEVICEKIT_DEVICE=cpu OMP_NUM_THREADS=2 VECLIB_MAXIMUM_THREADS=2 python train.py --json 'a b'\n"
+    )
     assert "[3/3] cpu with 3 threads" in err and "once for each setting" in err and "noise" not in out + err
 
 
@@ -196,24 +193,11 @@ def test_frames_that_child_processes_have_counted_do_not_count_again(own, expect
     assert trial.measure(entries, warm_up=0) == trial.Timing(*expected)
 
 
-def test_random_frames_and_the_first_batch_after_them_are_start_up(tmp_path, monkeypatch):
-    monkeypatch.setenv(LOG_VARIABLE, str(log := tmp_path / "log"))
-    monkeypatch.setattr(frame_log, "_SECONDS_BETWEEN_ENTRIES", 0)
-    monkeypatch.setattr(frame_log, "_tally", frame_log._Tally())
-    monkeypatch.setattr(frame_counter, "_log", frame_log)
-    monkeypatch.setattr(LoopCollector, "rollout", frame_counter.count_frames(LoopCollector.rollout))
-    env = dk.make_env("Pendulum-v1", device="cpu")
-    policy = Actor(torch.nn.Linear(3, 1))
-    list(dk.make_collector(env, policy, frames_per_batch=2, total_frames=16, init_random_frames=8))
-    # Each entry is written as a batch begins: four random batches, the policy's first, and three more.
-    assert [entry.is_startup for entry in frame_log.read_log(log)] == [True] * 6 + [False] * 2
-    assert trial.measure(frame_log.read_log(log), warm_up=0).frames == 4
-
-
-def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch):
+def test_each_frame_counts_once_however_it_is_made_and_random_frames_are_start_up(write, tmp_path, monkeypatch):
     source = """
-        import json, os, sys
+        import json, os, sys, torch
         from torchrl import envs
+        from torchrl.modules import Actor
         from torchrl.collectors import Collector
         import torchrl_devicekit as dk
         from torchrl_devicekit.cli import frame_log
@@ -253,9 +237,16 @@ def test_each_frame_counts_once_however_it_is_made(write, tmp_path, monkeypatch)
         }
         if __name__ == "__main__":
             json.dump({name: (way(), count())[1] for name, way in WAYS.items()}, open("counts.json", "w"))
+            frame_log._SECONDS_BETWEEN_ENTRIES = 0
+            policy = torch.nn.Linear(3, 1)
+            list(dk.make_collector(make(), Actor(policy), frames_per_batch=2, total_frames=16, init_random_frames=8))
     """
     write("train.py", source)
     monkeypatch.setenv(LOG_VARIABLE, str(tmp_path / "log"))
     subprocess.run([sys.executable, "-W", "ignore", "train.py"], cwd=tmp_path, check=True, timeout=120)
     counts = json.loads((tmp_path / "counts.json").read_text())
     assert len(counts) == 10 and counts == dict.fromkeys(counts, 12)
+    # Each entry is written as a batch begins: four random batches, the policy's first, and three more.
+    entries = frame_log.read_log(tmp_path / "log")
+    assert [entry.is_startup for entry in entries] == [True] * 6 + [False] * 2
+    assert trial.measure(entries, warm_up=0).frames == 4

@@ -93,7 +93,8 @@ def _list_thread_counts() -> list[int]:
 
 
 def _make_variables(device: str, threads: int) -> dict[str, str]:
-    return {DEVICE_VARIABLE: device, "OMP_NUM_THREADS": str(threads)}
+    """Apple's Accelerate, which multiplies a Mac's matrices, reads only the last."""
+    return {DEVICE_VARIABLE: device, "OMP_NUM_THREADS": str(threads), "VECLIB_MAXIMUM_THREADS": str(threads)}
 
 
 def _find_problem(trial: Trial, device: str) -> str | None:
