@@ -1,4 +1,7 @@
-"""Two marks that leave out cases which repeat others. ``--exhaustive`` runs every case, and so does a real device."""
+"""Two marks that leave out cases which repeat others. ``--exhaustive`` runs every case, and so does a real device.
+
+``--accelerator-only``, for scripts/hardware, keeps only the tests that take the device, and those pairwise.
+"""
 
 from collections import defaultdict
 from itertools import combinations
@@ -13,6 +16,7 @@ MARKS = (
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run what pairwise and one_device leave out")
+    parser.addoption("--accelerator-only", action="store_true", help="run a quick choice of the accelerator's tests")
 
 
 def pytest_configure(config):
@@ -23,11 +27,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("exhaustive"):
         return
+    is_quick = config.getoption("accelerator_only")
     # MPS refuses the most, so it gets the most cases. A Mac cannot simulate it.
     second_device = "mps" if is_present("mps") else "cuda"
+    second_device = None if is_quick else second_device
     left_out, products = set(), defaultdict(list)
     for item in items:
-        if not hasattr(item, "callspec") or ("accelerator" in item.fixturenames and config.getoption("--accelerator")):
+        takes_device = "accelerator" in getattr(item, "fixturenames", ())
+        if is_quick and not takes_device:
+            left_out.add(item)
+            continue
+        if not hasattr(item, "callspec") or (takes_device and config.getoption("--accelerator") and not is_quick):
             continue
         device = item.callspec.params.get("accelerator") or item.callspec.params.get("simulation")
         if item.get_closest_marker("one_device") and device == second_device:

@@ -1,5 +1,6 @@
-"""``scripts/install`` on machines made of stand-ins: it gives a clear message, or picks what works."""
+"""``scripts/install`` and ``scripts/hardware`` on machines made of stand-ins."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -122,3 +123,42 @@ def test_a_named_folder_that_is_no_venv_is_left_alone(mac):
     mac.has("../work/notes.txt", "mine")
     code, err, _ = mac.install(VENV="work")
     assert (code, (mac.root / "work/notes.txt").read_text()) == (1, "mine") and "VENV=work cannot be used" in err
+
+
+# Stands in for the environment's Python under scripts/hardware.
+HARDWARE_PYTHON = """#!/bin/sh
+echo "$*" >> calls.log
+case "$*" in
+-c*) echo "$GPU" ;;
+*info) printf 'torch 2.14.1\\n\\ndtypes many\\n' ;;
+*worksteal*) printf 'traceback\\nFAILED test_a\\n1 failed, 8 passed\\n'; exit 1 ;;
+*pytest*) echo "7 passed" ;;
+*benchmarks*) echo "| PPO | 0.4 |" ;;
+esac
+"""
+
+
+def run_hardware(mac, gpu):
+    mac.has("../scripts/install", "#!/bin/sh")
+    mac.has("../.venv/bin/python", HARDWARE_PYTHON)
+    environment = {"PATH": os.environ["PATH"], "GPU": gpu}
+    done = subprocess.run([mac.root / "scripts/hardware"], env=environment, capture_output=True, text=True)
+    return done, (mac.root / "calls.log").read_text()
+
+
+def test_the_hardware_report_has_every_part_though_one_fails(mac):
+    done, calls = run_hardware(mac, "mps Apple M2")
+    lines = [re.sub(r" in \d+ s", "", line) for line in done.stdout.splitlines() if line and line != "```"]
+    assert (done.returncode, lines[0]) == (1, "## torchrl_devicekit on Apple M2 (mps)")
+    assert lines[2:] == [
+        "torch 2.14.1",
+        *("### Conformance of the simulated device: passed", "7 passed"),
+        *("### Tests: FAILED with exit code 1", "FAILED test_a", "1 failed, 8 passed"),
+        *("### Whole runs: passed", "| PPO | 0.4 |"),
+    ]
+    assert calls.count("--accelerator=mps") == 2 and "--parts whole-run --device mps" in calls
+
+
+def test_the_hardware_script_says_when_there_is_no_accelerator(mac):
+    done, calls = run_hardware(mac, "")
+    assert (done.returncode, done.stdout) == (2, "") and "No accelerator" in done.stderr and "pytest" not in calls

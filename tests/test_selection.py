@@ -23,6 +23,8 @@ TESTS = f"""
     def test_alike(accelerator): pass
 
     def test_unmarked(accelerator): pass
+
+    def test_on_the_cpu(): pass
 """
 
 
@@ -34,9 +36,9 @@ def select(pytester, monkeypatch):
         _, calls = pytester.inline_genitems(pytester.makepyfile(TESTS), "-p", "tests.selection", *flags)
         found = {}
         for item in calls.getcall("pytest_collection_finish").session.items:
-            values = item.callspec.params
+            values = item.callspec.params if hasattr(item, "callspec") else {}
             case = tuple(values.get(name) for name in ("first", "second", "third"))
-            found.setdefault((item.originalname, values["accelerator"]), set()).add(case)
+            found.setdefault((item.originalname, values.get("accelerator")), set()).add(case)
         return found
 
     return run
@@ -61,3 +63,10 @@ def test_an_exhaustive_run_and_a_real_device_have_every_case(select, flag):
     found = select(flag)
     assert found["test_product", "cuda"] == set(product(*VALUES))
     assert ("test_alike", "cuda") in found
+
+
+def test_the_hardware_script_gets_every_test_of_the_real_device_in_pairs_and_no_other(select):
+    found = select("--accelerator=cuda", "--accelerator-only")
+    assert set(found) == {(name, "cuda") for name in ("test_product", "test_alike", "test_unmarked")}
+    assert list_pairs(found["test_product", "cuda"]) == list_pairs(product(*VALUES))
+    assert len(found["test_product", "cuda"]) < 20
