@@ -62,11 +62,12 @@ def to_copy(
 
 
 def _copy_within(destination: torch.Tensor, source: torch.Tensor | complex) -> None:
-    sim, write = state.current, destination.copy_ if isinstance(source, torch.Tensor) else destination.fill_
+    sim = state.current
+    write = partial(destination.copy_, source) if torch.is_tensor(source) else partial(destination.fill_, source)
     if sim is not None and sim.capture is not None:
-        sim.capture.add(partial(write, source), [destination])
+        sim.capture.add(write, [destination])
         return
-    write(source)
+    write()
     if sim is not None:
         sim.record(operators=1)
 
