@@ -1,5 +1,7 @@
 """Hold the simulated device's missing operators against those that PyTorch's own MPS tests expect to fail.
 
+With torch 2.13.0, of 677 operators it refuses 39 rightly and none wrongly. PyTorch expects 20 more to fail.
+
 Too slow for every test run: ``python -m tests.testing.opinfos``. Torch's test helpers need ``expecttest``.
 """
 
