@@ -9,6 +9,8 @@ import random
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +18,12 @@ import psutil
 import pytest
 import torch
 from torch import nn
+from torchrl.envs import GymEnv
 
 import torchrl_devicekit as dk
 from tests.collect.workers.worker_checks import assert_gone
 from tests.marks import needs_torchscript
+from torchrl_devicekit.processes import children as children_module
 from torchrl_devicekit.processes import fork_server, pickling
 from torchrl_devicekit.processes.children import Processes
 
@@ -80,6 +84,7 @@ def test_a_child_is_simulated_only_if_it_starts_during_a_simulation():
 def test_a_child_has_one_thread_and_runs_its_exit_handlers(tmp_path):
     assert run_in_children(lambda: atexit.register((tmp_path / "ended").touch) and torch.get_num_threads()) == [1]
     assert (tmp_path / "ended").exists()
+    assert run_in_children(lambda: os.environ["VECLIB_MAXIMUM_THREADS"]) == ["1"]
 
 
 @LINUX_ONLY
@@ -119,6 +124,9 @@ class Stuck:
         print(os.getpid(), os.getppid(), flush=True)
         time.sleep(600)
 
+    def close(self):
+        open("closed", "w").close()
+
 if __name__ == "__main__":
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["wave"])
@@ -142,15 +150,125 @@ def test_the_program_keeps_its_own_fork_server_and_ours_ends_when_it_is_killed(t
             parent.kill()
         assert len(child_and_server) == 2
         assert_gone(child_and_server)
+    assert (tmp_path / "closed").exists()
 
 
-def test_ctrl_c_ends_busy_children(tmp_path):
+def test_ctrl_c_closes_busy_children(tmp_path):
     script = STUCK[: STUCK.index("    multiprocessing.set_start")] + "    Processes([Stuck]).call_all('work')"
     with run_script(tmp_path, script, stderr=subprocess.PIPE, start_new_session=True) as parent:
         child = int(parent.stdout.readline().split()[0])
         os.killpg(parent.pid, signal.SIGINT)  # As a terminal does.
         assert "KeyboardInterrupt" in parent.communicate(timeout=30)[1]
     assert_gone([child])
+    assert (tmp_path / "closed").exists()
+
+
+class Served:
+    def __init__(self, path):
+        self.path = path
+
+    def sleep(self):
+        time.sleep(600)
+
+    def flood(self):
+        return bytes(1 << 24)
+
+    def fail(self):
+        raise ValueError("broken")
+
+    def die(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def hang(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.close = self.sleep
+
+    def close(self):
+        self.path.write_text(str(os.getpid()))
+
+
+@pytest.mark.parametrize("cause", ["fail", "die"])
+def test_idle_busy_and_sending_children_are_closed_after_a_sibling_s_end(cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(children_module, "_FINISH_SECONDS", 0.2)
+    names = [cause, "sleep", "flood", "idle"]
+    children = Processes([partial(Served, tmp_path / name) for name in names])
+    for index, name in enumerate(names[:3]):
+        children.send(index, name)
+    with pytest.raises(dk.DeviceKitError, match="Worker 0"):
+        while True:
+            children.receive()
+    assert {path.name for path in tmp_path.iterdir()} == set(names) - {"die"}
+    assert_gone([int(path.read_text()) for path in tmp_path.iterdir()])
+
+
+def test_an_answer_that_nobody_reads_and_a_hung_sibling_keep_no_child_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(children_module, "_FINISH_SECONDS", 0.2)
+    monkeypatch.setattr(children_module, "CLOSE_SECONDS", 3)
+    before = set(multiprocessing.active_children())
+    children = Processes([partial(Served, tmp_path / name) for name in ("hung", "sending")])
+    children.call("hang", {0: ()})
+    children.send(1, "flood")
+    children.close()
+    assert [path.name for path in tmp_path.iterdir()] == ["sending"]
+    assert set(multiprocessing.active_children()) <= before
+
+
+FEW_FILES = """
+import os, resource, time
+from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.processes.children import Processes
+
+class Child:
+    def close(self):
+        pass
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (24, 128))
+    first = Processes([Child])
+    many = Processes([Child] * 24)
+    try:
+        Processes([Child] * 24)
+    except DeviceKitError as error:
+        print(error)
+    taken = []
+    try:
+        while True:
+            taken.append(os.dup(0))
+    except OSError:
+        try:
+            Processes([Child])
+        except DeviceKitError as error:
+            print(error)
+    print(len(first.call_all("close") + many.call_all("close")))
+"""
+
+
+def test_the_limit_on_files_is_raised_and_past_it_the_running_children_are_spared(tmp_path):
+    *refusals, answers = run_script(tmp_path, FEW_FILES).communicate()[0].splitlines()
+    assert ["ulimit -n" in line for line in refusals] == [True, True] and answers == "25"
+
+
+@LINUX_ONLY
+def test_a_child_is_spawned_for_a_mig_device(tmp_path):
+    script = AS_ON_MACOS.format(guarded=True).replace('sys.platform = "darwin"', "")
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "MIG-0"}
+    assert run_script(tmp_path, script).communicate()[0] == "True\n"
+    assert run_script(tmp_path, script, env=environment).communicate()[0] == "False\n"
+
+
+@pytest.mark.parametrize(("by_nvml", "by_driver", "expected"), [(-1, 1, True), (-1, 0, False), (1, 1, False)])
+def test_only_gpus_that_nvml_cannot_count_rule_out_the_fork_server(by_nvml, by_driver, expected, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: by_nvml)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: by_driver, raising=False)
+    assert fork_server._import_starts_cuda() == expected
+
+
+def test_a_daemonic_process_is_told_why_it_cannot_have_children(monkeypatch):
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    for source in ("CartPole-v1", partial(GymEnv, "CartPole-v1")):
+        with pytest.raises(dk.DeviceKitError, match="daemonic"):
+            dk.make_env(source, device="cpu", num_envs=2, parallel=True)
 
 
 AS_ON_MACOS = """

@@ -23,6 +23,14 @@ def default_device_may_be_set() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
 
+def needs_driver_to_count_gpus() -> bool:
+    """Whether there are GPUs that NVML cannot count, so that ``torch.cuda.device_count()`` starts their driver."""
+    if not hasattr(torch._C, "_cuda_getDeviceCount"):
+        return False
+    count = torch.cuda._device_count_amdsmi() if torch.version.hip else torch.cuda._device_count_nvml()
+    return count < 0 and torch._C._cuda_getDeviceCount() > 0
+
+
 def get_version(tensor: torch.Tensor) -> int | None:
     """A number that grows when ``tensor`` is changed in place, or ``None`` if it keeps none."""
     return None if tensor.is_inference() else tensor._version

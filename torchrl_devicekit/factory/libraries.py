@@ -16,7 +16,6 @@ import torch
 from torchrl.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, TransformedEnv
 
 from torchrl_devicekit.core.devices import HOST, is_host
-from torchrl_devicekit.core.host_only import stay_on_host
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.core.seeds import Seed
 from torchrl_devicekit.env import DeviceEnv
@@ -30,8 +29,9 @@ from torchrl_devicekit.libs.pettingzoo.array_env import refuse_skipping_turns
 from torchrl_devicekit.libs.pettingzoo.env import PettingZooEnv
 from torchrl_devicekit.libs.pettingzoo.game import is_pettingzoo, is_turn_based
 from torchrl_devicekit.libs.vmas import VmasEnv, is_vmas, is_vmas_wrapper
-from torchrl_devicekit.processes.fork_server import register_start_method
+from torchrl_devicekit.processes.fork_server import register_start_method, require_room
 from torchrl_devicekit.processes.gym_registry import dump_registry, load_registry
+from torchrl_devicekit.processes.serving import close_at_end, set_up_child
 from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.transforms.frame_skip import FrameSkip
 
@@ -178,7 +178,10 @@ def _open_torchrl(request: Request) -> EnvBase:
             "Pass parallel=True, or use make_collector's workers over a serial batch.",
             stacklevel=4,
         )
-    return sub_envs.send_tasks(ParallelEnv(num_envs, make, mp_start_method=register_start_method(), device=HOST))
+    require_room(num_envs)
+    # Daemonic, so that the program's exit ends them if the env was never closed.
+    batch = ParallelEnv(num_envs, make, mp_start_method=register_start_method(), device=HOST, daemon=True)
+    return sub_envs.send_tasks(batch)
 
 
 def _make_sub_env(make: Callable[[], EnvBase], frame_skip: int, child: tuple[int, dict[str, bytes]] | None) -> EnvBase:
@@ -188,7 +191,7 @@ def _make_sub_env(make: Callable[[], EnvBase], frame_skip: int, child: tuple[int
     parent, registry = child
     in_child = os.getpid() != parent  # ParallelEnv also calls this in the parent, to learn the specs.
     if in_child:
-        stay_on_host()
+        set_up_child()
         load_registry(registry)
     env = _add_frame_skip(make(), frame_skip)
     if isinstance(env, DeviceEnv):
@@ -200,6 +203,8 @@ def _make_sub_env(make: Callable[[], EnvBase], frame_skip: int, child: tuple[int
         )
     if in_child:
         sub_envs.take_tasks(env)
+        close = close_at_end(env.close)  # TorchRL's worker closes it only when it is asked to.
+        vars(env)["close"] = lambda **options: close()
     return env
 
 

@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import pickle
 import select
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -16,10 +17,11 @@ from typing import Any, Protocol
 
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 from torchrl_devicekit.processes import gym_registry, pickling
-from torchrl_devicekit.processes.fork_server import Process
-from torchrl_devicekit.processes.serving import EMPTY, serve
+from torchrl_devicekit.processes.fork_server import Process, require_room
+from torchrl_devicekit.processes.serving import CLOSE_SECONDS, EMPTY, serve
 
-_GRACE_SECONDS = 5.0
+#: The part of ``CLOSE_SECONDS`` in which a busy child may finish its call. It is then interrupted.
+_FINISH_SECONDS = 2.0
 _DIED_STARTING = "as it started. Workers import the main script: put its work under `if __name__ == '__main__':`."
 _DIED_WORKING = "without an answer. It crashed or was killed; exit code -9 most often means that memory ran out."
 
@@ -45,10 +47,11 @@ class Processes:
     """A child process for each of ``makers``, which calls that function and keeps the result.
 
     The children know the Gymnasium ids that this process has registered. An exception in a child, or its
-    death, ends all of them and raises a ``WorkerError``.
+    death, closes all of them and raises a ``WorkerError``. Ctrl-C during a call closes them too.
     """
 
     def __init__(self, makers: Sequence[Callable[[], Closable]]) -> None:
+        require_room(len(makers))
         try:
             pickled = dict(enumerate(map(pickling.dumps, gym_registry.add_registry(makers))))
         except Exception as error:
@@ -87,10 +90,10 @@ class Processes:
         """Wait for any child's answer, and return all answers that have come."""
         self._require_open()
         with self._ending_on_failure(_DIED_WORKING):
-            return {index: _open_answer(index, answer) for index, answer in self._receive(1).items()}
+            return self._receive(1)
 
     def close(self) -> None:
-        """Close the objects and end the processes. Closing again does nothing."""
+        """Close the objects and end the processes, within ``CLOSE_SECONDS``. Closing again does nothing."""
         self._stop()
 
     def _require_open(self) -> None:
@@ -110,11 +113,11 @@ class Processes:
             for index, message in messages.items():
                 self._pipes[index].send_bytes(message)
             answers = self._receive(len(messages))
-            return {index: _open_answer(index, answers[index]) for index in messages}
+            return {index: answers[index] for index in messages}
 
-    def _receive(self, count: int) -> dict[int, bytes]:
-        """Wait for ``count`` answers, in any order, so as to notice a death at once."""
-        answers: dict[int, bytes] = {}
+    def _receive(self, count: int) -> dict[int, Any]:
+        """Wait for ``count`` answers, in any order, so as to notice a failure or a death at once."""
+        answers: dict[int, Any] = {}
         while len(answers) < count:
             ready = self._wait()
             # The time-out is for a dead child whose own children keep its sentinel open.
@@ -123,7 +126,7 @@ class Processes:
             for index in ready:
                 if index >= len(self._pipes):
                     raise EOFError
-                answers[index] = self._pipes[index].recv_bytes()
+                answers[index] = _open_answer(index, self._pipes[index].recv_bytes())
         return answers
 
     @contextlib.contextmanager
@@ -135,8 +138,6 @@ class Processes:
             except (EOFError, ConnectionError) as error:
                 raise WorkerError(f"{self._name_the_dead() or 'A worker'} died {how_it_died}") from error
         except BaseException:
-            for process in self._processes:
-                process.terminate()
             self.close()
             raise
 
@@ -178,12 +179,21 @@ def _open_answer(index: int, answer: bytes) -> Any:
 
 
 def _stop(processes: list[Process], pipes: list[Connection]) -> None:
-    for pipe in pipes:
-        with contextlib.suppress(OSError):
-            pipe.send_bytes(EMPTY)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process, pipe in zip(processes, pipes, strict=False):
+    """A closed pipe ends a child that waits for a call or sends an answer, and SIGTERM interrupts a busy one."""
+    start = time.monotonic()
+    try:
+        for pipe in pipes:
+            pipe.close()
+        _join_until(processes, start + _FINISH_SECONDS)
+        for process in processes if sys.platform != "win32" else ():  # Windows would kill it.
+            process.terminate()
+        _join_until(processes, start + CLOSE_SECONDS)
+    finally:  # A second Ctrl-C does not wait.
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _join_until(processes: list[Process], deadline: float) -> None:
+    for process in processes:
         process.join(max(0.0, deadline - time.monotonic()))
-        process.kill()
-        process.join()
-        pipe.close()

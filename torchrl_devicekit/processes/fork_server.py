@@ -6,6 +6,7 @@ Importing torch and TorchRL takes seconds and hundreds of megabytes, which the s
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import multiprocessing.context
@@ -16,8 +17,17 @@ import threading
 from multiprocessing import forkserver, reduction, spawn, util
 from typing import Any
 
+from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.processes import preload
 from torchrl_devicekit.processes.pickling import Call
+from torchrl_devicekit.processes.serving import CLOSE_SECONDS
+
+if sys.platform != "win32":
+    import resource
+
+_FILES_PER_CHILD = 3
+#: For what starting a child opens for a moment, and for what the program opens after its limit has been raised.
+_SPARE_FILES, _HEADROOM = 16, 256
 
 _starting = threading.Lock()
 
@@ -27,12 +37,58 @@ class Process(multiprocessing.context.SpawnProcess):
 
     @staticmethod
     def _Popen(process_obj: multiprocessing.process.BaseProcess) -> Any:
-        if sys.platform == "linux":  # Forking is unsafe on macOS.
-            try:
+        _require_files(_SPARE_FILES // 2)  # The server dies if this process runs out of them while it asks for a child.
+        if sys.platform == "linux" and not _import_starts_cuda():  # Forking is unsafe on macOS.
+            with contextlib.suppress(_ServerRefused):
                 return _Fork(process_obj)
-            except _ServerRefused:
-                pass
         return multiprocessing.context.SpawnProcess._Popen(process_obj)
+
+    def close(self) -> None:
+        """Wait for the child first. TorchRL calls this right after ``terminate()``, while the child closes its env."""
+        if not self._closed and self.is_alive():  # type: ignore[attr-defined]
+            self.join(CLOSE_SECONDS)
+            self.kill()
+            self.join()
+        super().close()
+
+
+def require_room(children: int) -> None:
+    """Raise unless this process can start that many children. Its limit on open files is raised where that helps."""
+    if multiprocessing.current_process().daemon:
+        raise DeviceKitError(
+            "parallel=True and workers start processes, which a daemonic process, such as a worker of a "
+            "multiprocessing.Pool, may not. Leave them out here, or use concurrent.futures.ProcessPoolExecutor."
+        )
+    _require_files(children * _FILES_PER_CHILD + _SPARE_FILES)
+
+
+def _require_files(count: int) -> None:
+    if sys.platform == "win32":
+        return
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = soft + count  # If no file is left with which to list the others.
+    with contextlib.suppress(OSError):
+        needed = len(os.listdir("/dev/fd")) + count
+    if needed > soft != resource.RLIM_INFINITY:
+        wanted = needed + _HEADROOM
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if needed <= hard < wanted else wanted, hard))
+        except (ValueError, OSError):
+            raise DeviceKitError(
+                f"The child processes need {needed} open files here, but the limit is {soft} and cannot be raised that "
+                f"far. Raise it with `ulimit -n {wanted}`, or start fewer processes: parallel=N shares envs among N."
+            ) from None
+
+
+def _import_starts_cuda() -> bool:
+    """Whether importing TorchRL would start the CUDA driver in the server, after which no fork of it can use CUDA.
+
+    TorchRL counts the GPUs as it is imported, and torch asks the driver where NVML cannot tell, as for a MIG device.
+    """
+    if "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+        return True
+    compat = sys.modules.get("torchrl_devicekit.compat.torch_compat")  # Without torch here, there is none to ask.
+    return compat is not None and compat.needs_driver_to_count_gpus()
 
 
 def register_start_method() -> str:
@@ -102,6 +158,9 @@ def _run_server() -> forkserver.ForkServer:
         for name, value in variables.items():
             os.putenv(name, value)  # Leaves os.environ as it is.
         server.ensure_running()
+        if sys.platform == "linux":  # It keeps a file for each child, and our limit may have grown since it started.
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.prlimit(server._forkserver_pid, resource.RLIMIT_NOFILE, limits)  # type: ignore[attr-defined]
     finally:
         for name in variables:
             os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)

@@ -1,5 +1,6 @@
 """Envs in worker processes: the serial data, and when something goes wrong a clear error and no process left."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -7,12 +8,15 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torchrl.envs import GymWrapper
 
 import torchrl_devicekit as dk
 from tests import plain, zoo
@@ -40,6 +44,57 @@ def test_an_env_that_raises_in_a_worker_surfaces_with_its_own_traceback(workers)
         roll(env)
     assert not workers()
     env.close()
+
+
+class Launching(zoo.ZooEnv):
+    """Keeps a file for as long as it is open in a child, as an env keeps the program that it launched."""
+
+    def __init__(self, path, fails_in=None):
+        super().__init__()
+        self.path, self.fails_in = path, fails_in
+        self.visit("init")
+        if multiprocessing.parent_process():
+            path.touch()
+
+    def visit(self, method):
+        if method == self.fails_in and multiprocessing.parent_process():
+            raise ValueError("broken")
+
+    def reset(self, **options):
+        self.visit("reset")
+        return super().reset(**options)[0], {"x": 0}
+
+    def step(self, action):
+        self.visit("step")
+        return *super().step(action)[:4], {"x": 0}
+
+    def close(self):
+        time.sleep(0.2 if self.fails_in == "never" else 0)  # Longer than TorchRL waits.
+        self.path.unlink(missing_ok=True)
+        self.visit("close")
+
+
+@pytest.mark.parametrize("method", ["init", "reset", "step", "close"])
+def test_one_env_s_error_still_closes_every_env(method, tmp_path, workers):
+    makers = [partial(Launching, tmp_path / str(index), method if index == 3 else None) for index in range(5)]
+    with contextlib.nullcontext() if method == "close" else pytest.raises(dk.DeviceKitError, match="broken"):
+        env = dk.make_env(makers, device="cpu", parallel=2, info_keys=["x"])
+        assert len(list(tmp_path.iterdir())) == 5
+        roll(env, steps=2)
+        env.close()
+    assert not list(tmp_path.iterdir()) and not workers()
+
+
+def test_the_workers_of_a_stock_batch_close_their_envs_after_an_error(tmp_path, workers):
+    makers = [lambda name=name: GymWrapper(Launching(tmp_path / name, name)) for name in ("never", "step")]
+    env = dk.make_env(makers, device="cpu", parallel=True)
+    env.reset()
+    assert len(list(tmp_path.iterdir())) == 2
+    with pytest.raises((RuntimeError, EOFError, ConnectionError)):
+        roll(env, steps=2)
+    with contextlib.suppress(RuntimeError):  # TorchRL reports the worker that has ended once more.
+        env.close()
+    assert not list(tmp_path.iterdir()) and not workers()
 
 
 def test_a_killed_worker_is_an_error_and_ends_the_others(workers):

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit.core.arguments import MAX_ENVS, MAX_PROCESSES, require_count, require_flag
+from torchrl_devicekit.core.host_only import stays_on_host
 from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.parallel import ParallelBatch
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, EnvBatch
-from torchrl_devicekit.libs.common.serial import SerialBatch
+from torchrl_devicekit.libs.common.serial import build_serial_batch
 
 #: A function that builds one env, of any library.
 Maker = Callable[[], Any]
@@ -37,7 +38,7 @@ def open_batch(
         makers = [functools.partial(make_adapted, adapt, make) for make in makers]
     if parallel:
         return ParallelBatch(makers, count_processes(len(makers), parallel), list_seeds(seed, len(makers)))
-    return SerialBatch([make() for make in makers])
+    return build_serial_batch(makers)
 
 
 def list_makers(source: Any, is_built: bool, num_envs: int | None, parallel: bool | int) -> list[Maker]:
@@ -87,9 +88,15 @@ def count_functions(functions: Sequence[object], num_envs: int | None) -> int:
     return len(functions)
 
 
-def make_adapted(adapt: Callable[[Any], Any], make: Callable[[], object]) -> Any:
+def make_adapted(adapt: Callable[[Any], Any], make: Maker) -> Any:
     """Return ``adapt(make())``. A partial of this can be pickled, and brings no torch to a child process."""
-    return adapt(make())
+    env = make()
+    try:
+        return adapt(env)
+    except BaseException:
+        if stays_on_host() and hasattr(env, "close"):  # Outside a child, the env may be the caller's own.
+            env.close()
+        raise
 
 
 def _require_count_for(parallel: bool | int, num_envs: int | None) -> None:

@@ -16,7 +16,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_schemas
-from torchrl_devicekit.libs.common.serial import SerialBatch
+from torchrl_devicekit.libs.common.serial import build_serial_batch
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.processes.children import Processes, split_evenly
 from torchrl_devicekit.processes.shared_memory import SharedArrays, share_arrays
@@ -148,7 +148,7 @@ class _Child:
     def start(self, seeds: Sequence[int] = ()) -> Schema:
         if seeds:
             seed_global_generators(mix_seeds(seeds[self.share.start], self.share.start, 0))
-        self.batch = SerialBatch([make() for make in self.makers], self.share.start)
+        self.batch = build_serial_batch(self.makers, self.share.start)
         return self.batch.schema
 
     def attach(self, schema: Schema, memory: SharedArrays) -> None:

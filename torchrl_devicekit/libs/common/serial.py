@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchrl_devicekit.core.arrays import Array
@@ -57,5 +58,22 @@ class SerialBatch(SubEnvs):
         return tuple(env.env.render() for env in self.envs)
 
     def close(self) -> None:
-        for env in self.envs:
-            env.env.close()
+        _close_all(self.envs)
+
+
+def build_serial_batch(makers: Sequence[Callable[[], ArrayEnv]], first: int = 0) -> SerialBatch:
+    """Build the envs and their batch. If that fails or is interrupted, those that were built are closed."""
+    envs: list[ArrayEnv] = []
+    try:
+        envs.extend(make() for make in makers)
+        return SerialBatch(envs, first)
+    except BaseException:
+        _close_all(envs)
+        raise
+
+
+def _close_all(envs: Sequence[ArrayEnv]) -> None:
+    """Close each env in order, even if closing another raises."""
+    with contextlib.ExitStack() as stack:
+        for env in reversed(envs):
+            stack.callback(env.env.close)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from gymnasium.vector import VectorEnv
 from torchrl_devicekit.core.arguments import require_flag
 from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.batches import make_adapted
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys
 from torchrl_devicekit.libs.gymnasium.array_env import OLD_API_FIX, GymArrayEnv
 from torchrl_devicekit.libs.gymnasium.wrappers import RepeatAction, add_pixels
@@ -39,7 +41,8 @@ class EnvBuilder:
         while True:
             rendering = {"render_mode": "rgb_array"} if ours.get("from_pixels") else {}
             try:
-                return dataclasses.replace(self, pixels=ours).from_env(make_gym_env(env, rendering | kwargs | theirs))
+                make = functools.partial(make_gym_env, env, rendering | kwargs | theirs)
+                return make_adapted(dataclasses.replace(self, pixels=ours).from_env, make)
             except TypeError as error:
                 refused = [name for name in theirs if f"unexpected keyword argument '{name}'" in str(error)]
                 if not refused:
