@@ -1,5 +1,7 @@
 """``info_keys`` carries entries of ``info`` beside the observation."""
 
+import warnings
+
 import gymnasium
 import numpy as np
 import pytest
@@ -95,3 +97,24 @@ def test_taxi_s_own_mask_is_usable(accelerator):
     data = roll(env)
     assert data["action_mask"][data["action"].bool()].all()
     assert not data["action_mask"].all()
+
+
+def in_batch(kind, makers, **options):
+    source = {"single": makers[-1], "vector": lambda: gymnasium.vector.SyncVectorEnv(makers)}.get(kind, makers)
+    return dk.make_env(source, device="cpu", seed=0, parallel=kind == "parallel", **options)
+
+
+@pytest.mark.parametrize("kind", ["single", "serial", "parallel", "vector"])
+def test_a_misspelt_key_gets_one_warning_and_a_rare_key_none(kind):
+    def report(env, lucky):
+        ending = {"is_success": True, "stats": {"length": 1}} if env.t == 3 else {}
+        return {"cost": 1.0, "goals": 0, "episode_frame_number": 0, **ending, **({"goal": 1} if lucky else {})}
+
+    keys = dict.fromkeys(["success", ("stats", "lenght"), "crash", "episode", "cost", "costs", "goal"], 0.0)
+    makers = [lambda lucky=lucky: zoo.WithInfo(lambda env: report(env, lucky)) for lucky in (False, True)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        roll(env := in_batch(kind, makers, info_keys=keys), steps=210)
+    env.close()
+    said = [str(warning.message) for warning in caught if "info_keys" in str(warning.message)]
+    assert sorted(text.rpartition("mean ")[2] for text in said) == ["'is_success'?", "'length'?"]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import difflib
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchrl_devicekit.core.arguments import require_list
@@ -21,9 +23,13 @@ ParsedInfoKeys = list[Key] | dict[Key, Any]
 class InfoEntry:
     """One entry, shaped like ``example``. If it is ``optional``, the example stands in for it when it is absent."""
 
+    #: The names that stood where it was looked for, or ``None`` once it has appeared.
+    names_instead: set[object] | None = None
+
     def __init__(self, path: KeyPath, example: object, optional: bool) -> None:
         self.path, self.codec = path, _make_codec(path, example)
         self.default = copy.copy(self.codec.encode(example)) if optional else None
+        self.names_instead = set()
 
     def find(self, info: Mapping[str, Any]) -> Any:
         """Return this entry as it stands in ``info``, or ``None``."""
@@ -32,9 +38,39 @@ class InfoEntry:
     def read(self, info: Mapping[str, Any]) -> Any:
         """Return this entry as it stands in ``info``, or its default. Raise if it has neither."""
         value = _look_up(info, self.path)
-        if value is None and self.default is None:
+        if value is not None:
+            self.names_instead = None
+            return value
+        if self.default is None:
             raise _make_missing_error(self.codec.key, info)
-        return self.default if value is None else value
+        self.note_names(info)
+        return self.default
+
+    def note_names(self, info: object) -> None:
+        """Keep the names that ``info`` has along this entry's path, unless the entry has appeared."""
+        for name in self.path:
+            if self.names_instead is not None and isinstance(info, Mapping):
+                self.names_instead.update(info)
+                info = info.get(name)
+
+
+def warn_of_misspellings(entries: Sequence[InfoEntry], settled: set[KeyPath]) -> None:
+    """Warn of each entry that no env has given, where one gave nearly its name. Add it to ``settled`` then.
+
+    ``entries`` are those of all envs of a batch. One that has appeared in any env is settled without a warning.
+    """
+    settled.update(entry.path for entry in entries if entry.names_instead is None)
+    asked = {name for entry in entries for name in entry.path}
+    for path in {entry.path for entry in entries} - settled:
+        seen = {name for entry in entries if entry.path == path for name in entry.names_instead or ()} - asked
+        names = {name.lower(): name for name in seen if isinstance(name, str) and not name.startswith("_")}
+        if near := [names[match] for name in path for match in difflib.get_close_matches(name.lower(), names, 1, 0.8)]:
+            settled.add(path)
+            warnings.warn(
+                f"info_keys has {as_key(path)!r}, which has not appeared in info, so the data holds only its default. "
+                f"Did you mean {near[0]!r}?",
+                stacklevel=1,
+            )
 
 
 def parse_info_keys(info_keys: InfoKeys) -> ParsedInfoKeys:

@@ -14,6 +14,7 @@ from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.core.seeds import mix_seeds
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.info import InfoEntry
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import Schema, allocate_rows, merge_schemas
 from torchrl_devicekit.libs.common.serial import build_serial_batch
@@ -89,6 +90,9 @@ class ParallelBatch(SubEnvs):
             return
         owns = self._by_child({index: place for place, index in enumerate(indices)}).items()
         self._advance("step", {child: (list(own), [text[list(own.values())] for text in texts]) for child, own in owns})
+
+    def list_infos(self) -> Sequence[InfoEntry]:
+        return [entry for entries in self._call_all("list_infos") for entry in entries]
 
     def render(self) -> tuple[object, ...]:
         return tuple(frame for frames in self._call_all("render") for frame in frames)
@@ -183,6 +187,9 @@ class _Child:
 
     def render(self) -> tuple[object, ...]:
         return self.batch.render()
+
+    def list_infos(self) -> Sequence[InfoEntry]:
+        return self.batch.list_infos()
 
     def dump(self) -> list[bytes]:
         return [pickling.dumps(env) for env in self.batch.envs]

@@ -9,6 +9,7 @@ from gymnasium.vector import VectorWrapper
 
 from torchrl_devicekit.core.arrays import Array, Arrays
 from torchrl_devicekit.libs.common.attributes import SubEnvs
+from torchrl_devicekit.libs.common.info import InfoEntry
 from torchrl_devicekit.libs.common.schema import Schema, Values
 from torchrl_devicekit.state.simulators.episode_log import LogTask
 
@@ -69,6 +70,9 @@ class EnvBatch(Protocol):
 
     def run_on_logs(self, tasks: Sequence[LogTask]) -> list[Any]:
         """Run a task on each env's episode log, or raise :class:`CannotReplay`. The first call starts the logs."""
+
+    def list_infos(self) -> Sequence[InfoEntry]:
+        """Return the entries of ``info`` of all envs, with what each has seen so far."""
 
     def render(self) -> Any:
         """Return what each env draws."""

@@ -13,6 +13,7 @@ from torchrl_devicekit.core.keys import Key, KeyPath, as_key, as_path
 from torchrl_devicekit.core.spaces import require_settable
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec, FlagCodec, GroupCodec, RewardCodec
+from torchrl_devicekit.libs.common.info import InfoEntry
 
 #: What an env returned, by key, before the codecs have checked it.
 Values = Mapping[Key, Any]
@@ -35,6 +36,7 @@ class Schema:
             observation ``(group, "mask")`` says which agents act next.
         agent_flags: The codecs of the agents' own done flags.
         signature: What all envs of a batch must have in common. By default it is their codecs' signatures.
+        infos: What reads each entry of ``info``.
     """
 
     observations: Sequence[Codec]
@@ -45,6 +47,7 @@ class Schema:
     groups: Mapping[str, Sequence[Hashable]] = field(default_factory=dict)
     agent_flags: Sequence[Codec] = ()
     signature: object = None
+    infos: Sequence[InfoEntry] = ()
 
     def __post_init__(self) -> None:
         #: What a reset returns.

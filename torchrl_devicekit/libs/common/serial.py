@@ -9,6 +9,7 @@ from typing import Any
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import SubEnvs, Task
+from torchrl_devicekit.libs.common.info import InfoEntry
 from torchrl_devicekit.libs.common.logged import LoggedArrayEnv
 from torchrl_devicekit.libs.common.protocol import ArrayEnv, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, merge_schemas, store_row
@@ -53,6 +54,9 @@ class SerialBatch(SubEnvs):
             values = self.envs[index].step(action)
             for key, encode, rows in targets:
                 rows[index] = encode(values[key])
+
+    def list_infos(self) -> Sequence[InfoEntry]:
+        return [entry for env in self.envs for entry in env.schema.infos]
 
     def render(self) -> tuple[object, ...]:
         return tuple(env.env.render() for env in self.envs)

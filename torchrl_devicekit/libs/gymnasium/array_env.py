@@ -12,7 +12,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.info import ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.protocol import Options
 from torchrl_devicekit.libs.common.schema import Values
-from torchrl_devicekit.libs.gymnasium.schema import GymSchema, find_reward_shape
+from torchrl_devicekit.libs.gymnasium.schema import GymSchema, SpaceWatch, find_reward_shape
 
 Reset = tuple[Any, Mapping[str, Any]]
 
@@ -25,20 +25,28 @@ OLD_API_FIX = (
 class GymArrayEnv:
     """Checks that ``env`` speaks Gymnasium's API, and names the parts of what it returns."""
 
+    #: An env from an earlier release's pickle has none.
+    _spaces: SpaceWatch | None = None
+
     def __init__(self, env: Env, categorical: bool, info_keys: ParsedInfoKeys) -> None:
         self.env = env
         try:
-            observations, actions = env.observation_space, env.action_space
+            env.observation_space, env.action_space  # noqa: B018
         except AttributeError as error:
             raise DeviceKitError(
                 f"{error}. Expected observation_space and action_space: set both in __init__.", code="bad-space"
             ) from None
+        # These two may reset the env, so the spaces are read after them.
         rewards = find_reward_shape(env, self._sample_reward)
         infos = make_info_entries(info_keys, lambda: self._reset_env(None, None)[1])
-        self.schema = GymSchema(observations, actions, infos, rewards, categorical)
+        self.schema = GymSchema(env.observation_space, env.action_space, infos, rewards, categorical)
+        self._spaces = SpaceWatch(env)
 
     def reset(self, seed: int | None, options: Options) -> Values:
-        return self.schema.split(*self._reset_env(seed, options))
+        result = self._reset_env(seed, options)
+        if self._spaces is not None:
+            self._spaces.check(self.env)
+        return self.schema.split(*result)
 
     def step(self, actions: Sequence[Any]) -> Values:
         schema = self.schema

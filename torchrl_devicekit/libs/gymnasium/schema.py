@@ -1,4 +1,4 @@
-"""The keys of a Gymnasium env or vector env, and the shape of its reward."""
+"""The keys of a Gymnasium env or vector env, the shape of its reward, and the check that its spaces stay."""
 
 from __future__ import annotations
 
@@ -7,19 +7,25 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import Space
 from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 
 from torchrl_devicekit.core.arrays import Shape
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, KeyPath
 from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.core.mask_keys import match_action_masks
+from torchrl_devicekit.core.spaces import walk_space
+from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import DiscreteCodec, RewardCodec, parse_array
 from torchrl_devicekit.libs.common.info import InfoEntry
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.common.schema import Schema, refuse_collisions
 from torchrl_devicekit.libs.common.space_codec import SpaceCodec
 
+SpaceDescription = dict[KeyPath, list[object]]
+
+_SPACE_VALUES = ("n", "nvec", "start", "low", "high")
 _KNOWN = ("gymnasium", "mo_gymnasium", "torchrl_devicekit")
 
 
@@ -30,13 +36,14 @@ class GymSchema(Schema):
         self, observations: Space, actions: Space, infos: list[InfoEntry], rewards: Shape, categorical: bool
     ) -> None:
         self.observation_codec = SpaceCodec(observations, "observation", categorical)
-        self.action_codec, self.infos = SpaceCodec(actions, "action", categorical), infos
+        self.action_codec = SpaceCodec(actions, "action", categorical)
         super().__init__(
             [*self.observation_codec.codecs, *(entry.codec for entry in infos)],
             self.action_codec.codecs,
             [RewardCodec(rewards)],
             info_keys=[entry.codec.key for entry in infos],
             action_masks=self._match_masks(),
+            infos=infos,
             signature=(observations, actions, rewards),
         )
         observed = [codec.key for codec in self.observation_codec.codecs]
@@ -55,6 +62,45 @@ class GymSchema(Schema):
         shapes = {c.key: c.shape for c in self.observation_codec.codecs if not getattr(c, "one_hot", False)}
         masks = match_action_masks(sizes, shapes, lambda action, shape: sizes[action] == shape, single_agent=True)
         return {action: keys[0] for action, keys in masks.items() if len(keys) == 1}
+
+
+class SpaceWatch:
+    """Refuses an env whose reset changes its spaces, as highway-env's does after ``configure()``.
+
+    The first reset may not change either space. A later one may not replace the action space, or some actions would
+    never be taken. The codecs check each observation anyway.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        self._declared = {name: describe_space(getattr(env, name)) for name in ("action_space", "observation_space")}
+        self._checked_actions: Space | None = None
+
+    def check(self, env: gymnasium.Env) -> None:
+        """Raise if the reset that ``env`` has just made changed a space."""
+        if (actions := env.action_space) is not self._checked_actions:
+            for name, declared in self._declared.items():
+                require_same_space(name, getattr(env, name), declared)
+            self._declared.pop("observation_space", None)
+            self._checked_actions = actions
+
+
+def require_same_space(name: str, space: Space, declared: SpaceDescription) -> None:
+    """Raise unless an env's ``space``, as it is after a reset, is the one that the specs were made from."""
+    if describe_space(space) != declared:
+        raise DeviceKitError(
+            f"A reset has changed the env's {name} to {space!r:.200}, expected the one that its specs were made from. "
+            "Call env.reset() once after you configure the env, and before you pass or return it. If each episode "
+            "has another space, wrap the env in a gymnasium.Wrapper with one space that holds them all.",
+            code="bad-space",
+        )
+
+
+def describe_space(space: Space) -> SpaceDescription:
+    """A copy of each part's shape, choices and bounds. Spaces themselves can change in place, or equal no other."""
+    return {
+        path: [part.shape, *(np.asarray(getattr(part, name, 0)).tobytes() for name in _SPACE_VALUES)]
+        for path, part, _ in walk_space(space)
+    }
 
 
 def find_reward_shape(env: object, sample_reward: Callable[[], object]) -> Shape:

@@ -25,6 +25,7 @@ from torchrl_devicekit.core.keys import Key, KeyPath, as_key
 from torchrl_devicekit.core.spaces import NUMERIC, get_parts, walk_space
 from torchrl_devicekit.libs.common.codecs import Codec
 from torchrl_devicekit.libs.common.schema import FLAGS
+from torchrl_devicekit.libs.gymnasium.schema import SpaceWatch
 
 _NUMBERS = (np.ndarray, np.generic, float, int)
 
@@ -45,6 +46,7 @@ class StockEnv:
         self._observations = [
             (path, key, _make_encoder(env.observation_spec[key])) for path, key in _locate_observations(env)
         ]
+        self._spaces = SpaceWatch(self._inner)
         self._info_codecs: dict[Key, Codec | None] = {}
 
     def is_current(self) -> bool:
@@ -54,6 +56,7 @@ class StockEnv:
     def reset(self, mask: Array | None = None) -> Arrays:
         """Return the first entries of an episode."""
         observation, info = self._inner.reset()
+        self._spaces.check(self._inner)
         result = self._add_info(self._observe(observation), info)
         return {name: np.zeros(1, bool) for name in FLAGS} | result
 

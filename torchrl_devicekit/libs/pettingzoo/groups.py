@@ -87,6 +87,7 @@ def make_schema(groups: Sequence[Group]) -> Schema:
         [codec for group in groups for codec in group.actions],
         [Codec((group.name, "reward"), (group.size, 1), FLOAT64) for group in groups],
         info_keys=[entry.codec.key for group in groups for entry in group.infos],
+        infos=[entry for group in groups for entry in group.infos],
         action_masks={(g.name, "action"): (g.name, ACTION_MASK) for g in groups if g.rows[0].mask is not None},
         groups={group.name: [agent_row.agent for agent_row in group.rows] for group in groups},
         agent_flags=[FlagCodec((group.name, flag), (group.size, 1)) for group in groups for flag in FLAGS],

@@ -14,7 +14,7 @@ from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
-from torchrl_devicekit.libs.common.info import ParsedInfoKeys, make_info_entries
+from torchrl_devicekit.libs.common.info import InfoEntry, ParsedInfoKeys, make_info_entries
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
@@ -110,6 +110,8 @@ class VectorBatch:
         parts = schema.observation_codec.split(observations)
         for codec in schema.observation_codec.codecs:
             rows[codec.key][running] = codec.encode(parts[codec.key], batch)[running]
+        for entry in schema.infos:
+            entry.note_names(infos)  # A sub-env's info has only the names that were asked for.
         for index in indices if schema.infos else ():
             info = self._warn_of_casts(_take_info(infos, index, self._info_names))
             for entry in schema.infos:
@@ -122,6 +124,9 @@ class VectorBatch:
         if self._ended:
             raise CannotReplay("a sub-env of its vector env had ended, and had not been reset")
         return [task(log) for task, log in zip(tasks, logs, strict=True)]
+
+    def list_infos(self) -> Sequence[InfoEntry]:
+        return self.schema.infos
 
     def render(self) -> Any:
         return self.env.render()

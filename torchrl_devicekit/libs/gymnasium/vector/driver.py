@@ -22,7 +22,7 @@ from torchrl_devicekit.libs.common.logged import add_log
 from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
 from torchrl_devicekit.libs.gymnasium.array_env import Reset, sample_actions
-from torchrl_devicekit.libs.gymnasium.schema import GymSchema
+from torchrl_devicekit.libs.gymnasium.schema import GymSchema, SpaceDescription, describe_space, require_same_space
 from torchrl_devicekit.state.simulators.episode_log import EpisodeLog
 
 #: Observations, rewards, terminations, truncations and infos, each for all sub-envs.
@@ -145,6 +145,21 @@ class Driver(SubEnvs):
 
 class _GymnasiumDriver(Driver):
     resets_chosen = casts_infos = True
+    #: The spaces that each sub-env must keep. A driver from an earlier release's pickle has none.
+    _spaces: Sequence[tuple[str, SpaceDescription]] = ()
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        # With observation_mode="different", each sub-env has bounds of its own.
+        names = ("action_space", "observation_space") if self.core.observation_mode == "same" else ("action_space",)
+        self._spaces = [(name, describe_space(getattr(self.core, f"single_{name}"))) for name in names]
+
+    def reset(self, seeds: Seeds, options: Options, ended: set[int] | None) -> Reset:
+        result = super().reset(seeds, options, ended)
+        for name, declared in self._spaces if ended is None else ():
+            for space in self.core.get_attr(name):
+                require_same_space(name, space, declared)
+        return result
 
     def _convert_seeds(self, seeds: Seeds) -> list[int | None]:
         return [seeds.get(index) for index in range(self.size)]
