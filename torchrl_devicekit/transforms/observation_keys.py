@@ -28,9 +28,14 @@ def list_observation_keys(env: EnvBase) -> list[Key]:
     """The keys that hold what ``env`` observes, as numbers."""
     keys = [key for key in _list_numeric_keys(env) if not is_action_mask(key)]
     if keys != ["observation"]:
-        info = _ask_base_env(env, _find_info_keys)
+        info = list_info_keys(env)
         keys = [key for key in keys if key not in info and not _is_agent_info(env.full_observation_spec, key)]
     return _drop_images(env, keys)
+
+
+def list_info_keys(env: EnvBase) -> list[Key]:
+    """The keys that ``env`` fills from ``info``."""
+    return sorted(_ask_base_env(env, _find_info_keys), key=str)
 
 
 def list_first_release_keys(env: EnvBase) -> list[Key]:
