@@ -24,6 +24,7 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
+from torchrl_devicekit.collect.buffers import DeviceCopy
 from torchrl_devicekit.collect.episodes import Request, RunningEpisodes
 from torchrl_devicekit.collect.host.acting import Acting
 from torchrl_devicekit.collect.host.choice import ActOn
@@ -31,7 +32,7 @@ from torchrl_devicekit.collect.trajectories import IDS, Trajectories
 from torchrl_devicekit.collect.turns import Turns
 from torchrl_devicekit.collect.workers.group import WorkerGroup
 from torchrl_devicekit.compat.torchrl_compat import Policy
-from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.core.frame_counter import count_frames, restart_clock
 from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.transfer import iter_tensors
@@ -41,6 +42,7 @@ from torchrl_devicekit.env import DeviceEnv, wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state import collector_state, replay
 from torchrl_devicekit.state.collector_state import BATCH_KEY, EPISODES_KEY
+from torchrl_devicekit.state.policy_memory import load_policy_memory, save_policy_memory
 from torchrl_devicekit.state.snapshot import restore_on_error
 from torchrl_devicekit.state.values.generators import preserve_global_generators
 
@@ -85,8 +87,11 @@ class DeviceCollector(Collector):
             self.shutdown(close_env=False, raise_on_error=False)
             raise
         self.__dict__.pop("state_dict", None)  # Our env gives one to each stock Collector. This class needs none.
-        #: The caller's policy, if the stock constructor has copied it to another device.
-        self._original = policy if isinstance(policy, nn.Module) and self.policy is not policy else None
+        #: The caller's policy. The stock constructor copies it if an option names another accelerator.
+        self._own_policy, self._copy = self.policy, None
+        if isinstance(policy, nn.Module) and self.policy is not policy:
+            self._copy = DeviceCopy(policy, self.policy)
+            self._own_policy = self._policy_w_state_dict = policy  # Where the stock class loads and updates weights.
         # A recurrent policy's next state is in no root key once an episode has ended.
         self._compacted = [key for key in self._compact_next_keys if key not in self._policy_output_keys]
         self._examples = dict(iter_tensors(self._final_rollout)) if self._use_buffers else {}
@@ -149,9 +154,8 @@ class DeviceCollector(Collector):
             if self._has_undelivered_steps:
                 self._episodes.trajectories.cut()
             self._has_undelivered_steps = self._has_begun = True
-            if self._original is not None:
-                self.policy.load_state_dict(self._original.state_dict())
-            batch = self._episodes.collect(self._make_request())
+            with nullcontext() if self._copy is None else self._copy.synced():
+                batch = self._episodes.collect(self._make_request())
             self._record_stepped_frames(batch.shape.numel())
             result = self._maybe_set_truncated(self._add_stock_keys(batch).on(self._batch_device))
             self._env_state.refresh()
@@ -204,7 +208,7 @@ class DeviceCollector(Collector):
             episodes = self._save_episodes() if self.resumable else None
             state: OrderedDict[str, Any] = OrderedDict()
             if isinstance(self.policy, nn.Module):
-                state["policy_state_dict"] = (self.policy if self._original is None else self._original).state_dict()
+                state["policy_state_dict"] = self._own_policy.state_dict()
             state["env_state_dict"] = self._env_state.read(not (self._has_undelivered_steps or self.closed))
             state.update(frames=self._frames, iter=self._iter, collector_progress=self._progress_state_dict())
             if self.track_traj_ids:
@@ -366,6 +370,7 @@ class DeviceCollector(Collector):
                 "next_trajectory_id": self._episodes.trajectories.next_id,
                 "interrupted": self._has_undelivered_steps,
                 "gave_up_cpu": self._episodes.acting.fallback_reason,
+                "policy_memory": save_policy_memory(self.policy, self.env.device),
             }
             return collector_state.seal(entries)
         except DeviceKitError as error:
@@ -392,9 +397,7 @@ class DeviceCollector(Collector):
             raise DeviceKitError(f"{error} {fix}") from error
 
     def _load_stock_entries(self, state: Mapping[str, Any], options: dict[str, Any]) -> None:
-        with restore_on_error(self._original, self.policy, self.env):
-            if self._original is not None and "policy_state_dict" in state:
-                self._original.load_state_dict(state["policy_state_dict"], **options)
+        with restore_on_error(self._own_policy, self.env):
             if not isinstance(self.policy, nn.Module) and "env_state_dict" in state:
                 # The stock method would insist on the state of a policy that has none.
                 self.env.load_state_dict(state["env_state_dict"], **options)
@@ -413,6 +416,8 @@ class DeviceCollector(Collector):
             np.array(saved["trajectory_ids"], np.int64),
             saved["next_trajectory_id"],
         )
+        for policy in (self.policy, self._own_policy):
+            load_policy_memory(policy, saved.get("policy_memory", {}), self.env.device)
         reasons = self._episodes.load(saved["envs"], self._frames)
         self._has_undelivered_steps = saved["interrupted"]
         if saved["gave_up_cpu"] is not None:
@@ -437,6 +442,10 @@ class DeviceCollector(Collector):
             )
 
     # What the stock class calls.
+
+    def _get_policy_and_device(self, policy: Policy) -> tuple[Policy, object]:
+        """The stock class's copy would follow only the weights. On the host our CPU copy acts, which follows all."""
+        return (policy, None) if is_host(self.policy_device) else super()._get_policy_and_device(policy)
 
     def _setup_frames_per_batch(self, frames_per_batch: int) -> None:
         """In the stock class, ``frames_per_batch`` counts an env's steps, and ``n_env`` the envs of one batch."""
@@ -479,8 +488,6 @@ class DeviceCollector(Collector):
         if isinstance(policy_or_weights, nn.Module):  # The stock method is documented to take one, and fails on it.
             policy_or_weights = TensorDict.from_module(policy_or_weights)
         super()._maybe_fallback_update(policy_or_weights, model_id=model_id)
-        if self._original is not None and model_id in (None, "policy"):
-            self._original.load_state_dict(self.policy.state_dict())  # Or the next batch would undo the update.
 
 
 class _Routed:

@@ -17,7 +17,6 @@ from torchrl_devicekit.collect.collector import DeviceCollector
 from torchrl_devicekit.collect.host.choice import ActOn
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
 from torchrl_devicekit.collect.workers.group import WorkerGroup
-from torchrl_devicekit.collect.workers.host_pickle import warn_if_no_weights
 from torchrl_devicekit.collect.workers.pool import BackendStarter
 from torchrl_devicekit.collect.workers.ray_actors import RayActors, require_ray
 from torchrl_devicekit.compat.torchrl_compat import Policy
@@ -29,7 +28,7 @@ from torchrl_devicekit.core.arguments import (
     require_flag,
     require_one_of,
 )
-from torchrl_devicekit.core.devices import is_host, resolve_device
+from torchrl_devicekit.core.devices import HOST, is_host, resolve_device
 from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.processes.children import Processes
@@ -93,8 +92,8 @@ def make_collector(
       classes, NumPy arrays, CPU generators, Gymnasium spaces, and containers, dataclasses and namespaces of those.
     - A sparse tensor, a module with ``__del__`` and a transform that steps its parent env also keep the policy on the
       device. Multiplications are counted in the first call, by ``torch.utils.flop_counter``.
-    - A list, deque or dict of more than 1,000 items is taken for a log if its last item holds only numbers, strings or
-      arrays. It is shared without being read, so keep no tensor in it.
+    - A list, deque, set or dict of more than 1,000 items is taken for a log if its last item holds only numbers,
+      strings or arrays, and is shared without being read. Other containers may hold 3,000 items or 120 tensors.
     - A call after the first is repeated on the device only if its error names the accelerator's type or says "same
       device".
     - A reset hook in a transform of your own costs one more download an episode, and an upload if the copy's buffers
@@ -175,8 +174,6 @@ def make_collector(
         _require_resumable(built, options)
     if policy is None and "policy_factory" in options:
         policy = options.pop("policy_factory")()
-    if workers:
-        warn_if_no_weights(policy)
     if not lacking:
         return DeviceCollector(built, policy, act_on=act_on, resumable=resumable, workers=group, **options)
     warnings.warn(
@@ -220,15 +217,13 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _apply_policy_device(act_on: ActOn, options: dict[str, Any]) -> ActOn:
-    """``policy_device`` says where the policy acts. The stock class's host copy would go stale, so it makes none."""
+    """``policy_device`` says where the policy acts, and so does ``device="cpu"``."""
     device: torch.device | None = options.get("policy_device")
     if device is None:
-        return act_on
+        return "cpu" if act_on == "auto" and options.get("device") == HOST else act_on
     meant: ActOn = "cpu" if is_host(device) else "device"
     if act_on not in ("auto", meant):
         raise DeviceKitError(f"act_on={act_on!r} contradicts policy_device={str(device)!r}. Leave one of them out.")
-    if meant == "cpu":
-        del options["policy_device"]
     return meant
 
 

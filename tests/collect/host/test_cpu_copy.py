@@ -27,6 +27,7 @@ from tests.collect.stateful import (
     pendulum,
 )
 from tests.collect.test_stock_parity import Tally
+from torchrl_devicekit.collect.host.cpu_copy import CpuCopy
 
 DEVICE = "mps"
 data = None
@@ -309,3 +310,21 @@ def test_so_does_a_policy_that_lives_on_the_cpu(mps, side):
     collector = dk.make_collector(env, policy, frames_per_batch=30, total_frames=60)
     assert all(batch["action_mask"][batch["action"].bool()].all() for batch in collector)
     assert_acts_on(collector, "cpu", "masks")
+
+
+@pytest.mark.parametrize("fill", ["set", "tensors", "short lists", "tuple"])
+def test_a_growing_container_is_not_read_for_each_batch(mps, fill, monkeypatch):
+    network = Own(lambda self, x: self.seen.add(x[0].item()) or 0, seen=set(), log=[])
+    collector = dk.make_collector(pendulum(), actor(network), frames_per_batch=10)
+    collector.next()
+    if fill == "set":
+        network.seen.update((float(index), 0.0) for index in range(5000))
+    else:
+        logs = {"tensors": lambda: [torch.ones(1, device="mps") for _ in range(200)], "tuple": lambda: (0.5,) * 5000}
+        network.log = logs.get(fill, lambda: [[0.5] * 100 for _ in range(50)])()
+    collector.next()
+    read, convert = [], CpuCopy._convert
+    monkeypatch.setattr(CpuCopy, "_convert", lambda *arguments: read.append(1) or convert(*arguments))
+    batch = collector.next()
+    assert len(read) < 100 and batch["observation"][-1, 0].item() in network.seen
+    assert collector.act_on == "cpu" if fill == "set" else "Own.log holds too many" in collector.act_on_reason

@@ -188,7 +188,7 @@ class Acting:
 
     def _fall_back_if_unusable(self, cpu_copy: CpuCopy) -> bool:
         """Give the copy up if it cannot serve, and return whether that is so."""
-        reason = cpu_copy.unusable_reason or (None if self._cpu_forced else cpu_copy.unknown)
+        reason = cpu_copy.unusable_reason or (None if self._cpu_forced else cpu_copy.unsuitable_reason)
         if reason is not None:
             self._fall_back(cpu_copy, reason)
         return reason is not None

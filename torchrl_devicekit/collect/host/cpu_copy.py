@@ -83,8 +83,9 @@ class CpuCopy:
         self._roots, self._shared, self._device = roots, list(shared), device
         #: Why the copy must not be used, once there is a reason.
         self.unusable_reason: str | None = None
-        #: The first attribute of an unknown kind, and the first tensor of a lazy module, if there are such.
-        self.unknown: str | None = None
+        #: Why the copy should be used only if the user insists, such as an attribute of an unknown kind.
+        self.unsuitable_reason: str | None = None
+        #: The first tensor of a lazy module, if there is one.
         self.lazy: str | None = None
         self.holders: list[Holder] = []
         #: The long containers of plain data, which are shared and not watched.
@@ -163,7 +164,8 @@ class CpuCopy:
         self._earlier_twins, self._earlier_tensors = self._twins, self.tensors
         self._twins, self.tensors, self.holders = {id(part): (part, part) for part in self._shared}, {}, []
         self._spec_tensors: list[torch.Tensor] = []
-        self.unknown, self.lazy, self.logs, self._needs_build = None, None, [], False
+        self.unsuitable_reason, self.lazy, self.logs, self._needs_build = None, None, [], False
+        self._items = 0
         for root in self._roots:
             self._convert(root, Origin(type(root).__name__))
         self._earlier_twins, self._earlier_tensors = {}, {}
@@ -198,8 +200,8 @@ class CpuCopy:
             self.logs.append(value)
         elif is_container(value):
             self._add_container(value, origin)
-        elif not rule.is_known_kind(value, origin.in_library):
-            self.unknown = self.unknown or f"{origin.path} holds a {type(value).__name__}, a kind that is not known"
+        elif not rule.is_known_kind(value, origin.in_library) and self.unsuitable_reason is None:
+            self.unsuitable_reason = f"{origin.path} holds a {type(value).__name__}, a kind that is not known"
         return self._twins[id(value)][1]
 
     def _is_root(self, value: object) -> bool:
@@ -237,6 +239,8 @@ class CpuCopy:
     def _add_container(self, original: Any, origin: Origin) -> None:
         contents = read_contents(original)
         converted = {key: self._convert(value, _locate(original, key, origin)) for key, value in contents.items()}
+        if not origin.registry and not origin.in_spec:
+            self._count_items(contents.values(), origin)
         needs_twin = bool(find_changes(converted, contents) or origin.registry)
         if isinstance(original, tuple):
             self._twins[id(original)] = original, rebuild_tuple(original, converted) if needs_twin else original
@@ -248,6 +252,11 @@ class CpuCopy:
             write_contents(twin, converted)
         self._twins[id(original)] = original, twin
         self.holders.append(Holder(original, twin, origin, contents, converted))
+
+    def _count_items(self, items: Iterable[object], origin: Origin) -> None:
+        self._items += sum(rule.ITEMS_IN_A_TENSOR if type(item) is torch.Tensor else 1 for item in items)
+        if self._items > rule.MAX_ITEMS and self.unsuitable_reason is None:
+            self.unsuitable_reason = f"{origin.path} holds too many items to copy for each batch"
 
     # From the twins to the originals.
 

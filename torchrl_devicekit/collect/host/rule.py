@@ -33,6 +33,9 @@ _KNOWN_KINDS = (
 )
 _PLAIN_DATA = (type(None), numbers.Number, str, np.ndarray, np.generic)
 _LONG = 1000
+#: The copy reads all containers for each batch. With more items than this, that takes longer than a short batch does
+#: on the device. A tensor takes as long as 25 other items.
+MAX_ITEMS, ITEMS_IN_A_TENSOR = 3000, 25
 
 
 def is_library_module(module: nn.Module) -> bool:
@@ -49,13 +52,14 @@ def is_known_kind(value: object, in_library_module: bool) -> bool:
 
 
 def is_long_log(value: object) -> bool:
-    """Return whether ``value`` is a long list, deque or dict whose last item is plain data.
+    """Return whether ``value`` is a long list, deque, set or dict whose last item is plain data.
 
     Reading all of a log that grows at each step would make each batch slower than the last.
     """
-    if not isinstance(value, (list, deque, dict)) or len(value) <= _LONG:
+    if not isinstance(value, (list, deque, set, dict)) or len(value) <= _LONG:
         return False
-    last = next(reversed(value.values())) if isinstance(value, dict) else value[-1]
+    items = value.values() if isinstance(value, dict) else value
+    last = next(iter(items) if isinstance(items, set) else reversed(items))
     return all(isinstance(leaf, _PLAIN_DATA) for leaf in iter_nested(last))
 
 

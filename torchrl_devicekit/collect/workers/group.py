@@ -68,7 +68,7 @@ class WorkerGroup:
         with torch.no_grad():
             self.example = env.reset().clear_device_()
         statistics.write(env, before)  # That reset is in no batch.
-        self._updates, self._epoch, self._epochs = updates.UpdatePickler(env), self.device_env.cast.epoch, 0
+        self._updates, self._epoch, self._epochs = updates.UpdatePickler(env, policy), self.device_env.cast.epoch, 0
         seeds = spread_seed(self._seed, self.size, self._envs_each)
         # These two need the learner's base env open, and the workers may need it closed.
         makers, reachable = self._pickle_workers(seeds, resumable), _count_reachable(self.device_env)
@@ -97,6 +97,7 @@ class WorkerGroup:
         with self._turns.release_device():
             answers = self.pool.call_all("collect", orders)
         statistics.merge(self.env, changes.statistics, [answer.statistics for answer in answers])
+        self._updates.buffers.take(answers[0].buffers, answers[0].buffer_changes)
         self.trajectories.cut(np.array([answer.has_restarted for answer in answers]))
         batch = Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
         self.trajectories.label(batch)

@@ -147,19 +147,21 @@ def _wrap_like(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
 _NO_WEIGHTS = TensorSpec | gymnasium.Space | gymnasium.Env | EnvBase | Generator
 
 
-def warn_if_no_weights(policy: object) -> None:
-    """A function of an importable module is pickled by its name, so a worker imports an untrained network with it."""
-    if policy is None or isinstance(policy, RandomPolicy):
-        return
+def find_networks(policy: object) -> nn.ModuleList:
+    """Return the modules that reach the workers with ``policy``, as by a closure, and warn if no weights do.
+
+    A function of an importable module is pickled by its name, so a worker imports an untrained network with it.
+    """
     finder = _WeightFinder(io.BytesIO())
     with contextlib.suppress(Exception):  # What cannot be pickled gets its own error, at the first batch.
         finder.dump(policy)
-    if not finder.found:
+    if not finder.found and policy is not None and not isinstance(policy, RandomPolicy):
         warnings.warn(
             "No weights were found in the policy, so the workers cannot follow its training. If it uses a network, "
             "pass a module that holds that network, such as TensorDictModule(network, in_keys, out_keys).",
-            stacklevel=3,
+            stacklevel=2,
         )
+    return finder.networks
 
 
 class _WeightFinder(pickling.Pickler):
@@ -167,18 +169,23 @@ class _WeightFinder(pickling.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.found = False
+        self.found, self.networks = False, nn.ModuleList()
         self._settings: set[int] = set()
 
     def persistent_id(self, value: object) -> bool | None:
         """Return ``True`` for what need not be looked into."""
+        if isinstance(value, _NO_WEIGHTS):
+            return True
+        if isinstance(value, nn.Module) and not any(value is known for known in self.networks.modules()):
+            self.networks.append(value)
         if isinstance(value, (nn.Parameter, torch.jit.ScriptModule)):
             self.found = True
-        elif isinstance(value, (torch.Tensor, np.ndarray)):
+            return True
+        if isinstance(value, (torch.Tensor, np.ndarray)):
             self.found |= id(value) not in self._settings
             return True
-        elif isinstance(value, nn.Module) and get_library(type(value)) in ("torchrl", "tensordict"):
+        if isinstance(value, nn.Module) and get_library(type(value)) in ("torchrl", "tensordict"):
             self.found |= any(True for _ in value.parameters())
             for held in vars(value).values():
                 self._settings.update(map(id, held.values() if type(held) is dict else [held]))
-        return self.found or isinstance(value, _NO_WEIGHTS) or None
+        return None

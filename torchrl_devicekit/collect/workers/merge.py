@@ -34,10 +34,11 @@ class Merger:
 
     Args:
         shared: The ids of objects that are the worker's own in all three versions, such as its env.
+        kept: The ids of parts of ``new`` for which ``own`` keeps what it has, whether they differ from ``old`` or not.
     """
 
-    def __init__(self, shared: Container[int]) -> None:
-        self._shared = shared
+    def __init__(self, shared: Container[int], kept: Container[int]) -> None:
+        self._shared, self._kept = shared, kept
         #: By the id of a part of ``new``: that part, held so that its id stays taken, and its counterpart in ``own``.
         self._counterparts: dict[int, tuple[object, object]] = {}
         #: What the learner has changed, other than trainable parameters.
@@ -49,6 +50,9 @@ class Merger:
             return new
         if id(new) in self._counterparts:
             return self._counterparts[id(new)][1]
+        if id(new) in self._kept:
+            self._counterparts[id(new)] = new, own
+            return own
         if all(isinstance(value, torch.Tensor) for value in (own, old, new)):
             return self._merge_tensor(own, old, new)
         if type(own) is type(old) is type(new) and old is not new:

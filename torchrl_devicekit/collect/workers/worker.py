@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 from torchrl.envs import EnvBase, TransformedEnv
 
+from torchrl_devicekit.collect.buffers import BufferKey, BufferLog, Buffers, list_buffers, write_buffer
 from torchrl_devicekit.collect.episodes import Request, RunningEpisodes
 from torchrl_devicekit.collect.trajectories import Trajectories
 from torchrl_devicekit.collect.turns import Turns
@@ -17,11 +19,13 @@ from torchrl_devicekit.collect.workers.env_functions import EnvSeed, WorkerSeed
 from torchrl_devicekit.collect.workers.generators import WorkerGenerators
 from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.collect.workers.merge import Merger
+from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.devices import HOST, is_host
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import Task
 from torchrl_devicekit.state import collector_state, replay, statistics, sub_envs
+from torchrl_devicekit.state.policy_memory import load_policy_memory, save_policy_memory
 from torchrl_devicekit.state.statistics import Statistics
 from torchrl_devicekit.state.values.generators import (
     read_global_generators,
@@ -72,6 +76,9 @@ class Answer(NamedTuple):
     statistics: Statistics
     #: Whether the batch does not continue the worker's last.
     has_restarted: bool
+    #: From the first worker alone: the policy's buffers that the batch has changed, and the order's count of changes.
+    buffers: Buffers
+    buffer_changes: dict[BufferKey, int]
 
 
 class Worker:
@@ -99,7 +106,9 @@ class Worker:
         self.env = TransformedEnv(env, *around) if around else env
         if resumable:
             replay.record_episodes(env)
-        self._turns, self._generators, self._replica = Turns(), WorkerGenerators(index), None
+        self._index, self._turns, self._generators = index, Turns(), WorkerGenerators(index)
+        self._replica: Policy | None = None
+        self._networks: list[nn.Module] = []
         trajectories = Trajectories(env.batch_size)
         self._episodes = RunningEpisodes(self.env, None, 1, "auto", trajectories, self._turns)
         self._episodes.first_reset = None  # The first order restarts the episodes anyway.
@@ -123,9 +132,12 @@ class Worker:
             seed_global_generators(order.seed.global_generators)  # The env function may have seeded all alike.
         if must_restart or order.restarts:
             self._episodes.reset()
+        buffers = BufferLog(nn.ModuleList(self._networks if self._index == 0 else []))
+        buffers.find_changed()
         with self._turns.take():
             batch = self._episodes.collect(order.request._replace(policy=self._replica)).on(HOST)
-        return Answer(batch, statistics.read(self.env), self._episodes.trajectories.next_id != first_id)
+        has_restarted = self._episodes.trajectories.next_id != first_id
+        return Answer(batch, statistics.read(self.env), has_restarted, buffers.find_changed(), self._buffer_changes)
 
     @torch.no_grad()
     def save(self, changes: Changes) -> dict[str, Any]:
@@ -136,6 +148,7 @@ class Worker:
             "must_restart": must_restart,
             "envs": self._episodes.save(),
             "policy": collector_state.find_own_entries(self._replica, learner_policy),
+            "policy_memory": save_policy_memory(self._replica),
             "generators": self._generators.save(list(changes.update.get_generator_states())),
             "global_generators": TensorEncoder().encode(read_global_generators()),
         }
@@ -154,6 +167,7 @@ class Worker:
         self._replica = None
         self._follow(changes)
         collector_state.load_own_entries(self._replica, saved["policy"])
+        load_policy_memory(self._replica, saved.get("policy_memory", {}))
         self._generators.load(list(changes.update.get_generator_states()), saved["generators"])
         reasons = self._episodes.load(saved["envs"], frames)
         write_global_generators(TensorEncoder().decode(saved["global_generators"]))
@@ -182,14 +196,23 @@ class Worker:
         # The new one last: loading a class that came by value also sets the globals that its methods read.
         old: updates.Update = last.load(shared, generators)
         new: updates.Update = update.load(shared, generators)
-        merger = Merger({id(part) for part in (*shared.values(), *generators.values())})
+        own = None if self._replica is None else (self._replica, self._networks)
+        # A buffer that the learner has only taken from the first worker must not go on to the others.
+        buffers = list_buffers(nn.ModuleList(new.networks))
+        changed = {key for key in buffers if own is None or new.buffer_changes.get(key) != old.buffer_changes.get(key)}
+        kept = {id(value) for key, value in buffers.items() if key not in changed and value is not None}
+        merger = Merger({id(part) for part in (*shared.values(), *generators.values())}, kept)
         own_attributes = map(vars, updates.list_transforms(self.env))
         for versions in zip(own_attributes, old.attributes, new.attributes, strict=True):
             merger.merge(*versions)
         merger.merge(list(self.env.parameters()), old.env_parameters, new.env_parameters)
         env_has_changed = bool(merger.changes)
-        self._replica = merger.merge(self._replica, None if self._replica is None else old.policy, new.policy)
+        before = None if own is None else (old.policy, old.networks)
+        self._replica, self._networks = merger.merge(own, before, (new.policy, new.networks))
         merger.finish()
+        for key in changed:  # Also one that the learner has set back to the value that it last sent.
+            write_buffer(nn.ModuleList(self._networks), key, buffers[key])
+        self._buffer_changes = new.buffer_changes
         return env_has_changed
 
 
