@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib.util
 import os
+import signal
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +15,7 @@ from torchrl_devicekit.collect.workers.env_functions import list_for_each
 from torchrl_devicekit.collect.workers.worker import Worker
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 from torchrl_devicekit.processes import gym_registry
-from torchrl_devicekit.processes.serving import keep_to_one_cpu
+from torchrl_devicekit.processes.serving import CLOSE_SECONDS, keep_to_one_cpu
 
 _START_SECONDS = 300.0
 
@@ -23,13 +27,31 @@ def require_ray() -> None:
 
 
 class _Actor:
-    def __init__(self, make: Callable[[], Worker], registry: dict[str, bytes]) -> None:
+    """Ray cannot interrupt an actor's call, so an actor ends its own batch once the task in ``running`` has ended."""
+
+    def __init__(self, make: Callable[[], Worker], registry: dict[str, bytes], running: list[Any]) -> None:
         keep_to_one_cpu()
         gym_registry.load_registry(registry)
-        self._worker = make()
+        self._worker, self._is_collecting = make(), False
+        signal.signal(signal.SIGUSR1, self._interrupt)
+        threading.Thread(target=self._watch, args=(running,), daemon=True).start()
 
     def call(self, method: str, *arguments: object) -> Any:
-        return getattr(self._worker, method)(*arguments)
+        try:
+            self._is_collecting = method == "collect"
+            return getattr(self._worker, method)(*arguments)
+        finally:
+            self._is_collecting = False
+
+    def _watch(self, running: list[Any]) -> None:
+        import ray
+
+        ray.wait(running)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._is_collecting:
+            raise InterruptedError("The collector is shutting down.")
 
     def __repr__(self) -> str:
         return "Worker"  # Ray starts each line that an actor prints with this.
@@ -62,13 +84,14 @@ class RayActors:
                 raise DeviceKitError(f"No Ray cluster answers at {config['address']!r}: {error}") from error
             RayActors._started_ray = True
         RayActors._open_pools += 1
+        atexit.register(self.close)  # It runs before Ray's own handler, which ends the actors.
         self._actors: list[Any] = []
         #: The worker of each answer that is awaited.
         self._pending: dict[Any, int] = {}
-        self._is_closed = False
+        self._is_closed, self._running = False, ray.remote(num_cpus=0)(lambda: time.sleep(1e9)).remote()
         try:
             for make, resources in zip(makers, configs, strict=True):
-                self._actors.append(ray.remote(_Actor).options(**resources).remote(make, registry))
+                self._actors.append(ray.remote(_Actor).options(**resources).remote(make, registry, [self._running]))
         except BaseException:
             self.close()
             raise
@@ -97,15 +120,20 @@ class RayActors:
             raise WorkerError(f"Worker {index} died without an answer: {error}") from None
 
     def close(self) -> None:
-        """End the actors, and with the last of them a Ray that was started for them."""
+        """Close the envs within ``CLOSE_SECONDS``, and end the actors and a Ray that was started only for them."""
         import ray
 
         if self._is_closed:
             return
         self._is_closed = True
         RayActors._open_pools -= 1
-        for actor in self._actors if ray.is_initialized() else ():
-            ray.kill(actor)
+        atexit.unregister(self.close)
+        if ray.is_initialized():
+            ray.cancel(self._running, force=True)
+            closing = [actor.call.remote("close") for actor in self._actors]
+            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
+            for actor in self._actors:
+                ray.kill(actor)
         if RayActors._started_ray and not RayActors._open_pools:
             RayActors._started_ray = False
             ray.shutdown()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from torchrl_devicekit.collect.buffers import BufferKey, BufferLog, Buffers, list_buffers, write_buffer
 from torchrl_devicekit.collect.episodes import Request, RunningEpisodes
@@ -95,23 +95,15 @@ class Worker:
     def __init__(self, index: int, parts: HostPickle, seed: int, resumable: bool) -> None:
         make, appended, around = parts.load()
         seed_global_generators(seed)
-        self._device_env = env = require_device_env(make())
-        if not is_host(env.device):
-            raise DeviceKitError(
-                f"The env function builds its env on {env.device}, but workers stay on the host. "
-                "Build the base env on the CPU and pass the device to make_env, or leave out workers."
-            )
-        for transform in appended:
-            env.append_transform(transform)
-        self.env = TransformedEnv(env, *around) if around else env
-        if resumable:
-            replay.record_episodes(env)
+        self._device_env = self.env = require_device_env(make())
         self._index, self._turns, self._generators = index, Turns(), WorkerGenerators(index)
         self._replica: Policy | None = None
         self._networks: list[nn.Module] = []
-        trajectories = Trajectories(env.batch_size)
-        self._episodes = RunningEpisodes(self.env, None, 1, "auto", trajectories, self._turns)
-        self._episodes.first_reset = None  # The first order restarts the episodes anyway.
+        try:
+            self._start_episodes(appended, around, resumable)
+        except BaseException:
+            self.close()
+            raise
 
     def prepare(self, changes: Changes) -> EnvReport:
         """Take the learner's present state, against which its later changes are found."""
@@ -176,6 +168,21 @@ class Worker:
     def close(self) -> None:
         """Close the env."""
         self.env.close(raise_if_closed=False)
+
+    def _start_episodes(self, appended: list[Transform], around: list[Transform], resumable: bool) -> None:
+        if not is_host((env := self._device_env).device):
+            raise DeviceKitError(
+                f"The env function builds its env on {env.device}, but workers stay on the host. "
+                "Build the base env on the CPU and pass the device to make_env, or leave out workers."
+            )
+        for transform in appended:
+            env.append_transform(transform)
+        self.env = TransformedEnv(env, *around) if around else env
+        if resumable:
+            replay.record_episodes(env)
+        trajectories = Trajectories(env.batch_size)
+        self._episodes = RunningEpisodes(self.env, None, 1, "auto", trajectories, self._turns)
+        self._episodes.first_reset = None  # The first order restarts the episodes anyway.
 
     def _follow(self, changes: Changes) -> bool:
         """Take the learner's changes. Return whether they have spoilt the running episodes."""
