@@ -28,7 +28,7 @@ SIGNATURES = {
     "detect_device": "()",
     "make_collector": (
         "(env=None, policy=None, *, frames_per_batch, total_frames=-1, act_on='auto', workers=0, backend='local', "
-        "resumable=False, create_env_fn=None, **collector_kwargs)"
+        "sync=True, resumable=False, create_env_fn=None, **collector_kwargs)"
     ),
     "make_env": (
         "(env, *, device='auto', transforms=(), num_envs=None, parallel=False, max_steps=None, "

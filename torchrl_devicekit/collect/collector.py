@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
 import sys
 import threading
@@ -352,7 +353,7 @@ class DeviceCollector(Collector):
     def _split_for_buffer(self, batch: TensorDictBase) -> list[TensorDictBase]:
         """As under ``MultiSyncCollector``, each worker's part is written alone, unless the storage fits the whole."""
         # split_trajs or postproc may have reshaped the batch.
-        if self._workers is None or self.split_trajs or batch.shape != self._batch_shape:
+        if not (self._workers and self._workers.rows) or self.split_trajs or batch.shape != self._batch_shape:
             return [batch]
         storage_ndim = getattr(getattr(self.replay_buffer, "storage", None), "ndim", 1)
         return list(batch.unbind(0)) if storage_ndim < batch.ndim else [batch]
@@ -449,7 +450,7 @@ class DeviceCollector(Collector):
 
     def _setup_frames_per_batch(self, frames_per_batch: int) -> None:
         """In the stock class, ``frames_per_batch`` counts an env's steps, and ``n_env`` the envs of one batch."""
-        self.n_env = self.env.batch_size.numel() * (1 if self._workers is None else self._workers.size)
+        self.n_env = self.env.batch_size.numel() * math.prod(self._workers.rows if self._workers else ())
         super()._setup_frames_per_batch(frames_per_batch)
         self.n_env = self.env.batch_size.numel()
 

@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase, ExplorationType
 from torchrl_devicekit.collect.collector import DeviceCollector
 from torchrl_devicekit.collect.host.choice import ActOn
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
-from torchrl_devicekit.collect.workers.group import WorkerGroup
+from torchrl_devicekit.collect.workers.group import AsyncWorkerGroup, WorkerGroup
 from torchrl_devicekit.collect.workers.pool import BackendStarter
 from torchrl_devicekit.collect.workers.ray_actors import RayActors, require_ray
 from torchrl_devicekit.compat.torchrl_compat import Policy
@@ -71,66 +71,54 @@ def make_collector(
     act_on: ActOn = "auto",
     workers: int = 0,
     backend: Literal["local", "ray"] | None = "local",
+    sync: bool = True,
     resumable: bool = False,
     create_env_fn: EnvBase | EnvFunction | Sequence[EnvFunction] | None = None,
     **collector_kwargs: Any,
 ) -> BaseCollector:
     """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
 
-    The package's own loop serves these stock options: ``auto_register_policy_transforms``, ``compact_obs``,
-    ``create_env_kwargs``, ``device``, ``env_device``, ``exploration_type``, ``init_random_frames`` (which counts
-    frames, also for a batch of envs), ``max_frames_per_traj``, ``no_cuda_sync``, ``policy_device`` (which sets
-    ``act_on``), ``policy_factory``, ``post_collect_hook``, ``postproc``, ``pre_collect_hook``, ``replay_buffer``,
-    ``replay_write_mode``, ``reset_at_each_iter``, ``return_same_td``, ``set_truncated``, ``split_trajs``,
-    ``storing_device``, ``track_policy_version``, ``track_traj_ids``, ``traj_format``, ``trajs_per_batch``,
-    ``trajs_per_write``, ``trust_policy``, ``use_buffers`` and ``worker_idx``. A batch must fit in memory and have at
-    most 10**9 frames.
-
-    Rare cases of acting on the CPU:
+    These cases of acting on the CPU are rare:
 
     - The known kinds of attribute are modules, tensors, specs, TensorDicts, devices, numbers, strings, functions,
       classes, NumPy arrays, CPU generators, Gymnasium spaces, and containers, dataclasses and namespaces of those.
-    - A sparse tensor, a module with ``__del__`` and a transform that steps its parent env also keep the policy on the
-      device. Multiplications are counted in the first call, by ``torch.utils.flop_counter``.
-    - A list, deque, set or dict of more than 1,000 items is taken for a log if its last item holds only numbers,
-      strings or arrays, and is shared without being read. Other containers may hold 3,000 items or 120 tensors.
-    - A call after the first is repeated on the device only if its error names the accelerator's type or says "same
-      device".
-    - A reset hook in a transform of your own costs one more download an episode, and an upload if the copy's buffers
-      have changed. Its writes count at once, also through ``.data``. A host-side transform should hold the policy in a
-      closure or a list, since TorchRL moves a transform's submodules to its side.
+    - A list, deque, set or dict of more than 1,000 items is shared unread if its last item is plain data. Other
+      containers may hold 3,000 items or 120 tensors in all.
+    - A sparse tensor, a module with ``__del__`` and a transform that steps its parent env keep the policy on the
+      device. A failed call after the first is repeated there only if its error names the device.
+    - A reset hook in a transform of your own costs one more download an episode. A host-side transform should hold
+      the policy in a closure or a list, since TorchRL moves a transform's submodules to its side.
 
-    Rare cases with workers:
+    And these with workers:
 
-    - In a replica, every ``torch.device`` and device name such as ``"mps"`` is the CPU's. A new attribute of a
-      transform must be picklable. Ray takes at most 100,000 workers.
-    - ``collector.env`` is a copy of the first worker's env. Each worker keeps the settings that its own function gave
-      it, until you change that setting in ``collector.env``.
-    - A shared list of seeds moves up by its range for each worker, so ``[7, 3]`` is followed by ``[12, 8]``. With one
-      function and one set of keywords, a missing seed is drawn from torch's generator.
-    - A resumable state has what a replica's state dict holds, and nothing that it keeps elsewhere.
+    - In a replica, every ``torch.device`` and device name such as ``"mps"`` is the CPU's.
+    - Each worker keeps the settings that its own function gave it, until you change that setting in ``collector.env``.
+    - A shared list of seeds moves up by its range for each worker, so ``[7, 3]`` is followed by ``[12, 8]``.
 
     Args:
         env: An env from ``make_env``, or a function that returns one. With ``workers`` it must be a function, or a
             list with a function for each. Without them, any other TorchRL env works too.
         policy: What the stock ``Collector`` takes. ``None`` acts at random, within action masks.
-        frames_per_batch: The frames in a batch, over all envs and workers.
+        frames_per_batch: The frames in a batch, over all envs. It must fit in memory.
         total_frames: The frames after which it stops, or -1 for no end.
         act_on: Where the policy acts. With ``"cpu"`` a CPU copy of it acts, and a batch goes to the device in one
             transfer. ``"auto"`` chooses that for a small policy whose calls rebind none of its attributes, and
             ``"device"`` for any other. The collector's ``act_on`` and ``act_on_reason`` tell the outcome.
-        workers: The number of worker processes, each of which builds the env's host side. A batch then has a first
-            dimension of that size.
+        workers: The number of worker processes, each of which builds the env's host side.
         backend: ``"local"`` or ``None`` for processes on this machine, or ``"ray"`` for Ray actors.
+        sync: Whether a batch has a row from every worker. Otherwise it is one worker's, as soon as that is ready, and
+            the workers go on while the learner learns.
         resumable: Whether ``state_dict()`` also holds the running episodes. A collector that is built anew and loads
             it then gives the batches of the unbroken run, bit for bit.
         create_env_fn: The stock name for ``env``.
-        **collector_kwargs: The stock ``Collector``'s options. ``create_env_kwargs`` may be a list, with the
-            keywords for each worker. ``backend="ray"`` also takes ``address``, ``ray_init_config`` and
-            ``remote_configs``.
+        **collector_kwargs: The stock ``Collector``'s options. ``init_random_frames`` counts frames, also for a batch
+            of envs, ``policy_device`` sets ``act_on``, and ``create_env_kwargs`` may be a list, with the keywords for
+            each worker. ``backend="ray"`` also takes ``address``, ``ray_init_config`` and ``remote_configs``.
 
     Returns:
         A ``Collector``. For an option that only the stock loop has, it is the stock class itself, with a warning.
+        Those are ``compile_policy``, ``cudagraph_policy``, ``interruptor``, ``extend_buffer=False``, and the options
+        for weight updaters and schemes.
 
     Raises:
         DeviceKitError: If an argument is unknown, of the wrong kind, or contradicts another.
@@ -150,6 +138,9 @@ def make_collector(
     backend = "local" if backend is None else backend
     require_one_of("backend", backend, ("local", "ray"))
     require_flag("resumable", resumable)
+    require_flag("sync", sync)
+    if is_async := sync is not None and not sync:
+        _require_async_allowed(workers, resumable)
     require_count("frames_per_batch", frames_per_batch, most=MAX_FRAMES_PER_BATCH)
     require_count("workers", workers, least=0, most=MAX_RAY_WORKERS if backend == "ray" else MAX_PROCESSES)
     pool = _choose_backend(
@@ -168,7 +159,8 @@ def make_collector(
     if resumable and lacking:
         raise DeviceKitError(f"A resumable collector has no {', '.join(lacking)}. Leave one of them out.")
     options.update(frames_per_batch=frames_per_batch, total_frames=total_frames)
-    group = WorkerGroup(EnvFunctions(env, make_kwargs, workers), workers, pool) if workers else None
+    kind = AsyncWorkerGroup if is_async else WorkerGroup
+    group = kind(EnvFunctions(env, make_kwargs, workers), workers, pool) if workers else None
     built = _build(env, make_kwargs) if group is None else group.device_env
     if resumable:
         _require_resumable(built, options)
@@ -232,6 +224,16 @@ def _refuse_with_workers(act_on: str, lacking: list[str]) -> None:
         raise DeviceKitError("Workers stay on the host, so the policy cannot act on the device. Pass act_on='cpu'.")
     if lacking:
         raise DeviceKitError(f"A collector with workers has no {', '.join(lacking)}. Leave it out, or pass workers=0.")
+
+
+def _require_async_allowed(workers: int, resumable: bool) -> None:
+    if not workers:
+        raise DeviceKitError("sync=False lets workers collect while the learner learns, but workers is 0. Pass some.")
+    if resumable:
+        raise DeviceKitError(
+            "With sync=False the order of the batches depends on timing, so no run can be resumed exactly. Leave out "
+            "resumable=True: the state still has the counters, weights and statistics."
+        )
 
 
 def _require_resumable(env: EnvBase, options: dict[str, Any]) -> None:

@@ -1,10 +1,12 @@
-"""One set of normalisation statistics over all workers."""
+"""One set of normalisation statistics over all workers, and over the ranks of several learners."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
+import torch.distributed as dist
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from torchrl_devicekit.core.keys import Key
@@ -36,7 +38,34 @@ def merge(env: EnvBase, sent: Statistics, of_workers: Sequence[Statistics]) -> N
     """Add to the statistics of ``env`` what each worker has seen since it was ``sent`` them."""
     for normalizer, start, *parts in zip(_list_normalizers(env), sent, *of_workers, strict=True):
         for key, moments in start.items() if normalizer.training else ():
-            normalizer.moments[key] = moments.merged([part[key] for part in parts])
+            present, branches = normalizer.moments[key], [part[key] for part in parts]
+            if not present.equals(moments):  # It has taken other batches since.
+                branches.append(present)
+            normalizer.moments[key] = moments.merged(branches)
+
+
+def all_reduce(env: EnvBase, group: dist.ProcessGroup | None) -> None:
+    """Give each rank what all had in common, and all that any of them has seen since."""
+    if not dist.is_available() or not dist.is_initialized():
+        raise DeviceKitError("There is no process group. Call torch.distributed.init_process_group first.")
+    refuse_unmergeable(env)
+    _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
+    own = {
+        (index, key): (normalizer.common.get(key) or Moments(moments.mean.shape, normalizer.prior), moments)
+        for index, normalizer in enumerate(_list_normalizers(env))
+        for key, moments in normalizer.moments.items()
+    }
+    ranks: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(ranks, own, group)
+    shapes = [{name: moments.mean.shape for name, (_, moments) in rank.items()} for rank in ranks]
+    if any(found != shapes[0] for found in shapes):
+        raise DeviceKitError(f"The ranks normalise {shapes}, expected the same on each. Build their envs alike.")
+    for index, key in own:
+        total = ranks[0][index, key][1]
+        for common, moments in (rank[index, key] for rank in ranks[1:]):
+            total = total if moments.equals(common) else common.merged([total, moments])
+        normalizer = _list_normalizers(env)[index]
+        normalizer.moments[key], normalizer.common[key] = total, copy.deepcopy(total)
 
 
 def refuse_unmergeable(env: EnvBase) -> None:
@@ -44,8 +73,8 @@ def refuse_unmergeable(env: EnvBase) -> None:
     for module in env.modules():
         if isinstance(module, (VecNorm, VecNormV2)):
             raise DeviceKitError(
-                f"{type(module).__name__} would keep statistics of its own in each worker, and none would reach the "
-                "learner. Use normalize_obs=True, NormalizeObservation or NormalizeReward, whose statistics are merged."
+                f"{type(module).__name__} would keep statistics of its own in each process, which cannot be merged. "
+                "Use normalize_obs=True, NormalizeObservation or NormalizeReward."
             )
 
 

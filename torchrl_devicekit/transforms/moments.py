@@ -102,6 +102,10 @@ class Moments:
         moments._set(*(fields[name] for name in FIELDS))
         return moments
 
+    def equals(self, other: Moments) -> bool:
+        """Whether both have the same state."""
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in FIELDS)
+
     def merged(self, branches: Sequence[Moments]) -> Moments:
         """The statistics of all that ``branches``, each of which began as a copy of this, have seen."""
         origin = self.origin

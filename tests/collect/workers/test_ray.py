@@ -3,7 +3,9 @@
 import contextlib
 import os
 import socket
+import time
 
+import gymnasium
 import psutil
 import pytest
 import torch
@@ -90,3 +92,26 @@ def test_the_ppo_tutorial_runs_on_it(accelerator, tmp_path, capsys):
     output = run("ppo_mps", capsys, "--total-frames", 1000, "--workers", 2, "--backend", "ray", "--out", tmp_path)
     assert output[-1].startswith("eval return: ")
     assert load(tmp_path)["env"]["NormalizeObservation.0.observation.count"].min() > 1000
+
+
+def test_uneven_workers_do_not_wait_and_a_busy_one_closes_its_env(tmp_path):
+    class Closing(gymnasium.Wrapper):
+        def __init__(self, delay):
+            super().__init__(gymnasium.make("Pendulum-v1"))
+            self.delay, self.steps = delay, 0
+
+        def step(self, action):
+            self.steps += 1
+            time.sleep(self.delay)
+            return super().step(action)
+
+        def close(self):
+            (tmp_path / f"{self.delay} {bool(self.steps)}").touch()
+
+    options = {"create_env_kwargs": [{"delay": 0}, {"delay": 5}], "workers": 2, "backend": "ray", "sync": False}
+    collector = dk.make_collector(
+        lambda delay: dk.make_env(Closing(delay), device="cpu"), None, frames_per_batch=50, **options
+    )
+    assert [collector.next().shape for _ in range(3)] == [(50,)] * 3
+    collector.shutdown()
+    assert {"0 True", "5 True"} <= {path.name for path in tmp_path.iterdir()}

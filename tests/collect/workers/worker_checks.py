@@ -140,6 +140,7 @@ def check_a_killed_worker(device, **options):
     os.kill(max(workers), signal.SIGKILL)
     began = time.monotonic()
     with pytest.raises(dk.DeviceKitError, match="died"):
-        next(iterator)
+        for _ in range(1 if options.get("sync", True) else 1000):
+            next(iterator)
     assert time.monotonic() - began < 30
     assert_gone(workers)

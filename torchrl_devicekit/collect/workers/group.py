@@ -46,6 +46,8 @@ class WorkerGroup:
 
     def __init__(self, functions: EnvFunctions, size: int, start_backend: BackendStarter) -> None:
         self._functions, self.size, self._start_backend = functions, size, start_backend
+        #: The dimensions that a batch has before the env's.
+        self.rows: tuple[int, ...] = (size,)
         self.device_env = env = require_device_env(functions.get_maker(0)())
         statistics.refuse_unmergeable(env)
         self._own_transforms = len(updates.list_transforms(env))
@@ -62,7 +64,7 @@ class WorkerGroup:
         #: For the few calls that the policy gets in this process, which are made where it is.
         place = Choice("cpu" if is_host(find_device(policy) or env.device) else "device", f"in {self.size} workers")
         self.acting = Acting(env, policy, lambda: place, False, turns)
-        self.batch_size, self._envs_each = torch.Size([self.size, *env.batch_size]), env.batch_size.numel()
+        self.batch_size, self._envs_each = torch.Size([*self.rows, *env.batch_size]), env.batch_size.numel()
         _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
         before = copy.deepcopy(statistics.read(env))
         with torch.no_grad():
@@ -89,10 +91,7 @@ class WorkerGroup:
 
     def collect(self, request: Request) -> Batch:
         """Have each worker take the next steps, and put their batches together."""
-        policy = None if request.random_frames > 0 else self._policy
-        if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
-            self.acting.call(policy, self.example.copy())  # Or each would make weights of its own.
-        changes = self._read_changes(self._policy)
+        changes = self._prepare_batch(request)
         orders = [(self._make_order(index, changes, request),) for index in range(self.size)]
         with self._turns.release_device():
             answers = self.pool.call_all("collect", orders)
@@ -167,8 +166,15 @@ class WorkerGroup:
         if self._is_started:
             self.pool.close()
 
+    def _prepare_batch(self, request: Request) -> Changes:
+        policy = None if request.random_frames > 0 else self._policy
+        if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
+            self.acting.call(policy, self.example.copy())  # Or each worker would make weights of its own.
+        return self._read_changes(self._policy)
+
     def _make_order(self, index: int, changes: Changes, request: Request) -> Order:
         """Return the order for a worker's next batch, with all that is due. The caller must send it."""
+        changes = changes if index in self._lacking_state else changes._replace(state=None)
         order = Order(changes, request._replace(policy=None), index in self._restarting, self._seeds[index])
         self._seeds[index] = None
         self._restarting.discard(index)
@@ -196,6 +202,46 @@ class WorkerGroup:
         except Exception as error:
             raise updates.make_send_error("env function", error) from error
         return [partial(Worker, i, parts[i % count], seed.global_generators, resumable) for i, seed in enumerate(seeds)]
+
+
+class AsyncWorkerGroup(WorkerGroup):
+    """A batch is one worker's. That worker gets the present weights and starts its next as this one is handed over."""
+
+    def __init__(self, functions: EnvFunctions, size: int, start_backend: BackendStarter) -> None:
+        super().__init__(functions, size, start_backend)
+        self.rows = ()
+        #: The statistics with which each worker began its running batch.
+        self._sent: dict[int, statistics.Statistics] = {}
+
+    def collect(self, request: Request) -> Batch:
+        """Return the batch that is ready first."""
+        self._start_idle_workers(request, handed_over=0)
+        with self._turns.release_device():
+            index, answer = self.pool.receive()
+        statistics.merge(self.env, self._sent[index], [answer.statistics])
+        self._updates.buffers.take(answer.buffers, answer.buffer_changes)
+        if answer.has_restarted:
+            self.trajectories.cut(index)
+        self.trajectories.label(batch := Batch.whole(answer.batch), index)
+        self._start_idle_workers(request, handed_over=1)
+        return batch
+
+    def reset(self, marked: Array | None = None, **options: Any) -> None:
+        """Start new episodes in all workers, and drop the batches that continue the old ones."""
+        super().reset(marked, **options)
+        while self.pool.busy:
+            self.pool.receive()
+
+    def _start_idle_workers(self, request: Request, handed_over: int) -> None:
+        """No batch is started that the run would not deliver, and the first that are started are the random ones."""
+        for index in sorted(set(range(self.size)) - self.pool.busy):
+            ahead = (len(self.pool.busy) + handed_over) * request.steps * self.batch_size.numel()
+            if ahead and ahead >= request.frames_left:
+                return
+            own = request._replace(random_frames=request.random_frames - ahead)
+            order = self._make_order(index, self._prepare_batch(own), own)
+            self._sent[index] = order.changes.statistics
+            self.pool.send(index, "collect", order)
 
 
 def _count_reachable(env: EnvBase) -> int | None:

@@ -103,11 +103,27 @@ class _HostPickler(pickling.Pickler):
             return self._set_aside(value, _GeneratorState(self._generators.index(value), dump_generator(value)))
         return None
 
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.parallel.DistributedDataParallel):
+            return _Undistributed, (value.module,)
+        return super().reducer_override(value)
+
     def _set_aside(self, value: object, item: object) -> int:
         if id(value) not in self._indices:
             self._indices[id(value)] = len(self.items), value  # Held, or a later object could take its id.
             self.items.append(item)
         return self._indices[id(value)][0]
+
+
+class _Undistributed(nn.Module):
+    """Stands in for ``DistributedDataParallel`` in a worker, which belongs to no process group."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 class _HostUnpickler(pickle.Unpickler):
@@ -164,11 +180,11 @@ def find_networks(policy: object) -> nn.ModuleList:
     return finder.networks
 
 
-class _WeightFinder(pickling.Pickler):
+class _WeightFinder(_HostPickler):
     """Any parameter, tensor or array in a pickle counts, but for the bounds and schedules of TorchRL's own objects."""
 
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file, {}, None)
         self.found, self.networks = False, nn.ModuleList()
         self._settings: set[int] = set()
 

@@ -39,12 +39,34 @@ class Pool(SubEnvs):
     def __init__(self, backend: Backend, size: int, envs_each: int | None) -> None:
         self._backend, self._size, self._envs_each = backend, size, envs_each
         self._lock, self._is_in_use = threading.RLock(), False
+        #: The workers whose answers :meth:`receive` has yet to return, and those answers that have come.
+        self.busy: set[int] = set()
+        self._answers: dict[int, Any] = {}
         self.is_closed = self._keeps_statistics = False
 
+    def send(self, index: int, method: str, *arguments: object) -> None:
+        """Start a call in a worker that is not in ``busy``."""
+        with self._use():
+            self._backend.send(index, method, *arguments)
+            self.busy.add(index)
+
+    def receive(self) -> tuple[int, Any]:
+        """Return the worker that has answered first, with its answer."""
+        with self._use():
+            while not self._answers:
+                self._answers.update(self._backend.receive())
+            self.busy.remove(index := next(iter(self._answers)))
+            return index, self._answers.pop(index)
+
     def call_all(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
-        """Call ``method`` in every worker, each with its own arguments, and return the answers in order."""
+        """Call ``method`` in every worker, each with its own arguments, and return the answers in order.
+
+        Calls that were sent earlier end first, and their answers are kept for :meth:`receive`.
+        """
         answers: dict[int, Any] = {}
         with self._use():
+            while len(self._answers) < len(self.busy):
+                self._answers.update(self._backend.receive())
             for index, given in enumerate(arguments):
                 self._backend.send(index, method, *given)
             while len(answers) < self._size:
