@@ -26,7 +26,7 @@ from torchrl_devicekit.engine.placement import Guard
 from torchrl_devicekit.env import sampling, stepping
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.host_env import HostEnv
-from torchrl_devicekit.state import env_state, sub_envs, wrapper_statistics
+from torchrl_devicekit.state import env_state, statistics, sub_envs, wrapper_statistics
 from torchrl_devicekit.state.snapshot import restore_on_error
 from torchrl_devicekit.stock.outer import InnerEnv, accept_float32, warn_of_lost_action
 from torchrl_devicekit.transforms import DeviceCast
@@ -288,6 +288,17 @@ class DeviceEnv(InnerEnv):
             values: A list or tuple has a value for each sub-env. Anything else goes to all.
         """
         sub_envs.find_sub_envs(self).set_attr(name, values)
+
+    def all_reduce_statistics(self, group: torch.distributed.ProcessGroup | None = None) -> None:
+        """Make the normalisers of all ``torch.distributed`` ranks one. Every rank must call this at the same point.
+
+        Each frame counts once, however often it is called. Statistics that the ranks have loaded count once too, as the
+        first rank's, so call it before you save them. Under ``collector.start()``, call it inside ``pause()``.
+
+        Args:
+            group: The ranks, or ``None`` for all.
+        """
+        statistics.all_reduce(self, group)
 
     def state_dict(
         self, *, destination: dict[str, object] | None = None, prefix: str = "", keep_vars: bool = False

@@ -49,7 +49,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
     #: New statistics start from this many samples with mean 0 and variance 1.
     prior: ClassVar[float] = 0.0
     #: The attributes that stepping changes, as opposed to its settings.
-    running: ClassVar[tuple[str, ...]] = ("moments",)
+    running: ClassVar[tuple[str, ...]] = ("moments", "common")
     #: The default is for pickles of the first release, which had no such attribute.
     clip: float | None = None
 
@@ -61,6 +61,8 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
             raise DeviceKitError(f"clip is {clip!r:.60}, expected a positive number, or None to clip nothing.")
         self.clip = None if clip is None or clip > FLOAT32_MAX else float(clip)
         self.moments: dict[Key, Moments] = {}
+        #: The part of them that other ranks have too: what the last all-reduce or load gave.
+        self.common: dict[Key, Moments] = {}
 
     @property
     def targets(self) -> dict[Key, Key]:
@@ -269,6 +271,9 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
                 for field, array in self.moments[key].fields().items():
                     destination[f"{prefix}{format_key(key)}.{field}"] = torch.from_numpy(array)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__({"common": {}, **state})  # Earlier releases had no such attribute.
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -293,7 +298,9 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
                 fields = {field: to_array(state_dict[entry]) for field, entry in entries.items()}
                 shape = self.moments[key].mean.shape if key in self.moments else fields["mean"].shape
                 if all(array.shape == shape for array in fields.values()):
-                    self.moments[key] = Moments.from_fields(fields)
+                    loaded = Moments.from_fields(fields)
+                    if key not in self.moments or not loaded.equals(self.moments[key]):
+                        self.moments[key], self.common[key] = loaded, Moments.from_fields(fields)
                 else:
                     error_msgs.append(f"The statistics of {key!r} have shape {fields['mean'].shape}, expected {shape}.")
         missing_keys.extend(entry for entry in expected if entry not in state_dict)
