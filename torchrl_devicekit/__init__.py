@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from torchrl_devicekit.factory import make_env
     from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
     from torchrl_devicekit.specs import safe_spec, spec_from_space
+    from torchrl_devicekit.training.evaluation import evaluate
+    from torchrl_devicekit.training.update import Update
     from torchrl_devicekit.transforms import (
         DeviceCast,
         DoubleToFloat,
@@ -37,8 +39,10 @@ __all__ = [
     "NormalizeObservation",
     "NormalizeReward",
     "Report",
+    "Update",
     "check_env",
     "detect_device",
+    "evaluate",
     "make_collector",
     "make_env",
     "safe_spec",
@@ -57,6 +61,8 @@ _HOMES = {
     "libs.gymnasium.env": ("GymnasiumEnv",),
     "core.offline": ("to_device",),
     "specs": ("safe_spec", "spec_from_space"),
+    "training.evaluation": ("evaluate",),
+    "training.update": ("Update",),
     "transforms": ("DeviceCast", "DoubleToFloat", "FloatAction", "NormalizeObservation", "NormalizeReward"),
 }
 _SUBMODULES = ("checkpoint", "testing", "wrappers")
