@@ -1,0 +1,1 @@
+"""How ``Update`` records a call, replays it, and notices that a record no longer holds."""
