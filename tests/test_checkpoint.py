@@ -1,12 +1,14 @@
 import errno
 import os
 import resource
+import signal
 from collections import Counter, OrderedDict, defaultdict
 
 import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.serialization import config
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from torchrl_devicekit import DeviceKitError, checkpoint
@@ -37,15 +39,64 @@ def test_an_interrupted_save_leaves_the_file_as_it_was(path, monkeypatch):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [content]
 
 
+def start_save(path, stop):
+    """Save in a child process, which gets the signal ``stop`` as its draft is complete."""
+    if not (child := os.fork()):
+        os.fsync = lambda descriptor: os.kill(os.getpid(), stop)
+        try:
+            checkpoint.save(path, {"frames": 2}, **FORMAT)
+        finally:
+            os._exit(0)
+    os.waitpid(child, os.WUNTRACED)
+    return child
+
+
+@pytest.mark.parametrize("name", ["run.pt", "earlier.pt"])
+def test_the_next_save_removes_the_draft_of_a_killed_one(path, name):
+    start_save(path.with_name(name), signal.SIGKILL)
+    assert len(os.listdir(path.parent)) == 2
+    path.with_name(".run.pt.mine").touch()
+    checkpoint.save(path, {}, **FORMAT)
+    assert sorted(os.listdir(path.parent)) == [".run.pt.mine", "run.pt"]
+
+
+def test_a_draft_that_another_process_is_writing_stays(path):
+    child = start_save(path, signal.SIGSTOP)
+    try:
+        start_save(path, signal.SIGKILL)
+        checkpoint.save(path, {"frames": 1}, **FORMAT)
+        assert len(os.listdir(path.parent)) == 2
+    finally:
+        os.kill(child, signal.SIGCONT)
+        os.waitpid(child, 0)
+    assert checkpoint.load(path, **FORMAT)["frames"] == 2 and os.listdir(path.parent) == ["run.pt"]
+
+
+@pytest.mark.parametrize("setting", [{"save.compute_crc32": False}, {"load.mmap": True}])
+def test_torch_s_own_settings_neither_damage_a_file_nor_hide_damage(path, setting):
+    with config.patch(setting):
+        checkpoint.save(path, {"weights": torch.full((3,), 7.0)}, **FORMAT)
+        assert checkpoint.load(path, **FORMAT)["weights"].sum() == 21
+        path.write_bytes(path.read_bytes().replace(b"\xe0@\x00\x00\xe0@", b"\xe1@\x00\x00\xe0@", 1))
+        with pytest.raises(DeviceKitError, match="checksum"):
+            checkpoint.load(path, **FORMAT)
+
+
+def test_a_file_that_was_written_without_checksums_opens(path):
+    with config.patch("save.compute_crc32", False):
+        torch.save({"kind": "mine", "format_version": 1, "weights": torch.ones(3)}, path)
+    assert checkpoint.load(path, **FORMAT)["weights"].sum() == 3
+
+
 @pytest.mark.parametrize(
     "state, header, message",
     [
-        ({"mean": np.zeros(2)}, {}, "numpy"),
+        ({"all": [1, {"mean": np.zeros(2)}]}, {}, r"state\['all'\]\[1\]\['mean'\], a numpy.ndarray"),
         ({"kind": 1}, {}, "'kind'"),
-        ({"counts": defaultdict(int)}, {}, "defaultdict"),
-        ({"schedule": lambda step: step}, {}, "cannot be saved"),
-        ({"seed": 2**4000}, {}, "cannot be saved"),
-        ({"lazy": torch.nn.LazyLinear(1).state_dict()}, {}, "expected tensors"),
+        ({"counts": defaultdict(int)}, {}, "counts.*defaultdict"),
+        ({"schedule": lambda step: step}, {}, "schedule.*cannot be saved"),
+        ({"seed": 2**4000}, {}, "seed.*cannot be saved"),
+        ({"lazy": torch.nn.LazyLinear(1).state_dict()}, {}, "lazy.*weight.*expected tensors"),
         ([1], {}, "is a list"),
         *(({}, {"version": version}, "version is") for version in (0, "1.0", 1.0, True)),
         ({}, {"kind": None}, "kind is"),
