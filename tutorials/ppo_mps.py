@@ -1,43 +1,33 @@
-"""PPO on InvertedDoublePendulum, unchanged on Apple MPS, CUDA and the CPU.
-
-MuJoCo simulates on the host in float64, and the networks learn on the accelerator in float32. `make_env` and
-`make_collector` stand between the two; the rest is plain TorchRL.
-"""
-
-from __future__ import annotations
+"""PPO on a Gymnasium env, unchanged on Apple MPS, CUDA and the CPU. The env stays on the host."""
 
 import argparse
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
+import gymnasium
 import torch
+from gymnasium.spaces import Box, Discrete, flatten_space
+from gymnasium.wrappers import TransformAction
 from matplotlib.figure import Figure
-from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.optim import Adam
-from torchrl.envs import EnvBase, ExplorationType, RewardSum, set_exploration_type
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.checkpoint import GlobalRNGState, StopOnSignal
+from torchrl.envs import RewardSum
+from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 from tqdm import tqdm
 
 import torchrl_devicekit as dk
-from torchrl_devicekit import checkpoint
 
 ENV = "InvertedDoublePendulum-v5"
-CHECKPOINT = "checkpoint.pt"
-FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 2}
-
-#: Takes a minibatch, and returns the loss's gradient for each parameter.
-Gradients = Callable[[TensorDictBase], list[torch.Tensor]]
+FORMAT: dict[str, Any] = {"kind": "ppo_mps", "version": 3}
 
 
 @dataclass
@@ -49,7 +39,7 @@ class Options:
     workers: int = 0
     backend: Literal["local", "ray"] = "local"
     resume: Path | None = None
-
+    env: str = ENV
     hidden: tuple[int, ...] = (256, 256, 256)
     lr: float = 3e-4
     frames_per_batch: int = 1000
@@ -62,253 +52,135 @@ class Options:
     entropy_coeff: float = 0.0
     max_grad_norm: float = 1.0
     eval_episodes: int = 10
-    compile: bool = False
-    trace: bool = False
 
 
-def build_env(device: str, seed: int) -> EnvBase:
-    # Observations are normalised on the host at full precision, and arrive on the device as float32.
-    return dk.make_env(ENV, device=device, normalize_obs=True, transforms=[RewardSum()], seed=seed)
+def build_env(options: Options, seed: int) -> dk.DeviceEnv:
+    """Observations are normalised on the host at full precision, and arrive on the device as float32."""
+    task = gymnasium.make(options.env)
+    if len(task.observation_space.shape or ()) != 1 or not isinstance(space := task.action_space, (Box, Discrete)):
+        raise dk.DeviceKitError(f"{options.env} has other spaces; expected a vector, and Box or Discrete actions.")
+    if isinstance(space, Box):  # The policy gives a vector.
+        task = TransformAction(task, lambda x: x.reshape(space.shape).clip(space.low, space.high), flatten_space(space))
+    settings: dict[str, Any] = {"normalize_obs": True, "categorical_action_encoding": True, "seed": seed}
+    return dk.make_env(task, device=options.device, transforms=[RewardSum()], **settings)
 
 
-def build_networks(env: EnvBase, hidden: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
+def build_networks(env: dk.DeviceEnv, hidden: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
     """The policy and the critic, on the env's device."""
-    inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
-    mlp = partial(MLP, in_features=inputs, num_cells=hidden, activation_class=nn.Tanh, device=env.device)
-    bounds = env.action_spec.space
-    head = nn.Sequential(mlp(out_features=2 * actions), NormalParamExtractor())
-    policy = ProbabilisticActor(
-        TensorDictModule(head, in_keys=["observation"], out_keys=["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        spec=env.action_spec,
-        distribution_class=TanhNormal,
-        distribution_kwargs={"low": bounds.low.item(), "high": bounds.high.item()},  # A trace needs them as floats.
-        return_log_prob=True,
-    )
-    return policy, ValueOperator(mlp(out_features=1), in_keys=["observation"])
+    inputs, (space,) = env.observation_spec["observation"].shape[-1], env.get_attr("action_space")
+    mlp = partial(MLP, inputs, num_cells=hidden, activation_class=nn.Tanh, device=env.device)
+    if isinstance(space, Discrete):
+        head, keys, distribution, settings = mlp(int(space.n)), ["logits"], torch.distributions.Categorical, {}
+    else:
+        head, keys = nn.Sequential(mlp(2 * space.shape[0]), NormalParamExtractor()), ["loc", "scale"]
+        bounds = env.action_spec.space.low, env.action_spec.space.high  # As numbers, they cost a GPU no wait.
+        low, high = (each.max().item() if each.min() == each.max() else each for each in bounds)
+        distribution = TanhNormal if space.is_bounded() else IndependentNormal
+        settings = {"low": low, "high": high} if space.is_bounded() else {}
+    body = TensorDictModule(head, in_keys=["observation"], out_keys=keys)
+    actor = partial(ProbabilisticActor, distribution_class=distribution, distribution_kwargs=settings)
+    return actor(body, keys, spec=env.action_spec, return_log_prob=True), ValueOperator(mlp(1), ["observation"])
 
 
 def train(options: Options) -> float:
     """Train, save the checkpoint and the learning curve, and return the evaluation's result."""
-    saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {}
+    saved = dk.checkpoint.load(options.resume, **FORMAT) if options.resume else {}
+    if saved and (task := saved.get("task", ENV)) != options.env:
+        raise dk.DeviceKitError(f"{options.resume} is a run on {task}, expected {options.env}. Pass --env {task}.")
     frames, curve = saved.get("frames", 0), saved.get("curve", [])
-    if saved:  # The critic keeps the scale that it has learnt. Version 1 had none.
-        options = replace(options, reward_scale=saved.get("reward_scale", 1.0))
-    seed = options.seed + frames  # If a resumed run starts new episodes, they are not the first run's.
-    torch.manual_seed(seed)
+    scale = saved.get("reward_scale", 1.0) if saved else options.reward_scale  # A critic keeps what it has learnt.
+    torch.manual_seed(seed := options.seed + frames)  # If a resumed run starts new episodes, they repeat no old ones.
 
-    env = build_env(options.device, seed)
-    print(f"device: {env.device}")
+    env = build_env(options, seed)
+    print(f"device: {(device := env.device)}")
     policy, critic = build_networks(env, options.hidden)
-    advantage = GAE(gamma=options.gamma, lmbda=options.lmbda, value_network=critic, average_gae=True, device=env.device)
+    advantage = GAE(gamma=options.gamma, lmbda=options.lmbda, value_network=critic, average_gae=True, device=device)
     loss = ClipPPOLoss(
         policy,
         critic,
         clip_epsilon=options.clip_epsilon,
-        entropy_bonus=options.entropy_coeff > 0,  # TanhNormal's entropy has no closed form, and must be sampled.
+        entropy_bonus=options.entropy_coeff > 0,
         entropy_coeff=options.entropy_coeff,
         functional=False,  # PPO has no target networks, so the loss need not swap parameters in and out.
         log_explained_variance=False,
-    ).to(env.device)
-    if options.compile:
-        loss.compile()
-    # A checkpoint holds the optimiser's state by position, so this order is part of its format.
-    parameters = [*policy.parameters(), *critic.parameters()]
-    optimizer = Adam(parameters, options.lr, fused=True)
-    gradients: Gradients = partial(compute_gradients, loss, parameters, options.max_grad_norm)
-    if options.trace:
-        gradients = trace(gradients)
+    ).to(device)
+    fused = device.type != "mps" or "virtual" not in torch.backends.mps.get_name().lower()  # A virtual Mac has none.
+    optimizer = torch.optim.Adam([*policy.parameters(), *critic.parameters()], options.lr, fused=fused)
+    update = dk.Update(loss, optimizer, max_grad_norm=options.max_grad_norm)
+    source = partial(build_env, options, seed) if options.workers else env  # Each worker builds an env of its own.
+    where: dict[str, Any] = {"workers": options.workers, "backend": options.backend}
+    collector = dk.make_collector(source, policy, frames_per_batch=options.frames_per_batch, resumable=True, **where)
 
-    # Each worker builds the host side of an env of its own, so with workers the collector takes the function.
-    source = partial(build_env, options.device, seed) if options.workers else env
-    collector = dk.make_collector(
-        source,
-        policy,
-        frames_per_batch=options.frames_per_batch,
-        workers=options.workers,
-        backend=options.backend,
-        resumable=True,
-    )
-    # The env's state is the normaliser's statistics, over all workers.
     parts = {"policy": policy, "critic": critic, "optimizer": optimizer, "env": collector.env}
-    # The collector's state holds the running episodes. Version 1 of the checkpoint lacks these two parts.
-    all_parts = {**parts, "collector": collector, "generators": Generators(env.device)}
+    running = {"collector": collector, "generators": GlobalRNGState()}
+    path, run = options.out / "checkpoint.pt", {"task": options.env, "reward_scale": scale, "workers": options.workers}
     try:
-        if options.resume:
-            if saved.get("workers", options.workers) != options.workers:
-                saved["collector"].pop("episodes", None)  # Other workers cannot take them over, and start new ones.
-            restore(parts if saved["format_version"] == 1 else all_parts, saved, options.resume)
+        if options.resume:  # Another number of workers starts new episodes, and so does a file of version 1.
+            same = saved.get("workers") == options.workers
+            dk.checkpoint.load(options.resume, into=parts | running if same else parts, **FORMAT)
+            optimizer.param_groups[0]["fused"] = fused and optimizer.param_groups[0]["fused"]
             print(f"resumed at frame {frames}")
-        set_aside(options.out / CHECKPOINT, unless=options.resume)
-        save(all_parts, frames, curve, options)
+        if path.exists() and not (options.resume and path.samefile(options.resume)):
+            free = next(name for number in count(1) if not (name := Path(f"{path}.{number}")).exists())
+            print(f"the checkpoint that was there is now {path.rename(free)}")
         batches = iter(collector)
-        with tqdm(total=max(options.total_frames, frames), initial=frames, unit="frame") as progress:
-            while frames < options.total_frames:
+        with StopOnSignal() as stop, tqdm(total=options.total_frames, initial=frames, unit="frame") as progress:
+            while True:
+                dk.checkpoint.save(path, parts | running | run | {"frames": frames, "curve": curve}, **FORMAT)
+                if frames >= options.total_frames or stop.requested:
+                    break
                 batch = next(batches)
+                batch["next", "reward"] = batch["next", "reward"] * scale
+                with torch.no_grad():
+                    steps = advantage(batch).reshape(-1)
+                steps = steps.select("observation", "action", "action_log_prob", "advantage", "value_target")
                 # A cosine decay: at a constant rate, one late update can undo the whole run.
-                optimizer.param_groups[0]["lr"] = (
-                    options.lr * math.cos(math.pi / 2 * frames / options.total_frames) ** 2
-                )
-                update(batch, advantage, gradients, optimizer, options)
-                frames += batch.numel()
-                returns = batch["next", "episode_reward"][batch["next", "done"]]
-                if len(returns):
+                decay = math.cos(math.pi / 2 * frames / options.total_frames) ** 2
+                optimizer.param_groups[0]["lr"] = options.lr * decay
+                for _ in range(options.epochs):
+                    for minibatch in steps[torch.randperm(len(steps), device=device)].split(options.sub_batch_size):
+                        update(minibatch)
+                frames += len(steps)
+                if len(returns := batch["next", "episode_reward"][batch["next", "done"]]):
                     curve.append((frames, returns.mean().item()))
                     progress.set_postfix_str(f"return {curve[-1][1]:.0f}", refresh=False)
-                progress.update(batch.numel())
-                save(all_parts, frames, curve, options)
-        statistics = collector.env.state_dict()
+                progress.update(len(steps))
     finally:
         collector.shutdown()
         env.close()
-    plot(curve, options.out / "learning_curve.png")
-    return evaluate(policy, statistics, options)
-
-
-def update(batch: TensorDictBase, advantage: GAE, gradients: Gradients, optimizer: Adam, options: Options) -> None:
-    """Several epochs of PPO over one batch, all on the device."""
-    batch["next", "reward"] = batch["next", "reward"] * options.reward_scale
-    with torch.no_grad():
-        steps = advantage(batch).select("observation", "action", "action_log_prob", "advantage", "value_target")
-    steps, parameters = steps.reshape(-1), optimizer.param_groups[0]["params"]
-    for _ in range(options.epochs):
-        for minibatch in steps[torch.randperm(len(steps), device=steps.device)].split(options.sub_batch_size):
-            for parameter, gradient in zip(parameters, gradients(minibatch), strict=True):
-                parameter.grad = gradient
-            optimizer.step()
-
-
-def compute_gradients(
-    loss: nn.Module, parameters: list[nn.Parameter], max_norm: float, minibatch: TensorDictBase
-) -> list[torch.Tensor]:
-    """The gradients of PPO's loss, clipped as ``clip_grad_norm_`` would clip them."""
-    terms = loss(minibatch)
-    total = terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)
-    gradients = torch.autograd.grad(total, parameters)
-    scale = (max_norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1)
-    return [gradient.contiguous() * scale for gradient in gradients]  # Fused Adam needs the parameters' own layout.
-
-
-def trace(function: Gradients) -> Gradients:
-    """Record the operators that ``function`` runs, once for each size of minibatch, and from then on run only those.
-
-    The record reads the parameters and buffers as they are at each call. Python numbers and branches stay as recorded.
-    """
-    graphs: dict[torch.Size, torch.fx.GraphModule] = {}
-    keys: list[NestedKey] = []  # The graphs' inputs, in their order.
-
-    def record(example: TensorDictBase) -> torch.fx.GraphModule:
-        def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            return function(TensorDict(dict(zip(keys, tensors, strict=True)), example.shape))
-
-        keys[:] = keys or example.keys(True, True)
-        generators = Generators(example.device)
-        before = generators.state_dict()
-        graph = make_fx(call)(*map(example.get, keys))
-        generators.load_state_dict(before)  # Or a resumed run, which records again, would draw other numbers.
-        for node in graph.graph.nodes:
-            name = str(node.target).removeprefix("aten.").partition(".")[0]
-            if name in ("detach", "alias"):  # They do nothing where no gradient is recorded.
-                node.replace_all_uses_with(node.args[0])
-            elif name in ("t", "view", "mm", "addmm", "sum", "add", "mul") and isinstance(node.args[0], torch.fx.Node):
-                node.op, node.target = "call_method", name  # x.t() costs less to call than torch.ops.aten.t(x).
-        graph.graph.eliminate_dead_code()
-        graph.recompile()
-        return graph
-
-    def run(minibatch: TensorDictBase) -> list[torch.Tensor]:
-        if minibatch.shape not in graphs:
-            graphs[minibatch.shape] = record(minibatch)
-        with torch.no_grad():
-            return graphs[minibatch.shape](*map(minibatch.get, keys))
-
-    return run
-
-
-def evaluate(policy: nn.Module, statistics: Mapping[str, Any], options: Options) -> float:
-    """The mean return of episodes without exploration."""
-    env = build_env(options.device, options.seed + 1_000_000)
-    env.load_state_dict(statistics)
-    env.eval()  # Freezes the normaliser.
-    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        returns = [env.rollout(1000, policy)["next", "reward"].sum().item() for _ in range(options.eval_episodes)]
+    if stop.requested:
+        print(f"stopped at frame {frames}; go on with --resume")
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(title=f"PPO on {options.env}", xlabel="frames", ylabel="return")
+    axes.plot(*zip(*curve, strict=True), marker=".")
+    figure.savefig(options.out / "learning_curve.png")
+    env = build_env(options, seed)
+    settings = {"statistics": parts["env"], "max_steps": env.get_attr("spec")[0].max_episode_steps or 1000}
+    episodes = dk.evaluate(env, policy, options.eval_episodes, options.seed + 1_000_000, **settings)
     env.close()
-    return sum(returns) / len(returns)
-
-
-@dataclass
-class Generators:
-    """torch's global generators, of the host and of ``device``, as a part of a checkpoint."""
-
-    device: torch.device
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        state = {"cpu": torch.get_rng_state()}
-        if self.device.type != "cpu":
-            state[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
-        return state
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        torch.set_rng_state(state["cpu"])
-        if self.device.type != "cpu" and self.device.type in state:
-            torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
-
-
-def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], options: Options) -> None:
-    states = {name: part.state_dict() for name, part in parts.items()}
-    progress = {"frames": frames, "curve": curve, "reward_scale": options.reward_scale, "workers": options.workers}
-    checkpoint.save(options.out / CHECKPOINT, {**states, **progress}, **FORMAT)
-
-
-def restore(parts: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
-    # The file's tensors are on the host, and each load_state_dict copies them to where its owner is.
-    for name, part in parts.items():
-        try:
-            part.load_state_dict(saved[name])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise dk.DeviceKitError(f"The {name} of the checkpoint {path} does not fit this script: {error}") from error
-
-
-def set_aside(path: Path, unless: Path | None) -> None:
-    """Keep another run's checkpoint under a numbered name."""
-    if path.exists() and not (unless and path.samefile(unless)):
-        names = (path.with_name(f"{path.name}.{number}") for number in range(1, sys.maxsize))
-        print(f"the checkpoint that was there is now {path.rename(next(n for n in names if not n.exists()))}")
-
-
-def plot(curve: list[tuple[int, float]], path: Path) -> None:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([frames for frames, _ in curve], [value for _, value in curve], marker=".")
-    axes.set(title=f"PPO on {ENV}", xlabel="frames", ylabel="mean return of training episodes")
-    figure.savefig(path, dpi=120)
+    return episodes["return"].mean().item()
 
 
 def parse(argv: list[str] | None) -> Options:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default=Options.device, help="auto (the default), mps, cuda or cpu")
-    parser.add_argument("--total-frames", type=int, default=Options.total_frames, help="with those of a resumed run")
-    parser.add_argument("--seed", type=int, default=Options.seed)
-    parser.add_argument("--out", type=Path, default=Options.out, metavar="DIR", help="for the checkpoint and the curve")
-    parser.add_argument("--workers", type=int, default=Options.workers, help="processes that collect; 0 for none")
-    parser.add_argument("--backend", choices=["local", "ray"], default=Options.backend, help="what runs the workers")
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--env", help="a Gymnasium env with vector observations, and Box or Discrete actions")
+    parser.add_argument("--device", help="auto (the default), mps, cuda or cpu")
+    parser.add_argument("--total-frames", type=int, help="with those of a resumed run")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the checkpoint and the curve")
+    parser.add_argument("--workers", type=int, help="processes that collect; 0 for none")
+    parser.add_argument("--backend", choices=["local", "ray"], help="what runs the workers")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="PATH", help="default: the one in --out")
-    faster = parser.add_mutually_exclusive_group()
-    faster.add_argument("--trace", action="store_true", help="run the update as a recorded graph, which is faster")
-    faster.add_argument("--compile", action="store_true", help="torch.compile the loss; pays in long runs")
-    arguments = parser.parse_args(argv)
-    if arguments.total_frames < 1:
-        parser.error(f"--total-frames is {arguments.total_frames}, expected at least 1")
-    if arguments.out.is_file():
-        parser.error(f"--out {arguments.out} is a file, expected a folder")
-    if arguments.resume is True:
-        arguments.resume = arguments.out
-        if not (arguments.out / CHECKPOINT).exists():  # The run was killed before its first checkpoint.
-            print(f"{arguments.out} has no checkpoint, so the run starts at frame 0", file=sys.stderr)
-            arguments.resume = None
-    if arguments.resume and arguments.resume.is_dir():
-        arguments.resume /= CHECKPOINT
-    return Options(**vars(arguments))
+    options = Options(**vars(parser.parse_args(argv)))
+    if options.total_frames < 1 or options.out.is_file():
+        parser.error("expected --total-frames of at least 1, and a folder for --out")
+    if options.resume is True:
+        options.resume = options.out if (options.out / "checkpoint.pt").exists() else None
+        if not options.resume:
+            print(f"{options.out} has no checkpoint, so the run starts at frame 0", file=sys.stderr)
+    if options.resume and options.resume.is_dir():
+        options.resume /= "checkpoint.pt"
+    return options
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -316,7 +188,7 @@ def main(argv: list[str] | None = None) -> None:
         torch.set_num_threads(1)  # Small networks gain little from more, and lose much when a core is busy.
     try:
         print(f"eval return: {train(parse(argv)):.1f}")
-    except dk.DeviceKitError as error:
+    except (dk.DeviceKitError, gymnasium.error.Error) as error:
         sys.exit(f"error: {error}")
 
 

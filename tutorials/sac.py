@@ -4,41 +4,33 @@ The statistics of the observations keep changing while old steps stay in the rep
 observations, and each sample is normalised by the statistics of that moment. The sizes are Stable-Baselines3's.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from torchrl.checkpoint import GlobalRNGState, StopOnSignal
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import EnvBase, ExplorationType, RewardSum, set_exploration_type
+from torchrl.envs import RewardSum
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 from tqdm import tqdm
 
 import torchrl_devicekit as dk
-from torchrl_devicekit import checkpoint
 
-CHECKPOINT = "checkpoint.pt"
-FORMAT: dict[str, Any] = {"kind": "sac", "version": 1}
+FORMAT: dict[str, Any] = {"kind": "sac", "version": 2}
 #: The buffer holds only what the loss needs.
 STORED = ["observation", "action", *(("next", key) for key in ("observation", "reward", "done", "terminated"))]
-
-#: Takes a minibatch, and returns the loss's gradient for each parameter.
-Gradients = Callable[[TensorDictBase], list[torch.Tensor]]
 
 
 @dataclass
@@ -50,8 +42,6 @@ class Options:
     resume: Path | None = None
     env: str = "HalfCheetah-v5"
     checkpoint_every: int = 5000
-    trace: bool = False
-
     hidden: tuple[int, ...] = (256, 256)
     lr: float = 3e-4
     buffer_size: int = 1_000_000
@@ -62,36 +52,28 @@ class Options:
     eval_episodes: int = 10
 
 
-def build_env(options: Options, normalizer: dk.NormalizeObservation, seed: int) -> EnvBase:
+def build_rescaled_env(options: Options, normalizer: dk.NormalizeObservation, seed: int) -> dk.DeviceEnv:
     """An env whose actions run from -1 to 1, the range that SAC's target entropy is meant for."""
-    task = gymnasium.make(options.env)
-    observations, actions = task.observation_space, task.action_space
-    if not (is_vector(observations) and is_vector(actions) and actions.is_bounded() and actions.low.dtype.kind == "f"):
+    task: Any = gymnasium.make(options.env)
+    seen, actions = task.observation_space, task.action_space
+    are_vectors = all(isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1 for space in (seen, actions))
+    if not (are_vectors and actions.is_bounded() and actions.dtype.kind == "f"):
         raise dk.DeviceKitError(
-            f"{options.env} has the observations {observations} and the actions {actions}, expected two vectors, "
-            "the actions floats with bounds. Name another env with --env."
+            f"{options.env} has the observations {seen} and the actions {actions}, expected two vectors, the actions "
+            "floats with bounds. Name another env with --env."
         )
-    ones = np.ones_like(actions.low)
-    task = gymnasium.wrappers.RescaleAction(task, -ones, ones)
+    task = gymnasium.wrappers.RescaleAction(task, -np.ones_like(actions.low), np.ones_like(actions.low))
     return dk.make_env(task, device=options.device, transforms=[normalizer, RewardSum()], seed=seed)
 
 
-def is_vector(space: gymnasium.Space) -> TypeGuard[gymnasium.spaces.Box]:
-    return isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1
-
-
-def build_loss(env: EnvBase, options: Options) -> tuple[nn.Module, SACLoss]:
+def build_loss(env: dk.DeviceEnv, options: Options) -> tuple[nn.Module, SACLoss]:
     """The policy, and the loss, which holds the two critics, their targets and the temperature."""
     inputs, actions = env.observation_spec["normalized"].shape[-1], env.action_spec.shape[-1]
     relu = {"activation_class": nn.ReLU, "activation_kwargs": {"inplace": True}}
     mlp = partial(MLP, num_cells=options.hidden, device=env.device, **relu)
     head = nn.Sequential(mlp(inputs, 2 * actions), NormalParamExtractor())
-    policy = ProbabilisticActor(
-        TensorDictModule(head, in_keys=["normalized"], out_keys=["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        spec=env.action_spec,
-        distribution_class=TanhNormal,
-    )
+    body = TensorDictModule(head, in_keys=["normalized"], out_keys=["loc", "scale"])
+    policy = ProbabilisticActor(body, ["loc", "scale"], spec=env.action_spec, distribution_class=TanhNormal)
     critic = ValueOperator(mlp(inputs + actions, 1), in_keys=["normalized", "action"])  # The loss makes two of it.
     # vmap runs both critics in one kernel, which pays on an accelerator. A CPU is faster with one after the other.
     loss = SACLoss(policy, critic, loss_function="l2", deactivate_vmap=env.device.type == "cpu")
@@ -99,215 +81,105 @@ def build_loss(env: EnvBase, options: Options) -> tuple[nn.Module, SACLoss]:
     return policy, loss
 
 
-class Buffer(ReplayBuffer):
-    """A replay buffer that saves only the rows in use. The stock one saves its whole storage."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        # With compilable=True a buffer does without the shared counters that other processes would need.
-        super().__init__(storage=LazyTensorStorage(size, device=device, compilable=True), compilable=True)
-
-    def state_dict(self) -> dict[str, Any]:
-        rows = self[:].clone().to_dict() if len(self) else {}  # A slice that is not cloned is saved with its base.
-        return {"rows": rows, "writer": self.writer.state_dict(), "sampler": self.sampler.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.empty()
-        if state["rows"]:
-            self.extend(TensorDict.from_dict(state["rows"], auto_batch_size=True, batch_dims=1).to(self.storage.device))
-        self.writer.load_state_dict(state["writer"])
-        self.sampler.load_state_dict(state["sampler"])
-
-
 def train(options: Options) -> float:
     """Train, save the checkpoint and the learning curve, and return the evaluation's result."""
-    saved = checkpoint.load(options.resume, **FORMAT) if options.resume else {}
+    saved = dk.checkpoint.load(options.resume, **FORMAT) if options.resume else {}
     if (task := saved.get("task", options.env)) != options.env:
         raise dk.DeviceKitError(f"{options.resume} is a run on {task}, expected {options.env}. Pass --env {task}.")
     frames, curve = saved.get("frames", 0), saved.get("curve", [])
+    del saved  # It holds a copy of the buffer.
     torch.manual_seed(options.seed + frames)
 
     # The networks read "normalized", and "observation" stays raw. A clone shares the statistics of its original, and
     # a frozen one does not add to them.
     normalizer = dk.NormalizeObservation(["observation"], ["normalized"], clip=10)
-    env = build_env(options, normalizer, options.seed + frames)
+    env = build_rescaled_env(options, normalizer, options.seed + frames)
     normalize = normalizer.clone().eval()
     print(f"device: {env.device}")
 
     policy, loss = build_loss(env, options)
-    parameters = list(loss.parameters())
-    optimizer = torch.optim.Adam(parameters, options.lr, fused=True)
+    fused = (
+        env.device.type != "mps" or "virtual" not in torch.backends.mps.get_name().lower()
+    )  # A virtual Mac has none.
+    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=fused)
+    update = dk.Update(loss, optimizer)  # Each of SAC's three losses reaches only its own parameters.
     targets = SoftUpdate(loss, tau=options.tau)
-    gradients: Gradients = partial(compute_gradients, loss, parameters)
-    if options.trace:
-        gradients = trace(gradients)
-    buffer = Buffer(options.buffer_size, env.device)
+    # With compilable=True a buffer does without the shared counters that other processes would need.
+    storage = LazyTensorStorage(options.buffer_size, device=env.device, compilable=True)
+    buffer = ReplayBuffer(storage=storage, batch_size=options.batch_size, compilable=True)
     collector = dk.make_collector(
         env, policy, frames_per_batch=1, init_random_frames=options.random_frames, resumable=True
     )
 
     parts = {"policy": policy, "loss": loss, "optimizer": optimizer, "buffer": buffer, "collector": collector}
-    parts["generators"] = Generators(env.device)  # Last, since loading another part may draw random numbers.
-    try:
-        if options.resume:
-            restore(parts, saved, options.resume)
-            print(f"resumed at frame {frames}")
-        set_aside(options.out / CHECKPOINT, unless=options.resume)
-        save(parts, frames, curve, options)
-        steps = iter(collector)
-        with tqdm(total=max(options.total_frames, frames), initial=frames, unit="frame") as progress:
-            while frames < options.total_frames:
-                step = next(steps)
-                buffer.extend(step.select(*STORED))
-                frames += 1
-                if step["next", "done"].item():
-                    curve.append((frames, step["next", "episode_reward"].item()))
-                    progress.set_postfix_str(f"return {curve[-1][1]:.0f}", refresh=False)
-                if frames > options.random_frames:
-                    sample = normalize(buffer.sample(options.batch_size))
-                    for parameter, gradient in zip(parameters, gradients(sample), strict=True):
-                        parameter.grad = gradient
-                    optimizer.step()
-                    targets.step()
-                progress.update()
-                if frames % options.checkpoint_every == 0 or frames == options.total_frames:
-                    save(parts, frames, curve, options)
-    finally:
-        collector.shutdown()
-    plot(curve, options)
-    return evaluate(policy, normalizer, options)
+    parts["generators"] = GlobalRNGState()
+    path = options.out / "checkpoint.pt"
 
+    def save() -> None:
+        dk.checkpoint.save(path, parts | {"task": options.env, "frames": frames, "curve": curve}, **FORMAT)
 
-def compute_gradients(loss: nn.Module, parameters: list[nn.Parameter], sample: TensorDictBase) -> list[torch.Tensor]:
-    """The gradients of SAC's three losses. Each reaches only its own parameters, so one pass serves all."""
-    terms = loss(sample)
-    gradients = torch.autograd.grad(terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"], parameters)
-    return [gradient.contiguous() for gradient in gradients]  # Fused Adam needs the parameters' own layout.
+    if options.resume:
+        dk.checkpoint.load(options.resume, into=parts, **FORMAT)
+        optimizer.param_groups[0]["fused"] &= fused  # The saved option may be another machine's.
+        print(f"resumed at frame {frames}")
+    if path.exists() and not (options.resume and path.samefile(options.resume)):
+        free = next(name for number in count(1) if not (name := Path(f"{path}.{number}")).exists())
+        print(f"the checkpoint that was there is now {path.rename(free)}")
+    steps = iter(collector)
+    with StopOnSignal() as stop, tqdm(total=options.total_frames, initial=frames, unit="frame") as progress:
+        save()
+        while frames < options.total_frames and not stop.requested:
+            step = next(steps)
+            buffer.extend(step.select(*STORED))
+            frames += 1
+            if frames > options.random_frames:
+                update(normalize(buffer.sample()))
+                targets.step()
+            if step["next", "done"].item():
+                curve.append((frames, step["next", "episode_reward"].item()))
+                progress.set_postfix_str(f"return {curve[-1][1]:.0f}", refresh=False)
+            progress.update()
+            if frames % options.checkpoint_every == 0:
+                save()
+        if frames % options.checkpoint_every:
+            save()
+    collector.shutdown()
+    if stop.requested:
+        print(f"stopped at frame {frames}; go on with --resume")
 
-
-def trace(function: Gradients) -> Gradients:
-    """Record the operators that ``function`` runs, once for each size of minibatch, and from then on run only those.
-
-    The record reads the parameters and buffers as they are at each call. Python numbers and branches stay as recorded.
-    """
-    graphs: dict[torch.Size, torch.fx.GraphModule] = {}
-    keys: list[NestedKey] = []  # The graphs' inputs, in their order.
-
-    def record(example: TensorDictBase) -> torch.fx.GraphModule:
-        def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            return function(TensorDict(dict(zip(keys, tensors, strict=True)), example.shape))
-
-        keys[:] = keys or example.keys(True, True)
-        generators = Generators(example.device)
-        before = generators.state_dict()
-        graph = make_fx(call)(*map(example.get, keys))
-        generators.load_state_dict(before)  # Or a resumed run, which records again, would draw other numbers.
-        for node in graph.graph.nodes:
-            name = str(node.target).removeprefix("aten.").partition(".")[0]
-            if name in ("detach", "alias"):  # They do nothing where no gradient is recorded.
-                node.replace_all_uses_with(node.args[0])
-            elif name in ("t", "view", "mm", "addmm", "sum", "add", "mul") and isinstance(node.args[0], torch.fx.Node):
-                node.op, node.target = "call_method", name  # x.t() costs less to call than torch.ops.aten.t(x).
-        graph.graph.eliminate_dead_code()
-        graph.recompile()
-        return graph
-
-    def run(minibatch: TensorDictBase) -> list[torch.Tensor]:
-        if minibatch.shape not in graphs:
-            graphs[minibatch.shape] = record(minibatch)
-        with torch.no_grad():
-            return graphs[minibatch.shape](*map(minibatch.get, keys))
-
-    return run
-
-
-def evaluate(policy: nn.Module, normalizer: dk.NormalizeObservation, options: Options) -> float:
-    """The mean return of episodes without exploration, of at most 1,000 steps each."""
-    env = build_env(options, normalizer.clone().eval(), options.seed + 1_000_000)
-    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        returns = [env.rollout(1000, policy)["next", "reward"].sum().item() for _ in range(options.eval_episodes)]
-    env.close()
-    return sum(returns) / len(returns)
-
-
-@dataclass
-class Generators:
-    """torch's global generators, of the host and of ``device``, as a part of a checkpoint."""
-
-    device: torch.device
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        state = {"cpu": torch.get_rng_state()}
-        if self.device.type != "cpu":
-            state[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
-        return state
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        torch.set_rng_state(state["cpu"])
-        if self.device.type != "cpu" and self.device.type in state:
-            torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
-
-
-def save(parts: dict[str, Any], frames: int, curve: list[tuple[int, float]], options: Options) -> None:
-    states = {name: part.state_dict() for name, part in parts.items()}
-    progress = {"task": options.env, "frames": frames, "curve": curve}
-    checkpoint.save(options.out / CHECKPOINT, {**states, **progress}, **FORMAT)
-
-
-def restore(parts: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
-    # The file's tensors are on the host, and each load_state_dict copies them to where its owner is.
-    for name, part in parts.items():
-        try:
-            part.load_state_dict(saved.pop(name))
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise dk.DeviceKitError(f"The {name} of the checkpoint {path} does not fit this script: {error}") from error
-
-
-def set_aside(path: Path, unless: Path | None) -> None:
-    """Keep another run's checkpoint under a numbered name."""
-    if path.exists() and not (unless and path.samefile(unless)):
-        names = (path.with_name(f"{path.name}.{number}") for number in range(1, sys.maxsize))
-        print(f"the checkpoint that was there is now {path.rename(next(n for n in names if not n.exists()))}")
-
-
-def plot(curve: list[tuple[int, float]], options: Options) -> None:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([frames for frames, _ in curve], [value for _, value in curve], marker=".")
-    axes.set(title=f"SAC on {options.env}", xlabel="frames", ylabel="return of a training episode")
-    figure.savefig(options.out / "learning_curve.png", dpi=120)
-
-
-def parse(argv: list[str] | None) -> Options:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default=Options.device, help="auto (the default), mps, cuda or cpu")
-    parser.add_argument("--total-frames", type=int, default=Options.total_frames, help="with those of a resumed run")
-    parser.add_argument("--seed", type=int, default=Options.seed)
-    parser.add_argument("--out", type=Path, default=Options.out, metavar="DIR", help="for the checkpoint and the curve")
-    parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="PATH", help="default: the one in --out")
-    parser.add_argument("--env", default=Options.env, help="a Gymnasium env with continuous actions")
-    parser.add_argument("--checkpoint-every", type=int, default=Options.checkpoint_every, metavar="FRAMES")
-    parser.add_argument("--trace", action="store_true", help="run the update as a recorded graph, which is faster")
-    arguments = parser.parse_args(argv)
-    for flag, value in (("--total-frames", arguments.total_frames), ("--checkpoint-every", arguments.checkpoint_every)):
-        if value < 1:
-            parser.error(f"{flag} is {value}, expected at least 1")
-    if arguments.out.is_file():
-        parser.error(f"--out {arguments.out} is a file, expected a folder")
-    if arguments.resume is True:
-        arguments.resume = arguments.out
-        if not (arguments.out / CHECKPOINT).exists():  # The run was killed before its first checkpoint.
-            print(f"{arguments.out} has no checkpoint, so the run starts at frame 0", file=sys.stderr)
-            arguments.resume = None
-    if arguments.resume and arguments.resume.is_dir():
-        arguments.resume /= CHECKPOINT
-    return Options(**vars(arguments))
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(title=f"SAC on {options.env}", xlabel="frames", ylabel="return")
+    axes.plot(*zip(*curve, strict=True), marker=".")
+    figure.savefig(options.out / "learning_curve.png")
+    evaluation = build_rescaled_env(options, normalizer.clone(), options.seed)
+    limit = evaluation.get_attr("spec")[0].max_episode_steps or 1000
+    episodes = dk.evaluate(evaluation, policy, options.eval_episodes, options.seed + 1_000_000, max_steps=limit)
+    evaluation.close()
+    return episodes["return"].mean().item()
 
 
 def main(argv: list[str] | None = None) -> None:
     if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
         torch.set_num_threads(1)  # Small networks gain little from more, and lose much when a core is busy.
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--env", help="a Gymnasium env with vector observations and bounded float actions")
+    parser.add_argument("--device", help="auto (the default), mps, cuda or cpu")
+    parser.add_argument("--total-frames", type=int, help="with those of a resumed run")
+    parser.add_argument("--checkpoint-every", type=int, metavar="FRAMES")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the checkpoint and the curve")
+    parser.add_argument("--resume", nargs="?", const=True, type=Path, metavar="PATH", help="default: the one in --out")
+    options = Options(**vars(parser.parse_args(argv)))
+    if min(options.total_frames, options.checkpoint_every) < 1 or options.out.is_file():
+        parser.error("expected --total-frames and --checkpoint-every of at least 1, and a folder for --out")
+    if options.resume is True:
+        options.resume = options.out if (options.out / "checkpoint.pt").exists() else None
+        if not options.resume:
+            print(f"{options.out} has no checkpoint, so the run starts at frame 0", file=sys.stderr)
+    if options.resume and options.resume.is_dir():
+        options.resume /= "checkpoint.pt"
     try:
-        print(f"eval return: {train(parse(argv)):.1f}")
+        print(f"eval return: {train(options):.1f}")
     except (dk.DeviceKitError, gymnasium.error.Error) as error:
         sys.exit(f"error: {error}")
 

@@ -1,8 +1,10 @@
 import contextlib
 import importlib
 from functools import partialmethod
+from unittest import mock
 
 import torch
+from matplotlib.figure import Figure
 
 import torchrl_devicekit as dk
 
@@ -16,6 +18,22 @@ def run(name, capsys, *arguments):
 def shrink(monkeypatch, tutorial, **sizes):
     """Give a tutorial's options that have no flag other defaults."""
     monkeypatch.setattr(tutorial.Options, "__init__", partialmethod(tutorial.Options.__init__, **sizes))
+
+
+def watch_updates(monkeypatch, look):
+    """Call ``look(update, minibatch)`` before each update."""
+    call = dk.Update.__call__
+    monkeypatch.setattr(dk.Update, "__call__", lambda *arguments: (look(*arguments), call(*arguments))[1])
+
+
+@contextlib.contextmanager
+def skip_the_end():
+    """Leave out a tutorial's plot and its evaluation, whose return is then 1."""
+    with (
+        mock.patch.object(Figure, "savefig"),
+        mock.patch.object(dk, "evaluate", return_value={"return": torch.ones(1)}),
+    ):
+        yield
 
 
 def load(folder):

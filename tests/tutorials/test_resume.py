@@ -5,11 +5,12 @@ import itertools
 import multiprocessing
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.tutorials.running import assert_equal, load, on_device, shrink
+from tests.tutorials.running import assert_equal, load, on_device, shrink, skip_the_end
 from torchrl_devicekit.processes.fork_server import Process
 from tutorials import ppo_mps, sac
 
@@ -25,16 +26,17 @@ RUNS = {
 
 
 def run(name, device, out, *flags, stop=None, update=None):
-    """Run a tutorial's command. ``stop`` is called in place of an update."""
+    """Run a tutorial's command. ``stop`` is called during an update."""
     sizes, common, default = RUNS[name]
     tutorial, step, updates = importlib.import_module(f"tutorials.{name}"), torch.optim.Adam.step, itertools.count(1)
 
     def step_or_stop(optimizer):
-        return stop() if stop and next(updates) == (update or default) else step(optimizer)
+        if stop and next(updates) == (update or default):
+            stop()
+        step(optimizer)
 
-    with on_device(device), pytest.MonkeyPatch.context() as patch:
+    with on_device(device), skip_the_end(), pytest.MonkeyPatch.context() as patch:
         shrink(patch, tutorial, hidden=(8,), eval_episodes=1, **sizes)
-        patch.setattr(tutorial, "plot", lambda *arguments: None)
         patch.setattr(torch.optim.Adam, "step", step_or_stop)
         tutorial.main([*common.split(), "--device", device, "--out", str(out), *flags])
 
@@ -55,7 +57,9 @@ def assert_it_resumes_exactly(name, device, folder, *flags):
     run(name, device, folder / "unbroken", *flags)
     found, expected = load(folder), load(folder / "unbroken")
     assert stopped_at < expected["frames"]
-    for part in expected.keys() - {"collector"}:
+    for state in (found, expected):  # The tutorials draw from torch's alone.
+        del state["collector"], state["generators"]["python"], state["generators"]["numpy"]
+    for part in expected:
         assert_equal(found[part], expected[part])
 
 
@@ -70,25 +74,34 @@ def test_a_killed_run_ends_with_the_unbroken_run_s_weights(name, frames, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "name, device, flags, update",
+    "name, device, flags, update, frames",
     [
-        ("ppo_mps", "mps", ["--trace"], None),
-        ("ppo_mps", "cpu", ["--workers", "2"], None),
-        ("ppo_mps", "cpu", [], 1),  # From the checkpoint of frame 0.
-        ("ppo_mps", "cpu", ["--workers", "2"], 1),
-        ("sac", "mps", ["--total-frames", "24"], 6),
-        ("sac", "cpu", ["--trace"], 1),  # From a checkpoint among the random frames.
+        ("ppo_mps", "mps", ["--env", "CartPole-v1"], None, 96),
+        ("ppo_mps", "cpu", ["--workers", "2"], None, 96),
+        ("sac", "mps", ["--total-frames", "24"], 6, 16),
     ],
 )
-def test_so_does_an_interrupted_one_in_each_setting(name, device, flags, update, tmp_path):
-    with pytest.raises(KeyboardInterrupt):
-        run(name, device, tmp_path, *flags, stop=interrupt, update=update)
+def test_a_signal_saves_and_stops_a_run_which_then_resumes_exactly(
+    name, device, flags, update, frames, tmp_path, capsys
+):
+    number = signal.SIGINT if device == "cpu" else signal.SIGTERM
+    run(name, device, tmp_path, *flags, stop=lambda: signal.raise_signal(number), update=update)
+    assert load(tmp_path)["frames"] == frames and f"stopped at frame {frames}" in capsys.readouterr().out
     assert_it_resumes_exactly(name, device, tmp_path, *flags)
+
+
+@pytest.mark.parametrize("name, flags", [("ppo_mps", []), ("ppo_mps", ["--workers", "2"]), ("sac", [])])
+def test_a_run_that_is_interrupted_at_its_first_update_resumes_exactly(name, flags, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(name, "cpu", tmp_path, *flags, stop=interrupt, update=1)
+    assert_it_resumes_exactly(name, "cpu", tmp_path, *flags)
 
 
 @pytest.mark.parametrize("tutorial", [ppo_mps, sac], ids=["ppo", "sac"])
 def test_a_run_without_a_checkpoint_starts_again_unless_one_is_named(tutorial, tmp_path, capsys):
-    assert tutorial.parse(["--out", str(tmp_path), "--resume"]) == tutorial.Options(out=tmp_path)
+    with mock.patch.object(tutorial, "train", return_value=0) as train:
+        tutorial.main(["--out", str(tmp_path), "--resume"])
+    train.assert_called_once_with(tutorial.Options(out=tmp_path))
     assert "starts at frame 0" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="There is no file"):
         tutorial.main(["--out", str(tmp_path), "--resume", str(tmp_path)])
