@@ -10,6 +10,7 @@ from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import torchrl_devicekit as dk
+from tests.training.test_evaluation import WINS
 
 ROOT = Path(__file__).parents[1]
 _, *PARTS = re.split(r"^#+ ", (ROOT / "docs/tools.md").read_text(encoding="utf-8"), flags=re.MULTILINE)
@@ -58,6 +59,20 @@ def test_a_video_is_recorded_and_its_frames_stay_on_the_host(accelerator, run):
     (video,) = load_videos()
     assert video.shape == (1, 4, 3, 500, 500) and not torch.equal(video[0, 0], video[0, -1])
     assert "pixels" not in names["filmed"].reset()
+
+
+@pytest.mark.one_device
+def test_an_evaluation_has_a_row_for_each_episode(accelerator, run):
+    assert run(EXAMPLES["Evaluation"])["episodes"]["length"].tolist() == [[20]] * 5
+
+
+def test_the_evaluator_does_not_favour_the_short_episodes_of_a_batch(run):
+    coins = "from tests.training.test_evaluation import Coin\nfilmed = dk.make_env(Coin, num_envs=10, seed=7)"
+    example = EXAMPLES["Evaluator"].replace(
+        "policy, num_trajectories=1, max_steps=4", "policy, num_trajectories=10, max_steps=9"
+    )
+    names = run(EXAMPLES["Loggers"], coins, "policy = filmed.rand_action", example)
+    assert names["metrics"]["eval/reward"] == pytest.approx(10 * sum(WINS))
 
 
 @pytest.mark.one_device
