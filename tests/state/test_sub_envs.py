@@ -9,7 +9,7 @@ from torchrl.envs import GymWrapper, PendulumEnv, TransformedEnv
 
 import torchrl_devicekit as dk
 from tests.collect.stateful import false_rows
-from torchrl_devicekit.state.sub_envs import read_step_mark
+from torchrl_devicekit.state.sub_envs import make_step_reader
 
 make_env = partial(dk.make_env, device="cpu")
 
@@ -43,20 +43,20 @@ def test_the_mark_changes_with_each_step_and_reset_of_a_simulator_and_with_nothi
     simulator = made[-1]
     step, seed = partial(simulator.step, simulator.action_space.sample()), partial(simulator.unwrapped.reset, seed=0)
     for use in (simulator.reset, step, seed, seed, env.reset):
-        mark = read_step_mark(env)
+        mark = (read := make_step_reader(env))()
         env.state_dict(), env.rand_action()
-        assert read_step_mark(env) == mark
+        assert read() == mark
         use()
-        assert read_step_mark(env) != mark
+        assert read() != mark
 
 
 def test_the_mark_changes_with_a_reset_of_an_atari_game():
     gymnasium.register_envs(pytest.importorskip("ale_py"))
     env = make_env(simulator := gymnasium.make("ALE/Pong-v5", obs_type="ram"))
     env.rollout(2)
-    mark = read_step_mark(env)
+    mark = (read := make_step_reader(env))()
     simulator.reset()
-    assert read_step_mark(env) != mark
+    assert read() != mark
 
 
 @pytest.mark.parametrize("other", [make_env, GymWrapper, lambda simulator: simulator])

@@ -148,8 +148,8 @@ class DeviceCollector(Collector):
         """Collect one batch, before ``postproc``."""
         if self.closed:
             raise DeviceKitError("The collector has been shut down. Make a new one.")
-        is_part_of_a_turn = self._turns.collecting is not None
-        with self._turns.take(), torch.no_grad():
+        is_part_of_a_turn = self._turns.collecting == threading.get_ident()
+        with nullcontext() if is_part_of_a_turn else self._turns.take(), torch.no_grad():
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
             if self._has_undelivered_steps:

@@ -27,7 +27,7 @@ from torchrl_devicekit.engine import Batch, RolloutState
 from torchrl_devicekit.engine.placement import WHOLE, Placement
 from torchrl_devicekit.env import DeviceEnv, wrapped
 from torchrl_devicekit.state import collector_state, replay
-from torchrl_devicekit.state.sub_envs import read_step_mark
+from torchrl_devicekit.state.sub_envs import make_step_reader
 from torchrl_devicekit.state.values.generators import preserve_global_generators
 from torchrl_devicekit.state.values.tensors import compute_checksum
 
@@ -60,7 +60,9 @@ class RunningEpisodes:
         #: It is ``None`` from the first batch on.
         self.first_reset: FirstReset | None = FirstReset(env)
         with torch.no_grad():
-            self._go_on_from(first := env.reset())
+            first = env.reset()
+        self._read_step_mark = make_step_reader(env)
+        self._go_on_from(first)
         self.first_reset.note(env)
         self.example = first.copy()
         self.acting = Acting(env, policy, partial(choose, act_on, env, policy, steps), act_on == "cpu", turns)
@@ -79,7 +81,7 @@ class RunningEpisodes:
                 batch = self.acting.run(policy, self._inputs, request.steps, request.resets)
         finally:
             advance_step_version(self._base_env)
-            self._step_mark = read_step_mark(self._base_env)
+            self._step_mark = self._read_step_mark()
         self.trajectories.label(batch)
         return batch
 
@@ -131,7 +133,7 @@ class RunningEpisodes:
         return None if data is None or self._are_lost() else Placement(self.env, None).nest(data)
 
     def _go_on_from(self, data: TensorDictBase) -> None:
-        self._inputs, self._step_mark = RolloutState({WHOLE: data.clear_device_()}), read_step_mark(self._base_env)
+        self._inputs, self._step_mark = RolloutState({WHOLE: data.clear_device_()}), self._read_step_mark()
 
     def _reset_some(self, data: TensorDictBase, marked: torch.Tensor, options: dict[str, Any]) -> TensorDictBase:
         env, device = self.env, self.env.device or HOST
@@ -149,7 +151,7 @@ class RunningEpisodes:
         """Return whether a step was cut short, or other code has stepped an env whose state is not in its data."""
         if self._inputs.data is None:
             return True
-        has_stepped = read_step_mark(self._base_env) != self._step_mark
+        has_stepped = self._read_step_mark() != self._step_mark
         return has_stepped and self._device_env is not None and not wrapped.is_stateless(self._device_env)
 
 

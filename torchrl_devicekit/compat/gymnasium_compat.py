@@ -61,20 +61,25 @@ def get_reset_buffer(env: SerialEnv) -> TensorDict | None:
     return buffer if type(buffer) is TensorDict else None
 
 
-def read_progress(env: Any) -> list[object]:
-    """What a reset or a step changes in a Gymnasium env: each ``TimeLimit``'s count, and the env's generator."""
-    progress: list[object] = []
+def make_progress_reader(env: Any) -> Callable[[], object]:
+    """Return what reads the things that a reset or a step changes: each ``TimeLimit``'s count, and the generator."""
+    limits = []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):
-            progress.append(env._elapsed_steps)
+            limits.append(env)
         env = env.env
     own = vars(env)
-    if isinstance(generator := own.get("_np_random"), np.random.Generator):
-        # The same seed gives the same state again, but in a new object. Some kinds of state hold arrays.
-        progress += generator, pickle.dumps(generator.bit_generator.state)
-    if hasattr(own.get("ale"), "getEpisodeFrameNumber"):  # Atari has neither a TimeLimit nor a use for that generator.
-        progress += own["ale"].getFrameNumber(), own["ale"].getEpisodeFrameNumber()
-    return progress
+    # Atari has neither a TimeLimit nor a use for that generator.
+    ale: Any = own["ale"] if hasattr(own.get("ale"), "getEpisodeFrameNumber") else None
+
+    def read() -> object:
+        # The same seed gives the same state again, but in a new generator.
+        state = getattr(bits := getattr(own.get("_np_random"), "bit_generator", None), "state", None)
+        comparable = state if type(bits) is np.random.PCG64 else pickle.dumps(state)  # Other kinds hold arrays.
+        frames = ale and (ale.getFrameNumber(), ale.getEpisodeFrameNumber())
+        return [limit._elapsed_steps for limit in limits], bits, comparable, frames
+
+    return read
 
 
 def _is_method_of(env: GymWrapper, method: Callable[..., object]) -> bool:

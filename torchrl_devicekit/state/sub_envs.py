@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.compat import gymnasium_compat
-from torchrl_devicekit.core.layers import get_step_version, list_layers
+from torchrl_devicekit.core.layers import STEP_VERSION, list_layers
 from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task, catch_failure, raise_failures
@@ -84,14 +84,12 @@ def read_layers(env: EnvBase, read: Task) -> list[Any]:
     return reached.read_layers(read) if isinstance(reached, SubEnvs) else []
 
 
-def read_step_mark(env: EnvBase) -> object:
-    """Return a value that is unequal to an earlier one once ``env`` has been stepped or reset.
+def make_step_reader(env: EnvBase) -> Callable[[], object]:
+    """Return a function whose result is unequal to an earlier one once ``env`` has been stepped or reset.
 
-    Other code may have its own way to a Gymnasium simulator of this process, so the mark also has what shows in that.
+    Other code may have its own way to a Gymnasium simulator of this process, so it also reads what shows in that.
     """
     base = list_layers(env)[-1]
-    if isinstance(base, SerialEnv) and not base.is_closed:
-        return get_step_version(base), map_sub_envs(base, read_step_mark)
     simulators: Any = None
     if isinstance(base, (GymnasiumEnv, GymWrapper)):
         simulators = base.gym_env if isinstance(base, GymnasiumEnv) else gymnasium_compat.get_wrapped_env(base)
@@ -99,7 +97,10 @@ def read_step_mark(env: EnvBase) -> object:
         simulators = vars(simulators.unwrapped).get("envs", simulators.unwrapped)
     if not isinstance(simulators, list):
         simulators = [] if simulators is None else [simulators]
-    return get_step_version(base), list(map(gymnasium_compat.read_progress, simulators))
+    readers = [partial(vars(base).get, STEP_VERSION), *map(gymnasium_compat.make_progress_reader, simulators)]
+    if isinstance(base, SerialEnv):
+        readers += map_sub_envs(base, make_step_reader)
+    return lambda: [read() for read in readers]
 
 
 def is_open_batch(env: EnvBase) -> bool:
