@@ -24,8 +24,10 @@ SIGNATURES = {
     ),
     "NormalizeObservation": "(in_keys=None, out_keys=None, clip=None)",
     "NormalizeReward": "(gamma=0.99, clip=10.0, epsilon=1e-08, *, in_keys=None, out_keys=None)",
+    "Update": "(loss, optimizer, terms=None, max_grad_norm=None, record='auto')",
     "check_env": "(env, *, device='mps', policy=None, steps=200)",
     "detect_device": "()",
+    "evaluate": "(env, policy, episodes=10, seed=0, statistics=None, max_steps=None)",
     "make_collector": (
         "(env=None, policy=None, *, frames_per_batch, total_frames=-1, act_on='auto', workers=0, backend='local', "
         "sync=True, resumable=False, create_env_fn=None, **collector_kwargs)"
@@ -45,7 +47,7 @@ SIGNATURES = {
     "wrappers.Float32": "(env)",
     "wrappers.PadSequences": "(env, max_length)",
     "checkpoint.save": "(path, state, *, kind, version)",
-    "checkpoint.load": "(path, *, kind, version)",
+    "checkpoint.load": "(path, *, kind, version, into=None)",
 }
 
 
