@@ -10,8 +10,6 @@ import torch
 from tensordict.nn import TensorDictParams
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map_only as tree_map_only
 
 #: The attributes of a tensor that hold its hooks, and those of a module that hold the hooks which a call runs.
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -20,6 +18,8 @@ CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 read_scalar = torch.ops.aten._local_scalar_dense.default
 pack_sequence = torch.ops.aten._pack_padded_sequence.default
 is_autocast_enabled = torch._C._is_any_autocast_enabled
+#: Inside, operators skip autograd's bookkeeping of views and versions.
+skip_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 copy_all = torch._foreach_copy_
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 get_parameter_tensordict: Callable[[TensorDictParams], Any] = operator.attrgetter("_param_td")
@@ -40,8 +40,8 @@ def list_written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
 
 
 def get_kernel(op: Any) -> Callable[..., Any]:
-    """Return the function that an operator's ``__call__`` passes its arguments to."""
-    return op._op
+    """Return the function that an operator's ``__call__`` passes its arguments to. That saves a Python frame."""
+    return getattr(op, "_op", op)
 
 
 def read_settings() -> tuple[object, ...]:

@@ -22,7 +22,9 @@ from torchrl_devicekit.training.recording.watch import LossWatch
 
 MAX_RECORDS = 8
 #: A record pays for itself in ``PAYBACK`` replays. After ``MAX_WASTE`` that did not, ``PAUSE`` calls run plainly.
-PAYBACK, MAX_WASTE, PAUSE = 8, 8, 2000
+PAYBACK, MAX_WASTE, PAUSE = 32, 8, 1000
+#: Looking for changes slows a small loss by several percent. So after this many plain calls, only one in as many looks.
+GLANCE = 10
 
 
 class Update:
@@ -79,18 +81,25 @@ class Update:
                 raise DeviceKitError(f"{name} is {value!r:.60}, expected {expected}.")
         self.loss, self.optimizer, self.terms, self.max_grad_norm = loss, optimizer, terms, max_grad_norm
         self.record, self.mode, self.reason = record, "plain", "there has been no call yet"
-        #: For each kind of call, its record, or the reason why it has none.
-        self._records: dict[Hashable, Record | str] = {}
+        #: For each kind of call, its first call, then its record, or the reason why it has none.
+        self._records: dict[Hashable, Call | Record | str] = {}
         self._watch: LossWatch | None = None
         self._roots: list[int] = []
-        self._waste, self._pause = 0.0, 0
+        #: Records that did not pay, refusals in a row, and the calls that are to run plainly without a look.
+        self._waste, self._refusals, self._pause = 0.0, 0, 0
 
     def __call__(self, minibatch: TensorDictBase) -> TensorDictBase:
         """Take one step on ``minibatch``, which gets what the loss writes to it, such as ``"td_error"``."""
-        try:
-            results = self._replay_or_record(minibatch)
-        except NotRecordableError as error:
-            results, self.mode, self.reason = None, "plain", str(error)
+        results = None
+        if self._pause:
+            self._pause -= 1
+        else:
+            try:
+                results, self._refusals = self._replay_or_record(minibatch), 0
+            except NotRecordableError as error:
+                self.mode, self.reason, self._refusals = "plain", str(error), self._refusals + 1
+                if self._refusals > GLANCE:
+                    self._pause = max(self._pause, GLANCE)
         if results is None:
             results = self._compute(minibatch)
         self.optimizer.step()
@@ -109,7 +118,7 @@ class Update:
         results, parameters = self.loss(minibatch), self._list_parameters()
         if not isinstance(results, Mapping) and not is_tensor_collection(results):
             raise DeviceKitError(f"The loss returned a {type(results).__name__}, expected a TensorDict of its terms.")
-        terms = self.terms or [key for key in results.keys() if key.startswith("loss")]
+        terms = self.terms or [key for key, _ in results.items() if key.startswith("loss")]
         values = [results.get(key, None) for key in terms]
         if not values or any(value is None for value in values):
             wanted = terms or "a key that begins with 'loss'"
@@ -124,36 +133,36 @@ class Update:
         """The first three lines, by way of a record. ``NotRecordableError`` is raised before anything has run."""
         if self.record is False:
             raise NotRecordableError("record is False")
-        if self._pause:
-            self._pause -= 1
-            raise NotRecordableError("the loss, the minibatch's shapes or a value that the loss reads keeps changing")
         parameters, inputs = self._list_parameters(), Tensors()
-        watch = self._watch_loss(parameters)
+        watch = self._watch_loss([self.loss, *parameters])
         key = self._describe_call(minibatch, inputs, parameters)
+        if not watch.seen.keys().isdisjoint(map(id, inputs.values())):
+            raise NotRecordableError("the loss holds a tensor of the minibatch")
         record = self._records.get(key)
         if isinstance(record, str):
             raise NotRecordableError(record)
-        if record and record.function:
-            if (results := record.replay(minibatch, list(inputs.values()))) is not None:
-                self._waste, self.mode, self.reason = max(self._waste - 1 / PAYBACK, 0), record.mode, record.reason
-                return results
-            self._discard(key)
+        if isinstance(record, Record) and (results := record.replay(minibatch, list(inputs.values()))) is not None:
+            self._waste, self.mode, self.reason = max(self._waste - 1 / PAYBACK, 0), record.mode, record.reason
+            return results
         call = Call(self._compute, minibatch, inputs, parameters)
         self.mode, self.reason = "traced", "the loss is being recorded"
-        if not watch.has_changed():  # A loss's first call fills caches, and so is not like the next.
+        if watch.has_changed():  # A loss's first call fills caches, and so is not like the next.
+            self._waste += 0.5
+        else:
             self._keep(key, call)
         return call.results
 
-    def _watch_loss(self, parameters: list[Tensor]) -> LossWatch:
+    def _watch_loss(self, roots: list[object]) -> LossWatch:
         """Drop the records if the loss has changed, and raise if it is not to be recorded."""
-        roots = [self.loss, *parameters]
-        if self._watch is None or self._roots != list(map(id, roots)) or self._watch.has_changed():
-            self._watch, self._roots = LossWatch(roots), list(map(id, roots))
-            self._discard(*self._records)
+        ids = list(map(id, roots))
+        if self._watch is None or ids != self._roots or self._watch.has_changed():
+            self._watch, self._roots, self._records, self._waste = LossWatch(roots), ids, {}, self._waste + 1
+        if self._waste > MAX_WASTE:
+            self._waste, self._pause = MAX_WASTE - 3, PAUSE
         if self._watch.own_code and self.record == "auto":
             raise NotRecordableError(f"{self._watch.own_code} is your own code: see whether record=True suits it")
-        if self._watch.refusal:
-            raise NotRecordableError(self._watch.refusal)
+        if self._watch.refusal or self._pause:
+            raise NotRecordableError(self._watch.refusal or "the loss, a value it reads or the shapes keep changing")
         return self._watch
 
     def _describe_call(self, minibatch: TensorDictBase, inputs: Tensors, parameters: list[Tensor]) -> Hashable:
@@ -169,27 +178,22 @@ class Update:
         return layout, *map(ids.index, ids), *modes, *tracing.read_settings(), str(self.terms), self.max_grad_norm
 
     def _keep(self, key: Hashable, call: Call) -> None:
-        """Make a record of the first call of a kind, and verify it with the second."""
-        record = self._records.get(key)
-        if record is None and len(self._records) == MAX_RECORDS:
-            self._discard(next(iter(self._records)))
-        try:
-            if call.recorder.refusal:
-                record = call.recorder.refusal
-            elif not isinstance(record, Record) or record.reads != call.reads:
-                self._waste += record is not None
-                record = Record(call)
-            else:
-                record.verify(call)
-        except Exception as error:
-            record = f"the record was given up: {error}"
-            warnings.warn(f"The update runs plainly, because {record}", stacklevel=4)
-        self._records[key] = record
-        self.mode, self.reason = ("plain", record) if isinstance(record, str) else (record.mode, record.reason)
-
-    def _discard(self, *keys: Hashable) -> None:
-        for key in keys:
-            del self._records[key]
-        self._waste += 1
-        if self._waste > MAX_WASTE:
-            self._waste, self._pause = 0, PAUSE
+        """Keep the first call of a kind, and make a record with the second."""
+        if key not in self._records and len(self._records) == MAX_RECORDS:
+            del self._records[next(iter(self._records))]
+            self._waste += 1
+        first = self._records.get(key)
+        if call.recorder.refusal:
+            self._records[key] = self.reason = call.recorder.refusal
+            self.mode = "plain"
+        elif not isinstance(first, Call) or [*first.recorder.reads.values()] != [*call.recorder.reads.values()]:
+            self._records[key] = call
+            self._waste += first is not None  # Python has read another value, and may have taken another branch.
+        else:
+            try:
+                self._records[key] = record = Record(first, call)
+                self.mode, self.reason = record.mode, record.reason
+            except Exception as error:
+                self._records[key] = self.reason = f"the record was given up: {error}"
+                self.mode = "plain"
+                warnings.warn(f"The update runs plainly, because {self.reason}", stacklevel=4)

@@ -1,95 +1,83 @@
-"""Turns recorded steps into one flat Python function."""
+"""Reduces what a recorder noted to the steps that each replay must run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrl_devicekit.compat import tracing
-from torchrl_devicekit.training.recording.recorder import Recorder, Slot, Step, is_random, list_slots
+from torchrl_devicekit.training.recording.recorder import Recorder
+from torchrl_devicekit.training.recording.steps import (
+    Function,
+    Slot,
+    Step,
+    build_function,
+    drop_unused,
+    find,
+    is_random,
+)
 
-Function = Callable[..., list[Tensor]]
+aten = torch.ops.aten
+_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div)
 
 
 class Program:
-    """The steps that each replay must run. The others are run once, here, or dropped if nothing needs them."""
+    """Constants and views of weights are worked out once, here, and steps that nothing needs are dropped."""
 
     def __init__(self, recorder: Recorder, outputs: list[Slot]) -> None:
-        self._inputs = recorder.inputs
-        self._values = {slot.name: tensor.detach() for slot, tensor in (recorder.held | recorder.literals).items()}
-        changing = {slot.base for slot in list_slots(outputs, [step.written for step in recorder.steps])}
+        changing = {slot.base for slot in find(Slot, [outputs, [step.written for step in recorder.steps]])}
         constants, views = set(recorder.literals), set(recorder.held)
         once, each_time = [], []
         for step in recorder.steps:
-            given, made = set(list_slots(step.args, step.kwargs)), list_slots(step.result)
+            given, made = set(find(Slot, [step.args, step.kwargs])), find(Slot, step.result)
             is_pure = bool(made) and not step.written and not is_random(step.op)
             if is_pure and given <= constants and changing.isdisjoint(slot.base for slot in made):
                 constants.update(made)
                 once.append(step)
             elif is_pure and given <= views and all(slot.base in recorder.held for slot in made):
-                views.update(made)  # A view of a weight follows it.
+                views.update(made)
                 once.append(step)
             else:
                 each_time.append(step)
-        self.checks = [check for check in recorder.checks if check not in constants]
-        self._outputs = [*self.checks, *outputs]
-        self.steps = _drop_unused(each_time, self._outputs)
-        needed = [slot for slot in list_slots(self.steps, self._outputs) if slot in constants or slot in views]
-        tensors = _build([], _drop_unused(once, needed), needed, self._values, tracing.get_kernel)()
-        self._values = {slot.name: tensor for slot, tensor in zip(needed, tensors, strict=True)}
-        #: The slots whose memory may differ between two replays.
-        self.variables = [slot for slot in list_slots(self.steps, self._outputs) if slot not in constants]
+        self.checks = [slot for slot in recorder.reads if slot not in constants]
+        self._inputs, self._outputs = recorder.inputs, [*self.checks, *outputs]
+        self.steps = drop_unused(each_time, self._outputs)
+        needed = list((constants | views).intersection(find(Slot, [self.steps, outputs])))
+        known = {slot: tensor.detach() for slot, tensor in (recorder.held | recorder.literals).items()}
+        self._known = dict(zip(needed, build_function([], drop_unused(once, needed), needed, known)(), strict=True))
 
-    def build(self, get_kernel: Callable[[Any], Callable[..., Any]] = tracing.get_kernel) -> Function:
-        """Return a function from the inputs to the outputs. If there are checks, one more says whether all hold."""
-        function, count = _build(self._inputs, self.steps, self._outputs, self._values, get_kernel), len(self.checks)
+    def build(self, draws: Iterator[Any] | None = None) -> Function:
+        """Return a function from the inputs to the outputs. If there are checks, one more says whether all hold.
+
+        With ``draws``, the random operators give those results, and leave the generators alone.
+        """
+        steps = [
+            _repeat_draw(step, next(draws)) if draws and is_random(step.op) else _tune(step) for step in self.steps
+        ]
+        function, count = build_function(self._inputs, steps, self._outputs, self._known), len(self.checks)
 
         def run_and_check(*inputs: Tensor) -> list[Tensor]:
             values = function(*inputs)
-            return [*values[count:], torch.stack([v.reshape(()).to(values[0].device) for v in values[:count]]).all()]
+            checks = [value.reshape(()).to(values[0].device) for value in values[:count]]
+            return [*values[count:], torch.stack(checks).all()]
 
         return run_and_check if count else function
 
 
-def _drop_unused(steps: list[Step], outputs: list[Slot]) -> list[Step]:
-    """An operator without results is an assertion, and a draw moves the generator, so both stay."""
-    needed, kept = set(outputs), []
-    for step in reversed(steps):
-        made = list_slots(step.result)
-        if step.written or not made or is_random(step.op) or not needed.isdisjoint(made):
-            needed.update(list_slots(step.args, step.kwargs))
-            kept.append(step)
-    return kept[::-1]
+def _repeat_draw(step: Step, draw: Any) -> Step:
+    in_place = step.args[0] in step.written if step.args else False
+    return step._replace(op=lambda *args, **_: args[0].copy_(draw) if in_place else draw)
 
 
-def _build(
-    inputs: list[Slot], steps: list[Step], outputs: list[Slot], values: dict[str, Any], get_kernel: Callable[..., Any]
-) -> Function:
-    names = dict(values)
-
-    def write(value: Any) -> str:
-        if isinstance(value, (list, tuple)):
-            return f"[{', '.join(map(write, value))}]"
-        if isinstance(value, Slot):
-            return value.name
-        names[name := f"c{len(names)}"] = value
-        return name
-
-    lines, alive = [f"return {write(outputs)}"], set(outputs)
-    for step in reversed(steps):
-        last_used = {slot for slot in list_slots(step) if slot not in alive and slot.name not in values}
-        alive |= last_used
-        lines += [f"del {slot}" for slot in last_used]  # A plain call frees each tensor as early.
-        arguments = [*map(write, step.args), *(f"{name}={write(value)}" for name, value in step.kwargs.items())]
-        target = repr(
-            tracing.tree_map_only(object, lambda leaf: leaf if isinstance(leaf, Slot) else _UNUSED, step.result)
-        )
-        lines.append(f"{target} = {write(get_kernel(step.op))}({', '.join(arguments)})")
-    exec("\n    ".join([f"def replay({', '.join(map(repr, inputs))}):", *reversed(lines)]), names)
-    return names.pop("replay")
-
-
-_UNUSED = Slot("_", torch.device("cpu"), None)
+def _tune(step: Step) -> Step:
+    """The CPU converts a Python number to a float32 tensor at each call, which takes longer than the arithmetic."""
+    first, number = [*step.args, None, None][:2]
+    is_arithmetic = getattr(step.op, "overloadpacket", None) in _ARITHMETIC and len(step.args) == 2 and not step.kwargs
+    on_host = isinstance(first, Slot) and first.device.type == "cpu" and first.dtype is torch.float32
+    if is_arithmetic and on_host and type(number) in (int, float):
+        number = torch.tensor(number, dtype=torch.float32, device="cpu")
+        step = step._replace(op=step.op.overloadpacket.Tensor, args=[first, number])
+    return step._replace(op=tracing.get_kernel(step.op))

@@ -6,59 +6,23 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tag, Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrl_devicekit.compat import tracing
-from torchrl_devicekit.compat.tracing import tree_leaves, tree_map_only
+from torchrl_devicekit.training.recording.steps import Slot, Step, find, is_random, replace
 
 aten = torch.ops.aten
-#: These read a tensor's values without an operator.
-_READERS = ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "tensor_split")
 #: Two tensors may share a slot, so a change of one's shape in place is recorded as a new view.
 _RESHAPERS = {aten.squeeze_: aten.squeeze, aten.unsqueeze_: aten.unsqueeze, aten.transpose_: aten.transpose}
-
-
-class Slot:
-    """A tensor's place in a record. ``base`` is the slot whose memory it views, or itself."""
-
-    def __init__(self, name: str, device: torch.device, base: Slot | None) -> None:
-        self.name, self.device, self.base = name, device, base or self
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-class Step(NamedTuple):
-    """One call of an operator, with slots for its tensors."""
-
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    written: list[Slot]
-
-
-def list_slots(*values: object) -> list[Slot]:
-    """Return the slots in nested lists, tuples and dicts."""
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Slot)]
-
-
-def is_random(op: Any) -> bool:
-    """Return whether an operator may draw random numbers."""
-    return Tag.nondeterministic_seeded in op.tags
-
-
-def read_generators(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
-    """Return the state of the default generator of each device."""
-    return {
-        d: torch.get_rng_state() if d.type == "cpu" else torch.get_device_module(d).get_rng_state(d) for d in devices
-    }
+#: These functions read a tensor's values without an operator. The second kind does so for tensors in a list.
+_READERS = ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "tensor_split")
+_LIST_READERS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 class Recorder(tracing.TorchDispatchMode):
@@ -66,7 +30,7 @@ class Recorder(tracing.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
         self.refusal: str | None = None
         self.steps: list[Step] = []
@@ -76,86 +40,108 @@ class Recorder(tracing.TorchDispatchMode):
         #: The tensors that the code made from Python numbers, and the results of the random operators.
         self.literals: dict[Slot, Tensor] = {}
         self.draws: list[Any] = []
-        #: Each says whether a value that Python read is the same in a replay.
-        self.checks: list[Slot] = []
-        self._slots, self._numbers = WeakIdKeyDictionary(), itertools.count()
-        self.inputs = [self._add_slot(tensor) for tensor in inputs]
+        #: The values that Python read, each by the slot that says whether a replay finds the same.
+        self.reads: dict[Slot, object] = {}
+        self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
+        self._numbers, self._devices = itertools.count(), {torch.device("cpu"), *(tensor.device for tensor in inputs)}
+        self._used_states: set[bytes] = set()
+        self.inputs, self.first_state = [self._add_slot(tensor) for tensor in inputs], self.read_random_state()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise ``torch.compile`` is off in all threads meanwhile, and ``scan``, which needs it, fails."""
+        return True
 
     def find_slot(self, tensor: Tensor) -> Slot:
         """Return a tensor's slot. A tensor that has none was there before the call."""
-        if tensor not in self._slots:
+        if id(tensor) not in self._slots or self._slots[id(tensor)][0]() is not tensor:
             self.held[self._add_slot(tensor)] = tensor
-        return self._slots[tensor]
+        return self._slots[id(tensor)][1]
+
+    def read_random_state(self) -> bytes:
+        """Return the generators' state. One that has been drawn from before means that the loss sets them back."""
+        state = b"".join(get_random_state(device).numpy().tobytes() for device in self._devices)
+        if state in self._used_states:
+            self.refusal = "the loss sets the random generator"
+        return state
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.refusal = self.refusal or _find_refusal(op, types, args, kwargs)
         if self.refusal or op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op is aten.lift_fresh.default:  # The end of torch.tensor(...).
-            literal = args[0].clone()
-            self.literals[self._add_slot(literal)] = literal
-            self._add_step(aten.clone.default, (literal,), {}, args[0])
-            return args[0]
-        written = list_slots(tree_map_only(Tensor, self.find_slot, tracing.list_written(op, args, kwargs)))
+        written = [self.find_slot(tensor) for tensor in find(Tensor, tracing.list_written(op, args, kwargs))]
         for base in (slot.base for slot in written if slot.base in self.held and slot.base not in self.old_values):
             self.old_values[base] = self.held[base].clone()
+        state = is_random(op) and self.read_random_state()
         result = op(*args, **kwargs)
+        if state:
+            self.draws.append(replace(Tensor, Tensor.clone, result))
+            if self.read_random_state() != state:
+                self._used_states |= {self.first_state, state}
         if op in (aten.detach.default, aten.alias.default):
-            self._slots[result] = self.find_slot(args[0])
+            self._slots[id(result)] = weakref.ref(result), self.find_slot(args[0])
+        elif op is aten.lift_fresh.default:  # The end of torch.tensor(...).
+            literal = result.clone()
+            self.literals[self._add_slot(literal)] = literal
+            self._add_step(aten.clone.default, [literal], {}, result)
         elif op is tracing.read_scalar:
-            self._add_step(aten.eq.Scalar, (args[0], result), {}, aten.eq.Scalar(args[0], result))
-            self.checks.append(self.steps[-1].result)
+            self._add_step(aten.eq.Scalar, [args[0], result], {}, aten.eq.Scalar(args[0], result))
+            self.reads[self.steps[-1].result] = result
         elif op.overloadpacket in _RESHAPERS:
-            self._add_step(
-                getattr(_RESHAPERS[op.overloadpacket], op.name().partition(".")[2] or "default"), args, kwargs, result
-            )
+            self._add_step(_RESHAPERS[op.overloadpacket], args, kwargs, result)
         else:
             self._add_step(op, args, kwargs, result, written)
         return result
 
     def _add_step(self, op: Any, args: Any, kwargs: Any, result: Any, written: Iterable[Slot] = ()) -> None:
-        given = [(leaf, self.find_slot(leaf)) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-
-        def add_output(tensor: Tensor) -> Slot:
-            if tensor.layout is not torch.strided or tensor.is_nested:
-                self.refusal = f"{op} makes a tensor that is not dense"
-            bases = (slot.base for other, slot in given if not self.refusal and tracing.shares_memory(tensor, other))
-            return self._add_slot(tensor, next(bases, None))
-
-        args, kwargs = tree_map_only(Tensor, self.find_slot, (args, kwargs))
-        self.steps.append(Step(op, args, kwargs, tree_map_only(Tensor, add_output, result), list(written)))
-        if is_random(op):
-            self.draws.append(tree_map_only(Tensor, Tensor.clone, result))
-        if any(slot.base in self.inputs for slot in (list_slots(args) if op is aten.as_strided.default else written)):
+        given = [(tensor, self.find_slot(tensor)) for tensor in find(Tensor, [args, kwargs])]
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in find(Tensor, result)):
+            self.refusal = f"{op} makes a tensor that is not dense"
+        # Where a minibatch lies in its memory differs from call to call, and a CUDA graph has only a copy of it.
+        if any(slot.base in self.inputs for slot in ([given[0][1]] if op is aten.as_strided.default else written)):
             self.refusal = f"the loss calls {op} on the minibatch's own memory"
 
+        def add_output(tensor: Tensor) -> Slot:
+            bases = (slot.base for other, slot in given if tracing.shares_memory(tensor, other))
+            return self._add_slot(tensor, next(bases, None))
+
+        args, kwargs = replace(Tensor, self.find_slot, [args, kwargs])
+        self.steps.append(Step(op, args, kwargs, replace(Tensor, add_output, result), list(written)))
+
     def _add_slot(self, tensor: Tensor, base: Slot | None = None) -> Slot:
-        slot = self._slots[tensor] = Slot(f"t{next(self._numbers)}", tensor.device, base)
+        slot = Slot(f"t{next(self._numbers)}", tensor, base)
+        self._slots[id(tensor)] = weakref.ref(tensor), slot
         return slot
 
 
 class ReadGuard(TorchFunctionMode):
-    """Tells a recorder when Python reads a tensor in a way that it cannot see."""
+    """Tells a recorder when Python reads a tensor in a way that the recorder cannot see."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", None) in _READERS:
-            self._recorder.refusal = f"the loss reads a tensor's values with {function.__name__}()"
+        name = getattr(function, "__name__", None)
+        if name in _READERS or (name in _LIST_READERS and find(Tensor, [a for a in args if not torch.is_tensor(a)])):
+            self._recorder.refusal = f"the loss reads a tensor's values with {name}()"
         return function(*args, **(kwargs or {}))
 
 
+def get_random_state(device: torch.device) -> Tensor:
+    """Return the state of a device's default generator."""
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
 def _find_refusal(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-    if op.namespace not in ("aten", "profiler"):
-        return f"the loss calls {op}, which is no plain operator"
-    if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
-        return f"the loss uses a {types[0].__name__}"
+    if op.namespace not in ("aten", "profiler") or not set(types) <= {Tensor, torch.nn.Parameter}:
+        return f"the loss calls {op}, which is not one of torch's operators on plain tensors"
     if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
         return "the loss draws from a generator of its own"
-    if op is aten.index.Tensor and all(index is None or index.dtype in (torch.int64, torch.int32) for index in args[1]):
+    if kwargs.get("non_blocking") and "device" in kwargs:  # The wait that must follow is no operator.
+        return "the loss copies to another device without waiting"
+    if op is aten.index.Tensor and all(index.dtype in (torch.int64, torch.int32) for index in find(Tensor, args[1])):
         return None
     reads_values = Tag.data_dependent_output in op.tags and op is not tracing.read_scalar
     if reads_values or Tag.dynamic_output_shape in op.tags or op is tracing.pack_sequence:

@@ -19,7 +19,7 @@ from torch.nn.utils import parametrize
 
 from torchrl_devicekit.compat import torch_compat, tracing
 from torchrl_devicekit.compat.tensordict_compat import get_entries
-from torchrl_devicekit.core.libraries import get_library, is_from_library
+from torchrl_devicekit.core.libraries import KNOWN_LIBRARIES
 from torchrl_devicekit.engine.watch import Watch
 
 _read_flags = operator.attrgetter("requires_grad", "shape", *tracing.TENSOR_HOOKS)
@@ -35,7 +35,7 @@ class LossWatch:
         #: The first class or function that is no library's, and the first object that no record can stand for.
         self.own_code: str | None = None
         self.refusal: str | None = None
-        self._holders: list[object] = []
+        self._containers: list[object] = []
         self._tensors: list[torch.Tensor] = []
         self._arrays: list[np.ndarray[Any, Any]] = []
         self.seen: dict[int, object] = {}
@@ -45,7 +45,7 @@ class LossWatch:
                 self.seen[id(value)] = value
                 pending.extend(self._visit(value))
         self._memory = [tensor.detach() for tensor in self._tensors]  # So that no new memory gets an old address.
-        self._attributes, self._marks = Watch(self._holders), self._read_marks()
+        self._attributes, self._marks = Watch(self._containers), self._read_marks()
 
     def has_changed(self) -> bool:
         """Return whether anything but the values in tensors has changed since this watch was made."""
@@ -60,7 +60,8 @@ class LossWatch:
         if isinstance(value, (str, int, float, type(None), types.ModuleType, np.generic)):
             return ()
         if isinstance(value, torch.Tensor):
-            if nn.parameter.is_lazy(value) or torch_compat.is_vmapped(value) or value.layout is not torch.strided:
+            is_dense = value.layout is torch.strided and not value.is_nested
+            if nn.parameter.is_lazy(value) or torch_compat.is_vmapped(value) or not is_dense:
                 return ()
             self._tensors.append(value)
             return [type(value), *(getattr(value, name) for name in tracing.TENSOR_HOOKS)]
@@ -72,7 +73,7 @@ class LossWatch:
         if isinstance(value, TensorDict):
             return [get_entries(value)]
         if isinstance(value, (dict, list, set, deque)):
-            self._holders.append(value)
+            self._containers.append(value)
             return list(value.values() if isinstance(value, dict) else value)
         if isinstance(value, (tuple, frozenset)):
             return value
@@ -80,16 +81,18 @@ class LossWatch:
             return [value.func, value.args, value.keywords]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
-        if isinstance(value, type) or callable(value) and hasattr(value, "__qualname__"):
+        if callable(value) and not isinstance(value, nn.Module) and hasattr(value, "__qualname__"):
             return self._visit_code(value)
         return self._visit_object(value)
 
     def _visit_code(self, code: Any) -> Iterable[object]:
-        """A library's function may wrap the user's, as ``vmap`` does."""
-        if not is_from_library(code) and get_library(code) not in (*sys.stdlib_module_names, "None"):
-            self.own_code = self.own_code or code.__qualname__
-            return ()
-        return [cell.cell_contents for cell in getattr(code, "__closure__", None) or () if cell != types.CellType()]
+        """A library's function may wrap the user's, as ``vmap`` does. Of the user's closures, only modules count."""
+        cells = [cell.cell_contents for cell in getattr(code, "__closure__", None) or () if cell != types.CellType()]
+        home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None) or "builtins"
+        if home.partition(".")[0] in (*KNOWN_LIBRARIES, *sys.stdlib_module_names):
+            return [*cells, getattr(code, "__self__", None)]
+        self.own_code = self.own_code or code.__qualname__
+        return [value for value in cells if isinstance(value, nn.Module)]
 
     def _visit_object(self, value: Any) -> Iterable[object]:
         is_module = isinstance(value, nn.Module)
@@ -98,8 +101,8 @@ class LossWatch:
         if is_compiled or f"{kind.__module__}.{kind.__name__}".startswith(_UNSEEN):
             self.refusal = f"the loss holds a {'compiled module' if is_compiled else kind.__name__}"
         elif hasattr(value, "__dict__") or hasattr(value, "__dataclass_fields__"):
-            self._holders.append(value)
+            self._containers.append(value)
             names = vars(value) if hasattr(value, "__dict__") else value.__dataclass_fields__
-            contents = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in names}
-            return [kind, *(item for name, item in contents.items() if name not in _IDLE_HOOKS)]
+            read = vars(value).get if hasattr(value, "__dict__") else functools.partial(getattr, value)
+            return [kind, *(read(name) for name in names if name not in _IDLE_HOOKS)]
         return [kind]
