@@ -21,7 +21,15 @@ def test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch)
 
 @pytest.mark.one_device
 @pytest.mark.parametrize(
-    "page", ["docs/normalisation.md", "docs/data.md", "docs/wrappers.md", "docs/porting.md", "docs/resuming.md"]
+    "page",
+    [
+        "docs/normalisation.md",
+        "docs/data.md",
+        "docs/wrappers.md",
+        "docs/porting.md",
+        "docs/resuming.md",
+        "docs/update.md",
+    ],
 )
 def test_a_training_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch):
     test_a_page_s_samples_run_in_order(accelerator, page, tmp_path, monkeypatch)
