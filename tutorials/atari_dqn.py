@@ -115,10 +115,14 @@ def build_buffer(entries: int, device: torch.device) -> ReplayBuffer:
     return ReplayBuffer(storage=LazyTensorStorage(entries, device=device), transform=StoreFramesOnce(entries, device))
 
 
+def build_game(name: str) -> gymnasium.Env:
+    game = gymnasium.make(f"ALE/{name}-v5", frameskip=1)  # AtariPreprocessing does the skipping.
+    return FrameStackObservation(AtariPreprocessing(game), 4)
+
+
 def build_env(options: Options) -> EnvBase:
-    game = gymnasium.make(f"ALE/{options.game}-v5", frameskip=1)  # AtariPreprocessing does the skipping.
     return dk.make_env(
-        FrameStackObservation(AtariPreprocessing(game), 4),
+        build_game(options.game),
         device=options.device,
         transforms=[RewardSum(), RewardClipping(-1, 1)],  # In this order, episode_reward is the game's score.
         categorical_action_encoding=True,
@@ -136,7 +140,9 @@ def build_actor(env: EnvBase) -> nn.Module:
 def train(env: EnvBase, actor: nn.Module, options: Options) -> ReplayBuffer:
     loss = DQNLoss(actor, action_space=env.action_spec, loss_function="smooth_l1", double_dqn=True)
     loss.make_value_estimator(gamma=options.gamma, device=env.device)
-    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=True)
+    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=env.device.type != "mps")
+    # An update records a module of our own only if we say so: ToFloat reads nothing but its input.
+    update = dk.Update(loss, optimizer, record=True)
     targets = HardUpdate(loss, value_network_update_interval=options.target_interval)
     buffer = build_buffer(min(options.buffer_size, options.total_frames), env.device)
     greedy = EGreedyModule(env.action_spec, 1.0, 0.02, options.annealing_frames, device=env.device)
@@ -153,9 +159,7 @@ def train(env: EnvBase, actor: nn.Module, options: Options) -> ReplayBuffer:
             greedy.step(batch.numel())
             progress.update(batch.numel())
             for _ in range(options.updates_per_batch if progress.n >= options.random_frames else 0):
-                loss(buffer.sample(options.batch_size))["loss"].backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                update(buffer.sample(options.batch_size))
                 targets.step()
             for score in batch["next", "episode_reward"][batch["next", "done"]].tolist():
                 progress.write(f"frames {progress.n:7d}  score {score:.0f}")

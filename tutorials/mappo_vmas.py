@@ -12,7 +12,6 @@ import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import vmas
@@ -89,13 +88,13 @@ def train(env: EnvBase, policy: nn.Module, critic: nn.Module, options: Options) 
     loss = ClipPPOLoss(policy, critic, entropy_bonus=False, functional=False, log_explained_variance=False)
     loss.set_keys(action=ACTION, sample_log_prob=LOG_PROB, value=VALUE)
     optimizer = torch.optim.Adam([*policy.parameters(), *critic.parameters()], options.lr)
-    loss.to(env.device)
+    update = dk.Update(loss.to(env.device), optimizer, max_grad_norm=options.max_grad_norm)
 
     collector = dk.make_collector(env, policy, frames_per_batch=options.num_envs * options.max_steps)
     frames, curve = 0, []
     with tqdm(total=options.total_frames, unit="frame") as progress:
         for batch in collector:
-            update(batch, advantage, loss, optimizer, options)
+            learn(batch, advantage, update, options)
             frames += batch.numel()
             # A batch is as long as the time limit, so each env has ended an episode in it.
             curve.append((frames, batch["next", RETURN][batch["next", "done"].squeeze(-1)].mean().item()))
@@ -107,7 +106,7 @@ def train(env: EnvBase, policy: nn.Module, critic: nn.Module, options: Options) 
     return curve
 
 
-def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: Any, options: Options) -> None:
+def learn(batch: TensorDictBase, advantage: GAE, update: dk.Update, options: Options) -> None:
     """Several epochs of PPO over one batch, all on the device."""
     for flag in ("done", "terminated"):  # An episode ends for all agents at once, and GAE wants a flag for each.
         batch["next", "agents", flag] = batch["next", flag].unsqueeze(-1).expand_as(batch["next", REWARD])
@@ -115,11 +114,7 @@ def update(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: 
         steps = advantage(batch).select(OBSERVATION, ACTION, LOG_PROB, "advantage", "value_target").reshape(-1)
     for _ in range(options.epochs):
         for indices in torch.randperm(len(steps), device=steps.device).split(options.sub_batch_size):
-            terms = loss(steps[indices])
-            (terms["loss_objective"] + terms["loss_critic"]).backward()
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], options.max_grad_norm)
-            optimizer.step()
-            optimizer.zero_grad()
+            update(steps[indices])
 
 
 @torch.no_grad()

@@ -89,7 +89,10 @@ def build_networks(env: EnvBase) -> tuple[nn.Module, nn.Module]:
 def train(env: EnvBase, actor: nn.Module, critic: nn.Module, options: Options) -> None:
     loss = TD3Loss(actor, critic, action_spec=env.action_spec)
     loss.make_value_estimator(gamma=options.gamma, device=env.device)
-    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=True)
+    optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=env.device.type != "mps")
+    # An update records a module of our own only if we say so: Features reads nothing that changes.
+    update_critic = dk.Update(loss, optimizer, terms=["loss_qvalue"], record=True)
+    update_both = dk.Update(loss, optimizer, record=True)
     targets = SoftUpdate(loss, tau=0.05)
     buffer = ReplayBuffer(storage=LazyTensorStorage(options.total_frames + options.frames_per_batch, device=env.device))
     collector = dk.make_collector(
@@ -101,14 +104,10 @@ def train(env: EnvBase, actor: nn.Module, critic: nn.Module, options: Options) -
     )
     for batch in collector:
         buffer.extend(batch)
-        for update in range(options.updates_per_batch):
-            sample = buffer.sample(options.batch_size)
-            loss.value_loss(sample)[0].backward()
+        for step in range(options.updates_per_batch):
             # The actor learns half as often, and not before the critic has something to teach.
-            if update % 2 == 0 and len(buffer) >= options.random_frames:
-                loss.actor_loss(sample)[0].backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            update = update_both if step % 2 == 0 and len(buffer) >= options.random_frames else update_critic
+            update(buffer.sample(options.batch_size))
             targets.step()
         print(f"frames {len(buffer):5d}  reward a step {batch['next', 'reward'].mean().item():.2f}")
     collector.shutdown()

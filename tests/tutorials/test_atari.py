@@ -1,3 +1,6 @@
+import lzma
+from pathlib import Path
+
 import gymnasium
 import pytest
 import torch
@@ -24,15 +27,25 @@ def test_it_runs_to_its_end_and_saves_its_network(accelerator, tmp_path, capsys)
     )
 
 
+def test_a_checkpoint_of_version_1_loads(tmp_path):
+    """Each tensor of the sample is filled with its own number, so that the file packs small."""
+    path = tmp_path / "checkpoint.pt"
+    path.write_bytes(lzma.decompress(Path(__file__).with_name("atari_checkpoint_v1.pt.xz").read_bytes()))
+    actor = atari_dqn.build_actor(atari_dqn.build_env(atari_dqn.Options(game="Breakout", device="cpu")))
+    actor.load_state_dict(dk.checkpoint.load(path, kind="atari_dqn", version=1)["actor"])
+    assert [weight.unique().item() for weight in actor.parameters()] == list(range(10))
+
+
 @pytest.mark.one_device
-def test_it_trains_on_the_frames_of_a_plain_loop(accelerator):
-    sizes = {"total_frames": 24, "random_frames": 8, "frames_per_batch": 8, "updates_per_batch": 1, "batch_size": 4}
+def test_it_trains_on_the_frames_of_a_plain_loop(accelerator, updates):
+    sizes = {"total_frames": 24, "random_frames": 8, "frames_per_batch": 8, "updates_per_batch": 2, "batch_size": 4}
     options = atari_dqn.Options(**sizes)
     env, plain = atari_dqn.build_env(options), atari_dqn.build_env(options).gym_env
     actor = atari_dqn.build_actor(env)
     before = [parameter.detach().clone() for parameter in actor.parameters()]
     stored = atari_dqn.train(env, actor, options)[:].cpu()
     assert not any(map(torch.equal, before, actor.parameters()))
+    assert [update.mode != "plain" for update in updates] == [True]
     plain.reset(seed=options.seed)
     for step in stored:
         assert torch.equal(step["next", "observation"], torch.from_numpy(plain.step(step["action"].item())[0]))

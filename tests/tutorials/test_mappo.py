@@ -13,11 +13,12 @@ def returns(capsys, monkeypatch, arguments, **sizes):
     return [float(line.rpartition(" ")[2]) for line in run("mappo_vmas", capsys, *arguments)[-2:]]
 
 
-def test_it_learns(capsys, monkeypatch, tmp_path):
+def test_it_learns(capsys, monkeypatch, tmp_path, updates):
     arguments = "--device", "cpu", "--total-frames", 15000, "--out", tmp_path
     before, after = returns(capsys, monkeypatch, arguments, agents=2, max_steps=40, epochs=8)
     assert before < 0.2
     assert after > 0.8
+    assert [update.reason for update in updates] == ["the loss is recorded"]
 
 
 @pytest.mark.one_device

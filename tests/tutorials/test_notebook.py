@@ -19,6 +19,7 @@ def test_it_goes_from_the_float64_error_to_a_trained_policy_and_its_curve(tmp_pa
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     assert "Cannot convert a MPS Tensor to float64" in printed and "torch.float32 on mps:0" in printed
+    assert re.search("update: (traced|cuda-graph)", printed)
     trained, random = map(float, re.findall(r"(?:trained policy|random actions): (.*)", printed))
     assert random < 50 and trained > 100
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 1

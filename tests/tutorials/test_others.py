@@ -14,11 +14,12 @@ def last_number(line):
     return float(line.rpartition(" ")[2])
 
 
-def test_td3_learns(capsys):
+def test_td3_learns(capsys, updates):
     *_, before, after = run("td3_small_actions", capsys, "--device", "cpu", "--total-frames", 800)
     # Standing still gives about -15, and the best policy about -1.
     assert last_number(before) < -10
     assert last_number(after) > -4
+    assert [update.reason for update in updates] == ["the loss is recorded"] * 2
 
 
 @pytest.mark.parametrize("accelerator, dtype", [("mps", "int8"), ("cuda", "float16")], indirect=["accelerator"])
