@@ -72,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     if "short" in options.parts:
         policies.short_batches(*sizes, device)
     if "whole-run" in options.parts:
-        table.show(*whole_run.measure(options.repeats))
+        table.show(*whole_run.measure(options.repeats, device))
     if "busy" in options.parts:
         table.show(*whole_run.measure_beside_a_busy_process())
     if "returns" in options.parts:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.util
 import io
+import math
 import os
 import statistics
 import subprocess
@@ -18,16 +20,19 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+import torchrl_devicekit as dk
 from benchmarks import whole_run_loops as loops
 from benchmarks import whole_run_peers as peers
 from benchmarks.pairs import Table
 from benchmarks.timing import judged
 from tutorials import ppo_mps, sac
 
-#: The most that a ratio may be, by the algorithm and by whether its update is traced.
-TARGETS = {("PPO", False): 0.8, ("PPO", True): 0.65, ("SAC", False): 1.1, ("SAC", True): 0.9}
+#: The most that a ratio may be. The goals are 0.45 for PPO and 0.5 for the others on the CPU, and 0.2 on a GPU.
+CPU_TARGETS = {"PPO": 0.62, "SAC": 0.85, "TD3": 1.0, "DQN": 0.8}
+GPU_TARGETS = {"PPO": 0.5, "SAC": 0.5, "Atari DQN": 0.5}
 BUSY_TARGET = 1.25
 #: Keeps a core busy for as long as the process that started it lives.
 _SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
@@ -35,39 +40,56 @@ _SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_0
 
 @dataclasses.dataclass
 class Race:
-    """One algorithm's two sides. ``run(traced, turns, switch)`` calls ``switch`` before its turns, and after each."""
+    """One algorithm's two sides. ``run(device, frames)`` trains ours, and ``build_peer(device)`` builds theirs."""
 
     name: str
     frames_per_turn: int
-    run: Callable[[bool, int, Callable[[], None]], None]
-    build_peer: Callable[[], BaseAlgorithm]
+    updates_per_turn: int
+    #: Those before the first turn, which lead to no update.
+    random_frames: int
+    run: Callable[[str, int], None]
+    build_peer: Callable[[str], BaseAlgorithm]
 
 
 def list_races(
     ppo_options: ppo_mps.Options | None = None, sac_options: sac.Options | None = None, frames: int = 80
 ) -> list[Race]:
-    """The four algorithms. ``frames`` is the length of a turn of SAC and TD3."""
+    """The algorithms with small networks. ``frames`` is the length of a turn of SAC and TD3."""
     ppo, soft = ppo_options or ppo_mps.Options(), sac_options or sac.Options()
-    batch, soft = ppo.frames_per_batch, dataclasses.replace(soft, checkpoint_every=frames)
+    updates = ppo.epochs * math.ceil(ppo.frames_per_batch / ppo.sub_batch_size)
+    run_ppo, run_sac = partial(_run_tutorial, ppo_mps, ppo), partial(_run_tutorial, sac, soft)
     return [
-        Race("PPO", batch, partial(_run_tutorial, ppo_mps, ppo, batch, saves=True), partial(peers.build_ppo, ppo)),
-        # The tutorial saves once in 5,000 frames, so a checkpoint in each short turn would count far too often.
-        Race("SAC", frames, partial(_run_tutorial, sac, soft, frames, saves=False), partial(peers.build_sac, soft)),
-        Race("TD3", frames, partial(_run_loop, loops.td3, frames), peers.build_td3),
-        Race("DQN", 8 * frames, partial(_run_loop, loops.dqn, 8 * frames), peers.build_dqn),
+        Race("PPO", ppo.frames_per_batch, updates, 0, run_ppo, partial(peers.build_ppo, ppo)),
+        Race("SAC", frames, frames, soft.random_frames, run_sac, partial(peers.build_sac, soft)),
+        Race("TD3", frames, 3 * frames // 2, loops.RANDOM_FRAMES, loops.td3, peers.build_td3),
+        Race("DQN", 8 * frames, 2 * frames, loops.RANDOM_FRAMES, loops.dqn, peers.build_dqn),
     ]
 
 
-def measure(repeats: int, races: list[Race] | None = None) -> Table:
-    """Each algorithm, plain and traced: the medians of ``repeats`` pairs of turns on the CPU."""
+def make_atari_race(**sizes: Any) -> Race:
+    """The Atari tutorial, with a batch a turn. It needs the atari extra."""
+    from tutorials import atari_dqn
+
+    def run(device: str, frames: int) -> None:
+        settings = dataclasses.replace(options, device=device, total_frames=frames)
+        with quiet_folder(), contextlib.closing(atari_dqn.build_env(settings)) as env:
+            atari_dqn.train(env, atari_dqn.build_actor(env), settings)
+
+    options = atari_dqn.Options(**sizes)
+    batch, before = options.frames_per_batch, options.random_frames - options.frames_per_batch
+    return Race("Atari DQN", batch, options.updates_per_batch, before, run, partial(peers.build_atari_dqn, options))
+
+
+def measure(repeats: int, device: torch.device, races: list[Race] | None = None) -> Table:
+    """Each algorithm with its default flags: the medians of ``repeats`` pairs of turns, both sides on ``device``."""
+    has_atari = all(map(importlib.util.find_spec, ("ale_py", "cv2")))
+    clock, targets = ("CPU", CPU_TARGETS) if device.type == "cpu" else ("wall", GPU_TARGETS)
     rows: list[list[object]] = []
-    for race in races or list_races():
-        for traced in (False, True):
-            pairs = _take_turns(race, traced, repeats)
-            cells = _summarize(pairs, 1e6 / race.frames_per_turn, TARGETS.get((race.name, traced)))
-            rows.append([race.name, "traced" if traced else "plain", *cells])
+    for race in races or list_races() + ([make_atari_race()] if has_atari else []):
+        pairs, mode = _take_turns(race, device, repeats)
+        rows.append([race.name, mode, *_summarize(pairs, 1e6 / race.frames_per_turn, targets.get(race.name))])
     return (
-        f"Whole runs: µs of CPU time a frame, start-up aside, median of {repeats} paired turns",
+        f"Whole runs on {device}: µs of {clock} time a frame, start-up aside, median of {repeats} paired turns",
         ["algorithm", "update", "ours", "SB3", "range", "ratio", "target", "verdict"],
         rows,
     )
@@ -107,49 +129,38 @@ def quiet_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _take_turns(race: Race, traced: bool, repeats: int) -> list[tuple[float, float]]:
-    """The CPU seconds of each of our turns, and of one of Stable-Baselines3 after it."""
-    peer, began = race.build_peer(), None
-    pairs: list[tuple[float, float]] = []
+def _take_turns(race: Race, device: torch.device, repeats: int) -> tuple[list[tuple[float, float]], str]:
+    """The seconds of each of our turns and of one of Stable-Baselines3 after it, and the mode of our update.
 
-    def switch() -> None:
+    Our script runs as it is, and gives up its turn after a number of updates.
+    """
+
+    def read_clock() -> float:
+        torch.get_device_module(device).synchronize()
+        return time.process_time() if device.type == "cpu" else time.perf_counter()
+
+    def update_and_switch(update: dk.Update, minibatch: Any) -> Any:
         nonlocal began
-        if began is not None:
-            switched = time.process_time()
-            peer.learn(race.frames_per_turn, reset_num_timesteps=False)
-            pairs.append((switched - began, time.process_time() - switched))
-        began = time.process_time()
+        results = call(update, minibatch)
+        modes.append(update.mode)
+        if len(modes) % race.updates_per_turn == 0:
+            switched = read_clock()
+            peer.learn(race.frames_per_turn + (0 if pairs else race.random_frames), reset_num_timesteps=False)
+            pairs.append((switched - began, read_clock() - switched))
+            began = read_clock()
+        return results
 
-    warm_up = 1 + loops.RANDOM_FRAMES // race.frames_per_turn  # Up to the first update, which records the trace.
-    race.run(traced, warm_up + repeats, switch)
-    return pairs[warm_up:]
-
-
-def _run_tutorial(
-    tutorial: ModuleType, options: Any, frames: int, traced: bool, turns: int, switch: Callable[[], None], saves: bool
-) -> None:
-    """The tutorial itself runs, and gives up its turn where it saves a checkpoint."""
-    save = tutorial.save
-
-    def save_and_switch(*arguments: Any, **keywords: Any) -> None:
-        if saves:
-            save(*arguments, **keywords)
-        switch()
-
-    with quiet_folder() as out, mock.patch.object(tutorial, "save", save_and_switch):
-        settings = {"device": "cpu", "total_frames": turns * frames, "out": out, "eval_episodes": 1, "trace": traced}
-        tutorial.train(dataclasses.replace(options, **settings))
+    pairs: list[tuple[float, float]] = []
+    modes: list[str] = []
+    peer, call, began = race.build_peer(str(device)), dk.Update.__call__, 0.0
+    with mock.patch.object(dk.Update, "__call__", update_and_switch):
+        race.run(str(device), race.random_frames + (1 + repeats) * race.frames_per_turn)
+    return pairs[1:], modes[-1]  # In the first turn both sides start up, and our update is recorded.
 
 
-def _run_loop(
-    loop: Callable[[bool], Iterator[int]], frames: int, traced: bool, turns: int, switch: Callable[[], None]
-) -> None:
-    switch()
-    for count in loop(traced):
-        if count % frames == 0:
-            switch()
-        if count >= turns * frames:
-            break
+def _run_tutorial(tutorial: ModuleType, options: Any, device: str, frames: int) -> None:
+    with quiet_folder() as out:
+        tutorial.train(dataclasses.replace(options, device=device, total_frames=frames, out=out, eval_episodes=1))
 
 
 def _summarize(pairs: list[tuple[float, float]], unit: float, target: float | None) -> list[object]:
