@@ -103,6 +103,7 @@ PLAIN = {
     "generator of its own": lambda self, errors, _: errors * torch.rand(1, generator=torch.Generator().manual_seed(0)),
     "sets the random": lambda self, errors, batch: checkpoint(nn.Dropout(), errors, use_reentrant=False),
     "calls cond": lambda self, errors, batch: torch.cond(batch["x"].mean() > 0, torch.sin, torch.cos, (errors,)),
+    "not dense": lambda self, errors, batch: batch["x"].to_sparse().t() @ errors,
     "keep changing": lambda self, errors, batch: errors * (self.table["a"].append(1) or len(self.table["a"])),
 }
 

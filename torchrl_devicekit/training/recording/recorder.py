@@ -18,7 +18,9 @@ from torchrl_devicekit.compat import tracing
 from torchrl_devicekit.training.recording.steps import Slot, Step, find, is_random, replace
 
 aten = torch.ops.aten
-#: Two tensors may share a slot, so a change of one's shape in place is recorded as a new view.
+#: These often give a view that has a slot already, as a second ``t()`` does. Then they need no step.
+_VIEWS = (aten.detach.default, aten.alias.default, aten.t.default, aten.view.default, aten.squeeze.dim)
+#: Two tensors may thus share a slot, so a change of one's shape in place is recorded as a new view.
 _RESHAPERS = {aten.squeeze_: aten.squeeze, aten.unsqueeze_: aten.unsqueeze, aten.transpose_: aten.transpose}
 #: These functions read a tensor's values without an operator. The second kind does so for tensors in a list.
 _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "tensor_split")
@@ -44,6 +46,7 @@ class Recorder(tracing.TorchDispatchMode):
         self.reads: dict[Slot, object] = {}
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._numbers, self._devices = itertools.count(), {torch.device("cpu"), *(tensor.device for tensor in inputs)}
+        self._views: dict[object, Slot] = {}
         self._used_states: set[bytes] = set()
         self.inputs, self.first_state = [self._add_slot(tensor) for tensor in inputs], self.read_random_state()
 
@@ -68,6 +71,7 @@ class Recorder(tracing.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.refusal = self.refusal or _find_refusal(op, types, args, kwargs)
+        given = [] if self.refusal else [self.find_slot(tensor) for tensor in find(Tensor, [args, kwargs])]
         if self.refusal or op.namespace == "profiler":
             return op(*args, **kwargs)
         written = [self.find_slot(tensor) for tensor in find(Tensor, tracing.list_written(op, args, kwargs))]
@@ -79,15 +83,15 @@ class Recorder(tracing.TorchDispatchMode):
             self.draws.append(replace(Tensor, Tensor.clone, result))
             if self.read_random_state() != state:
                 self._used_states |= {self.first_state, state}
-        if op in (aten.detach.default, aten.alias.default):
-            self._slots[id(result)] = weakref.ref(result), self.find_slot(args[0])
-        elif op is aten.lift_fresh.default:  # The end of torch.tensor(...).
+        if op is aten.lift_fresh.default:  # The end of torch.tensor(...).
             literal = result.clone()
             self.literals[self._add_slot(literal)] = literal
             self._add_step(aten.clone.default, [literal], {}, result)
         elif op is tracing.read_scalar:
             self._add_step(aten.eq.Scalar, [args[0], result], {}, aten.eq.Scalar(args[0], result))
             self.reads[self.steps[-1].result] = result
+        elif op in _VIEWS and (twin := self._views.get(_describe_view(result, given[0].base))):
+            self._slots[id(result)] = weakref.ref(result), twin
         elif op.overloadpacket in _RESHAPERS:
             self._add_step(_RESHAPERS[op.overloadpacket], args, kwargs, result)
         else:
@@ -96,8 +100,6 @@ class Recorder(tracing.TorchDispatchMode):
 
     def _add_step(self, op: Any, args: Any, kwargs: Any, result: Any, written: Iterable[Slot] = ()) -> None:
         given = [(tensor, self.find_slot(tensor)) for tensor in find(Tensor, [args, kwargs])]
-        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in find(Tensor, result)):
-            self.refusal = f"{op} makes a tensor that is not dense"
         # Where a minibatch lies in its memory differs from call to call, and a CUDA graph has only a copy of it.
         if any(slot.base in self.inputs for slot in ([given[0][1]] if op is aten.as_strided.default else written)):
             self.refusal = f"the loss calls {op} on the minibatch's own memory"
@@ -112,6 +114,10 @@ class Recorder(tracing.TorchDispatchMode):
     def _add_slot(self, tensor: Tensor, base: Slot | None = None) -> Slot:
         slot = Slot(f"t{next(self._numbers)}", tensor, base)
         self._slots[id(tensor)] = weakref.ref(tensor), slot
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            self._views.setdefault(_describe_view(tensor, slot.base), slot)
+        else:
+            self.refusal = "the loss uses a tensor that is not dense"
         return slot
 
 
@@ -132,6 +138,10 @@ class ReadGuard(TorchFunctionMode):
 def get_random_state(device: torch.device) -> Tensor:
     """Return the state of a device's default generator."""
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _describe_view(tensor: Tensor, base: Slot) -> object:
+    return base, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj()
 
 
 def _find_refusal(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
