@@ -134,6 +134,9 @@ def _take_turns(race: Race, device: torch.device, repeats: int) -> tuple[list[tu
 
     Our script runs as it is, and gives up its turn after a number of updates.
     """
+    pairs: list[tuple[float, float]] = []
+    modes: list[str] = []
+    peer, call, began = race.build_peer(str(device)), dk.Update.__call__, 0.0
 
     def read_clock() -> float:
         torch.get_device_module(device).synchronize()
@@ -150,9 +153,6 @@ def _take_turns(race: Race, device: torch.device, repeats: int) -> tuple[list[tu
             began = read_clock()
         return results
 
-    pairs: list[tuple[float, float]] = []
-    modes: list[str] = []
-    peer, call, began = race.build_peer(str(device)), dk.Update.__call__, 0.0
     with mock.patch.object(dk.Update, "__call__", update_and_switch):
         race.run(str(device), race.random_frames + (1 + repeats) * race.frames_per_turn)
     return pairs[1:], modes[-1]  # In the first turn both sides start up, and our update is recorded.

@@ -232,6 +232,15 @@ def test_a_recurrent_module_follows_the_episodes_starts(memory):
     compare(scenario, tolerance=1e-6)
 
 
+def test_one_minibatch_may_be_used_again_with_what_the_loss_wrote_to_it():
+    def scenario(kind):
+        loss, batch = losses.build("sac", "cpu"), losses.minibatch("sac", "cpu", 0)
+        update = kind(loss, sgd(loss))
+        return update, [update(batch).to_dict() for _ in range(4)], batch.to_dict()
+
+    assert compare(scenario).reason == "the loss is recorded"
+
+
 def test_td3_updates_its_actor_every_other_step():
     def scenario(kind):
         loss = losses.build("td3", "cpu")

@@ -123,7 +123,8 @@ class Update:
         if not values or any(value is None for value in values):
             wanted = terms or "a key that begins with 'loss'"
             raise DeviceKitError(f"The loss returned {sorted(results.keys())}, expected {wanted}. Correct `terms`.")
-        sum(values).backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
+        total: Any = sum(values)
+        total.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
         results = (TensorDict(results) if isinstance(results, dict) else results).detach()
         if self.max_grad_norm is not None:
             results.set("grad_norm", nn.utils.clip_grad_norm_(parameters, self.max_grad_norm))
@@ -178,9 +179,9 @@ class Update:
         return layout, *map(ids.index, ids), *modes, *tracing.read_settings(), str(self.terms), self.max_grad_norm
 
     def _keep(self, key: Hashable, call: Call) -> None:
-        """Keep the first call of a kind, and make a record with the second."""
+        """Keep the first call of a kind, and make a record with the second. Records are the last to make room."""
         if key not in self._records and len(self._records) == MAX_RECORDS:
-            del self._records[next(iter(self._records))]
+            del self._records[min(self._records, key=lambda old: isinstance(self._records[old], Record))]
             self._waste += 1
         first = self._records.get(key)
         if call.recorder.refusal:

@@ -36,8 +36,12 @@ class Call:
         self.written = {key: value for key, value in entries.items() if value is not inputs.get(key)}
         if set(batch.keys(True)) != keys | {key[0] if len(key) == 1 else key for key in self.written}:
             recorder.refusal = "the loss removes entries of the minibatch, or adds some that are no tensors"
+        for key, value in self.written.items():
+            if value.requires_grad:  # As after a replay, so that the next call on this batch can be recorded too.
+                batch.set(key, value.detach())
         self.parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        self.outputs = [*(parameter.grad for parameter in self.parameters), *self.written.values(), *results.values()]
+        gradients = find(Tensor, [parameter.grad for parameter in parameters])
+        self.outputs = [*gradients, *self.written.values(), *results.values()]
         self.slots = [recorder.find_slot(tensor) for tensor in self.outputs]
 
     def describe(self) -> list[object]:

@@ -71,7 +71,8 @@ class Recorder(tracing.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.refusal = self.refusal or _find_refusal(op, types, args, kwargs)
-        given = [] if self.refusal else [self.find_slot(tensor) for tensor in find(Tensor, [args, kwargs])]
+        is_literal = op is aten.lift_fresh.default  # The end of torch.tensor(...).
+        given = [] if self.refusal or is_literal else list(map(self.find_slot, find(Tensor, [args, kwargs])))
         if self.refusal or op.namespace == "profiler":
             return op(*args, **kwargs)
         written = [self.find_slot(tensor) for tensor in find(Tensor, tracing.list_written(op, args, kwargs))]
@@ -83,7 +84,7 @@ class Recorder(tracing.TorchDispatchMode):
             self.draws.append(replace(Tensor, Tensor.clone, result))
             if self.read_random_state() != state:
                 self._used_states |= {self.first_state, state}
-        if op is aten.lift_fresh.default:  # The end of torch.tensor(...).
+        if is_literal:
             literal = result.clone()
             self.literals[self._add_slot(literal)] = literal
             self._add_step(aten.clone.default, [literal], {}, result)
