@@ -22,6 +22,10 @@ from torchrl_devicekit.training.recording.steps import (
 
 aten = torch.ops.aten
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div)
+#: The commonest operators, with the functions that take the same arguments and read them faster.
+_BINDINGS = {op.Tensor: getattr(torch, op.__name__) for op in _ARITHMETIC}
+_BINDINGS |= {getattr(aten, name).default: getattr(torch, name) for name in ("t", "mm", "addmm", "neg", "exp", "tanh")}
+_BINDINGS |= {aten.sum.dim_IntList: torch.sum, aten.unsqueeze.default: torch.unsqueeze}
 
 
 class Program:
@@ -80,4 +84,4 @@ def _tune(step: Step) -> Step:
     if is_arithmetic and on_host and type(number) in (int, float):
         number = torch.tensor(number, dtype=torch.float32, device="cpu")
         step = step._replace(op=step.op.overloadpacket.Tensor, args=[first, number])
-    return step._replace(op=tracing.get_kernel(step.op))
+    return step._replace(op=(on_host and _BINDINGS.get(step.op)) or tracing.get_kernel(step.op))

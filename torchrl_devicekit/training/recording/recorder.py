@@ -71,7 +71,8 @@ class Recorder(tracing.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.refusal = self.refusal or _find_refusal(op, types, args, kwargs)
-        is_literal = op is aten.lift_fresh.default  # The end of torch.tensor(...).
+        # torch.tensor(...) ends with the first, and backward() begins with the second.
+        is_literal = op is aten.lift_fresh.default or (op is aten.ones_like.default and args[0].dim() == 0)
         given = [] if self.refusal or is_literal else list(map(self.find_slot, find(Tensor, [args, kwargs])))
         if self.refusal or op.namespace == "profiler":
             return op(*args, **kwargs)
