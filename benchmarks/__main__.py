@@ -25,6 +25,7 @@ from benchmarks import (
     speed,
     startup,
     table,
+    uneven,
     whole_run,
     whole_run_returns,
     workers,
@@ -34,7 +35,7 @@ from torchrl_devicekit.core.devices import resolve_device
 
 PARTS = (
     *("policies", "short", "whole-run", "transforms", "porting", "speed", "families", "parallel", "workers"),
-    *("stock-collector", "resumable", "startup", "cpu-copy", "crossings", "growth", "memory", "busy"),
+    *("stock-collector", "resumable", "startup", "cpu-copy", "crossings", "growth", "memory", "busy", "uneven"),
 )
 #: These take long, and run only when they are named.
 LONG_PARTS = ("returns", "soak")
@@ -109,6 +110,8 @@ def main(argv: list[str] | None = None) -> None:
         growth.peak_memory(options.frames, device)
     if "workers" in options.parts:
         workers.compare(options.frames, options.repeats, device, options.ray)
+    if "uneven" in options.parts:
+        table.show(*uneven.measure(options.repeats))
     if "soak" in options.parts:
         workers.soak(options.soak_frames, device, "ray" if options.ray else "local")
 
