@@ -21,7 +21,7 @@ from torchrl.modules import ProbabilisticActor, TanhNormal, TruncatedNormal
 
 import torchrl_devicekit as dk
 from tests.collect import sample_states
-from tests.collect.stateful import linear, pendulum
+from tests.collect.stateful import false_rows, linear, pendulum
 from tests.collect.test_resume import assert_identical, through_a_file
 
 
@@ -150,6 +150,7 @@ def test_saving_in_a_signal_handler_after_its_exception_and_after_shutdown(sourc
             with pytest.raises(KeyboardInterrupt):
                 collector.next()
             save()
+            assert collector.env.device.type == "cpu"
     finally:
         signal.signal(signal.SIGUSR1, before)
     save()
@@ -205,4 +206,38 @@ def test_a_wait_that_would_never_end_is_an_error():
             collector.next()
         setattr(collector, hook, None)
     collector.next()
+    assert len(collector.replay_buffer) == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1, "sync": False}], ids=["alone", "workers"])
+def test_a_started_collector_can_be_reset_loaded_and_shut_down_under_its_lock(options):
+    def make():
+        slow = gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: time.sleep(0.002) or reward)
+        return dk.make_env(slow, device="cpu")
+
+    collector = dk.make_collector(make, linear(), frames_per_batch=20, replay_buffer=(rows := buffer()), **options)
+    state = collector.state_dict()
+    collector.start()
+    for call in (collector.reset, partial(collector.load_state_dict, state), collector.fake_tensordict):
+        enough = len(rows) + 20
+        wait_until(lambda enough=enough: len(rows) >= enough)
+        time.sleep(0.01)
+        call()
+    with collector.pause():
+        written = len(rows)
+        time.sleep(0.1)
+        assert len(rows) == written
+    with collector.device_lock:
+        collector.shutdown()
+    assert not collector.is_running() and false_rows(rows[:]) == []
+
+
+def test_a_batch_that_cannot_be_carried_leaves_the_rest_of_the_state():
+    def hook(batch):
+        batch.set_non_tensor("note", object())
+        with pytest.warns(UserWarning, match="leaves out the batch"):
+            assert collector.state_dict()["frames"] == 4
+
+    options = {"replay_buffer": ReplayBuffer(), "post_collect_hook": hook}
+    (collector := dk.make_collector(pendulum("cpu"), None, frames_per_batch=4, **options)).next()
     assert len(collector.replay_buffer) == 4

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.modules import MultiAgentMLP
 
@@ -104,3 +105,19 @@ def test_a_change_that_the_learner_makes_during_a_batch_wins(mps):
     collector = dk.make_collector(pendulum(transforms=[interfere]), actor(network), frames_per_batch=10, device="mps")
     network.count.zero_()
     assert collector.next()["action"][-1] == 10 and network.count == -5
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_normalizer_in_the_policy_counts_every_worker_s_frames(pooled, sync):
+    normalizer = dk.NormalizeObservation(["observation"], ["normalized"])
+    policy = TensorDictSequential(
+        TensorDictModule(
+            lambda x: normalizer(TensorDict(observation=x))["normalized"], ["observation"], ["normalized"]
+        ),
+        TensorDictModule(nn.Linear(3, 1), ["normalized"], ["action"]),
+    )
+    collector = pooled(lambda: pendulum("cpu"), policy, workers=2, sync=sync)
+    normalizer.moments.clear()
+    seen = torch.cat([collector.next()["observation"].reshape(-1, 3) for _ in range(3)]).double()
+    assert normalizer.moments["observation"].count == 60
+    torch.testing.assert_close(normalizer.mean(), seen.mean(0))

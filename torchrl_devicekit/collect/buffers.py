@@ -51,7 +51,7 @@ class BufferLog:
                 self._checksums[key] = compute_checksum(value)
 
 
-class DeviceCopy:
+class MovedPolicy:
     """The copy of a policy that the stock constructor puts on another accelerator."""
 
     def __init__(self, original: nn.Module, copy: nn.Module) -> None:

@@ -1,7 +1,7 @@
-"""``DeviceCollector``: TorchRL's ``Collector`` as a face over ``RunningEpisodes``, or over workers that each have one.
+"""``BatchCollector``: TorchRL's ``Collector`` as a face over ``RunningEpisodes``, or over workers that each have one.
 
 The stock class reads the options and assembles whole trajectories. All that the package uses of its protected names
-is here.
+is here and in ``saving.py``.
 """
 
 from __future__ import annotations
@@ -12,20 +12,17 @@ import math
 import os
 import sys
 import threading
-import warnings
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
-from torchrl_devicekit.collect.buffers import DeviceCopy
+from torchrl_devicekit.collect.buffers import MovedPolicy
 from torchrl_devicekit.collect.episodes import Request, RunningEpisodes
 from torchrl_devicekit.collect.host.acting import Acting
 from torchrl_devicekit.collect.host.choice import ActOn
@@ -42,14 +39,10 @@ from torchrl_devicekit.engine.placement import WHOLE
 from torchrl_devicekit.env import DeviceEnv, wrapped
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state import collector_state, replay
-from torchrl_devicekit.state.collector_state import BATCH_KEY, EPISODES_KEY
-from torchrl_devicekit.state.policy_memory import load_policy_memory, save_policy_memory
-from torchrl_devicekit.state.snapshot import restore_on_error
-from torchrl_devicekit.state.values.generators import preserve_global_generators
 
 
-class DeviceCollector(Collector):
-    """What :func:`make_collector` returns. ``act_on`` tells where the policy acts, and ``act_on_reason`` why."""
+class BatchCollector(Collector):
+    """Makes and delivers batches. Its subclass ``DeviceCollector`` adds saving and loading."""
 
     env: EnvBase
     frames_per_batch: int
@@ -70,9 +63,10 @@ class DeviceCollector(Collector):
     ) -> None:
         self.closed, self._workers, self._turns = True, workers, Turns()
         self.resumable, self.num_workers = resumable, 0 if workers is None else workers.size
-        self._given_env, self._asked_act_on, self._has_policy = env, act_on, policy is not None
+        self._asked_act_on, self._has_policy = act_on, policy is not None
         #: Whether steps have been taken that no batch has delivered: during a batch, and after one that failed.
-        self._has_undelivered_steps = self._has_begun = self._stop = False
+        self._has_undelivered_steps = False
+        self._has_begun = self._stop = False
         #: The batch that is on its way to the replay buffer, and the one that ``return_same_td`` fills again.
         self._pending: TensorDictBase | None = None
         self._reused: TensorDictBase | None = None
@@ -89,10 +83,10 @@ class DeviceCollector(Collector):
             raise
         self.__dict__.pop("state_dict", None)  # Our env gives one to each stock Collector. This class needs none.
         #: The caller's policy. The stock constructor copies it if an option names another accelerator.
-        self._own_policy, self._copy = self.policy, None
+        self._user_policy, self._moved_policy = self.policy, None
         if isinstance(policy, nn.Module) and self.policy is not policy:
-            self._copy = DeviceCopy(policy, self.policy)
-            self._own_policy = self._policy_w_state_dict = policy  # Where the stock class loads and updates weights.
+            self._moved_policy = MovedPolicy(policy, self.policy)
+            self._user_policy = self._policy_w_state_dict = policy  # Where the stock class loads and updates weights.
         # A recurrent policy's next state is in no root key once an episode has ended.
         self._compacted = [key for key in self._compact_next_keys if key not in self._policy_output_keys]
         self._examples = dict(iter_tensors(self._final_rollout)) if self._use_buffers else {}
@@ -125,44 +119,32 @@ class DeviceCollector(Collector):
         by_frames = self.trajs_per_batch is None and self.replay_write_mode != "trajectory"
         batches = self.iterator() if by_frames else self._iter_by_trajectories()
         while True:
-            try:
-                with self._turns.take():
-                    # Another thread may be waiting in shutdown().
-                    box = [] if self._stop and not self.closed else list(itertools.islice(batches, 1))
-            except BaseException:
-                self._iterator = None
-                if self._workers is not None and self._workers.pool.is_closed:  # A worker has failed, or Ctrl-C came.
-                    self.shutdown()
-                raise
+            with self._turns.take():
+                # Another thread may be waiting in shutdown().
+                box = [] if self._stop and not self.closed else list(itertools.islice(batches, 1))
             if not box:
                 return
             yield box.pop()  # A variable would keep this batch alive while the next is made.
+
+    def next(self) -> TensorDictBase | None:
+        """Return the next batch, or ``None`` after the last."""
+        try:
+            return super().next()
+        except BaseException:
+            self._iterator = None  # An exception has ended it.
+            raise
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         """Yield each batch, or ``None`` once it is in the replay buffer. A batch is new, so it needs no copy."""
         while self._pending is not None or self._frames < self.total_frames:
             yield self._deliver_batch()
 
-    @count_frames
     def rollout(self) -> TensorDictBase:
         """Collect one batch, before ``postproc``."""
-        if self.closed:
-            raise DeviceKitError("The collector has been shut down. Make a new one.")
-        is_part_of_a_turn = self._turns.collecting == threading.get_ident()
-        with nullcontext() if is_part_of_a_turn else self._turns.take(), torch.no_grad():
-            if self.pre_collect_hook is not None:
-                self.pre_collect_hook()
-            if self._has_undelivered_steps:
-                self._episodes.trajectories.cut()
-            self._has_undelivered_steps = self._has_begun = True
-            with nullcontext() if self._copy is None else self._copy.synced():
-                batch = self._episodes.collect(self._make_request())
-            self._record_stepped_frames(batch.shape.numel())
-            result = self._maybe_set_truncated(self._add_stock_keys(batch).on(self._batch_device))
-            self._env_state.refresh()
-            self._has_undelivered_steps = is_part_of_a_turn
-        self._may_have_private_keys = _may_be_private(tuple(batch.columns))
-        return result
+        with self._turns.take():
+            batch = self._collect()
+            self._has_undelivered_steps = False
+        return batch
 
     def pause(self) -> AbstractContextManager[None]:
         """Return a context in which no batch is collected or written, for use under ``start()``.
@@ -182,7 +164,7 @@ class DeviceCollector(Collector):
             **kwargs: Passed to the env's ``reset``.
         """
         marked = None
-        with self.device_lock:
+        with self._turns.hold():
             if index is None:
                 self._flush_trajectory_assembly()
             else:
@@ -197,57 +179,8 @@ class DeviceCollector(Collector):
             seed: The seed.
             static_seed: Whether all envs of a batch get the same seed. Workers refuse that.
         """
-        return (self._workers or self.env).set_seed(seed, static_seed=static_seed)
-
-    def state_dict(self) -> OrderedDict[str, Any]:
-        """Return the stock entries. With ``resumable=True``, ``"episodes"`` also holds the running episodes.
-
-        It can be called at any moment. While a batch is under way, the state leaves the episodes out and warns. In a
-        ``post_collect_hook``, it carries the batch that has yet to reach the replay buffer.
-        """
-        with self.device_lock, self._hide_wrapper_statistics():
-            episodes = self._save_episodes() if self.resumable else None
-            state: OrderedDict[str, Any] = OrderedDict()
-            if isinstance(self.policy, nn.Module):
-                state["policy_state_dict"] = self._own_policy.state_dict()
-            state["env_state_dict"] = self._env_state.read(not (self._has_undelivered_steps or self.closed))
-            state.update(frames=self._frames, iter=self._iter, collector_progress=self._progress_state_dict())
-            if self.track_traj_ids:
-                state["traj_pool"] = {"traj_id": torch.tensor(self._episodes.trajectories.next_id, device=HOST)}
-            if self.policy_version_tracker is not None:
-                state["policy_version"] = self.policy_version
-            if self._pending is not None:
-                state[BATCH_KEY] = collector_state.save_batch(self._pending, self._batch_device or HOST)
-        return state if episodes is None else OrderedDict({**state, EPISODES_KEY: episodes})
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
-        """Load a saved state, on any device. If it is damaged or does not fit, the collector stays as it was.
-
-        Args:
-            state_dict: What :meth:`state_dict` gave. A resumable collector replays the episodes in it.
-            **kwargs: Passed to the ``load_state_dict`` of the env and of the policy, as ``strict`` is.
-        """
-        collector_state.require_stock_entries(
-            state_dict, isinstance(self.policy, nn.Module), kwargs.get("strict", True)
-        )
-        episodes = state_dict.get(EPISODES_KEY) if self.resumable else None
-        pending = state_dict.get(BATCH_KEY) if self.replay_buffer is not None else None
-        with self.device_lock, self._hide_wrapper_statistics(), preserve_global_generators(self.env.device):
-            if pending is not None:
-                pending = collector_state.load_batch(pending, self._batch_device or HOST)
-            if episodes is not None:
-                self._check_episodes(episodes)
-            self._load_stock_entries(state_dict, kwargs)
-            if episodes is not None:
-                self._load_episodes(episodes)
-            elif self._frames and not self._has_begun:
-                self._episodes.start_anew(self._frames)
-                self._has_begun = True
-                if self.resumable or EPISODES_KEY in state_dict:
-                    reason = "the state has no episodes" if self.resumable else "this collector lacks resumable=True"
-                    collector_state.warn_of_new_episodes([reason])
-            self._pending = pending
-            self._env_state.refresh()
+        with self._turns.hold():
+            return (self._workers or self.env).set_seed(seed, static_seed=static_seed)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
         """Stop collecting, and end any workers. Doing so again does nothing.
@@ -258,7 +191,7 @@ class DeviceCollector(Collector):
             raise_on_error: Whether an error on the way is raised.
         """
         self._stop = True
-        self._turns.stop()
+        self._turns.stop(getattr(self, "_thread", None))
         try:
             super().shutdown(timeout, close_env, raise_on_error)
         finally:
@@ -276,7 +209,7 @@ class DeviceCollector(Collector):
     def fake_tensordict(self) -> TensorDictBase:
         """Return a batch of zeros."""
         if not hasattr(self, "_final_rollout"):
-            with self._turns.take():
+            with self._turns.hold():
                 self._maybe_make_final_rollout(make_rollout=True)
         zeros = self._final_rollout.expand(*self._batch_shape).clone().zero_().refine_names(..., "time")
         return self._postproc(self._maybe_set_truncated(zeros))
@@ -319,24 +252,43 @@ class DeviceCollector(Collector):
 
     def _deliver_batch(self) -> TensorDictBase | None:
         """Return the next batch, or write it to the replay buffer. One that a loaded state has carried comes first."""
-        if self._pending is None:
-            batch = self._process(self.rollout())
-            is_written = self.replay_buffer is not None and not self._ignore_rb
-            self._pending, self._has_undelivered_steps = batch if is_written else None, False
-            try:
+        is_written = self.replay_buffer is not None and not self._ignore_rb
+        with self._turns.take():
+            batch, self._pending = self._pending, None
+            if batch is None:
+                batch = self._process(self._collect())
                 if self.post_collect_hook is not None:
-                    self.post_collect_hook(batch)
-            except BaseException:
-                self._pending, self._has_undelivered_steps = None, True
-                raise
-            if not is_written:
-                return batch
-        self._has_undelivered_steps, batch, self._pending = True, self._pending, None
-        for part in self._split_for_buffer(batch):
-            self.replay_buffer.extend(part)
-            self._record_replay_write(part.numel())
-        self._has_undelivered_steps = False
-        return None
+                    self._call_post_collect_hook(batch, is_written)
+            for part in self._split_for_buffer(batch) if is_written else ():
+                self.replay_buffer.extend(part)
+                self._record_replay_write(part.numel())
+            self._has_undelivered_steps = False
+        return None if is_written else batch
+
+    @count_frames
+    def _collect(self) -> TensorDictBase:
+        if self.closed:
+            raise DeviceKitError("The collector has been shut down. Make a new one.")
+        with torch.no_grad():
+            if self.pre_collect_hook is not None:
+                self.pre_collect_hook()
+            if self._has_undelivered_steps:  # The last batch was lost.
+                self._episodes.trajectories.cut()
+            self._has_undelivered_steps = self._has_begun = True
+            with nullcontext() if self._moved_policy is None else self._moved_policy.synced():
+                batch = self._episodes.collect(self._make_request())
+            self._record_stepped_frames(batch.shape.numel())
+            self._env_state.refresh()
+            self._may_have_private_keys = _may_be_private(tuple(batch.columns))
+            return self._maybe_set_truncated(self._add_stock_keys(batch).on(self._batch_device))
+
+    def _call_post_collect_hook(self, batch: TensorDictBase, is_written: bool) -> None:
+        """For a state that the hook saves, the batch counts as delivered, or is carried."""
+        try:
+            self._pending, self._has_undelivered_steps = batch if is_written else None, False
+            self.post_collect_hook(batch)
+        finally:
+            self._pending, self._has_undelivered_steps = None, True
 
     def _process(self, batch: TensorDictBase) -> TensorDictBase:
         """Count a batch, and apply the options that change it."""
@@ -357,80 +309,6 @@ class DeviceCollector(Collector):
             return [batch]
         storage_ndim = getattr(getattr(self.replay_buffer, "storage", None), "ndim", 1)
         return list(batch.unbind(0)) if storage_ndim < batch.ndim else [batch]
-
-    # Saving and loading.
-
-    def _save_episodes(self) -> dict[str, Any] | None:
-        """Return the entry. If there can be none now, warn, so that the rest of the state is still saved."""
-        try:
-            self._require_between_batches()
-            entries = {
-                "layout": self._describe_layout(),
-                "envs": self._episodes.save(),
-                "trajectory_ids": self._episodes.trajectories.ids.tolist(),
-                "next_trajectory_id": self._episodes.trajectories.next_id,
-                "interrupted": self._has_undelivered_steps,
-                "gave_up_cpu": self._episodes.acting.fallback_reason,
-                "policy_memory": save_policy_memory(self.policy, self.env.device),
-            }
-            return collector_state.seal(entries)
-        except DeviceKitError as error:
-            message = f"This state leaves the episodes out, so a run that loads it starts new episodes. {error}"
-            warnings.warn(message, stacklevel=3)
-            return None
-
-    def _require_between_batches(self) -> None:
-        if self.closed:
-            raise DeviceKitError("The collector has been shut down.")
-        if self.is_running() and not self._turns.is_own_turn_or_pause():
-            raise DeviceKitError("The collector's thread is running: save inside `with collector.pause():`.")
-        if self._has_undelivered_steps and (self._turns.collecting is not None or self._episodes.is_in_step()):
-            raise DeviceKitError("A batch is under way, or was cut short: save between batches to keep the episodes.")
-
-    def _check_episodes(self, saved: Mapping[str, Any]) -> None:
-        collector_state.require_whole(EPISODES_KEY, saved)
-        try:
-            if saved["layout"] != (expected := self._describe_layout()):
-                raise DeviceKitError(f"The episodes were saved with {saved['layout']}, but this has {expected}.")
-            self._episodes.check(saved["envs"])
-        except DeviceKitError as error:
-            fix = f"To load the rest and start new episodes, delete the state's {EPISODES_KEY!r} entry."
-            raise DeviceKitError(f"{error} {fix}") from error
-
-    def _load_stock_entries(self, state: Mapping[str, Any], options: dict[str, Any]) -> None:
-        with restore_on_error(self._own_policy, self.env):
-            if not isinstance(self.policy, nn.Module) and "env_state_dict" in state:
-                # The stock method would insist on the state of a policy that has none.
-                self.env.load_state_dict(state["env_state_dict"], **options)
-                state = {key: value for key, value in state.items() if key != "env_state_dict"}
-                options = {**options, "strict": False}
-            super().load_state_dict(state, **options)
-        if state.get("traj_pool") is not None:
-            self._episodes.trajectories.next_id = int(state["traj_pool"]["traj_id"])
-        self._episodes.trajectories.cut()
-        if self._workers is not None:
-            self._workers.follow_loaded_state()
-
-    def _load_episodes(self, saved: Mapping[str, Any]) -> None:
-        trajectories, self._has_begun = self._episodes.trajectories, True
-        trajectories.ids, trajectories.next_id = (
-            np.array(saved["trajectory_ids"], np.int64),
-            saved["next_trajectory_id"],
-        )
-        for policy in (self.policy, self._own_policy):
-            load_policy_memory(policy, saved.get("policy_memory", {}), self.env.device)
-        reasons = self._episodes.load(saved["envs"], self._frames)
-        self._has_undelivered_steps = saved["interrupted"]
-        if saved["gave_up_cpu"] is not None:
-            self._episodes.acting.move_to_device(saved["gave_up_cpu"])
-        collector_state.warn_of_new_episodes(reasons)
-
-    def _describe_layout(self) -> str:
-        return f"workers={self.num_workers} and an env of batch size {list(self.env.batch_size)}"
-
-    def _hide_wrapper_statistics(self) -> AbstractContextManager[None]:
-        """The learner's env warns that it lacks the statistics of the workers' wrappers. Saved episodes have them."""
-        return self._workers.pool.hide_statistics() if self._workers and self.resumable else nullcontext()
 
     def _require_room(self) -> None:
         """A batch that cannot fit would end in the system killing the process, hours later."""
@@ -457,7 +335,8 @@ class DeviceCollector(Collector):
     def _make_carrier(self) -> None:
         """Start the episodes, now that the env has all its transforms. The carrier serves only as an example."""
         shape = self.env.batch_size if self._workers is None else (self.num_workers, *self.env.batch_size)
-        trajectories = Trajectories(shape, self.env.done_keys * self.track_traj_ids, self._drop_partial_trajectories)
+        done_keys = self.env.done_keys if self.track_traj_ids else []
+        trajectories = Trajectories(shape, done_keys, self._drop_partial_trajectories)
         policy, steps = self._acting_policy, self.frames_per_batch
         if self._workers is None:
             if self.resumable:

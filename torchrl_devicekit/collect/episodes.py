@@ -123,10 +123,6 @@ class RunningEpisodes:
                 self.reset(np.array(list(map(bool, reasons))).reshape(self.batch_size))
         return reasons
 
-    def is_in_step(self) -> bool:
-        """Return whether a step has begun and not ended, as after an exception in the env."""
-        return self._inputs.data is None
-
     def _get_inputs(self) -> TensorDictBase | None:
         """Return the inputs of the next step, or ``None`` if that must begin with a reset."""
         data = self._inputs.data

@@ -13,8 +13,8 @@ import torch
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.envs import EnvBase, ExplorationType
 
-from torchrl_devicekit.collect.collector import DeviceCollector
 from torchrl_devicekit.collect.host.choice import ActOn
+from torchrl_devicekit.collect.saving import DeviceCollector
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions
 from torchrl_devicekit.collect.workers.group import AsyncWorkerGroup, WorkerGroup
 from torchrl_devicekit.collect.workers.pool import BackendStarter

@@ -26,9 +26,7 @@ class Trajectories:
         on_cut: Is given the ids of trajectories that will get no more steps, though they have not ended.
     """
 
-    def __init__(
-        self, shape: Sequence[int], done_keys: Sequence[Key] = (), on_cut: Callable[[list[int]], object] = len
-    ) -> None:
+    def __init__(self, shape: Sequence[int], done_keys: Sequence[Key], on_cut: Callable[[list[int]], object]) -> None:
         self._flags, self._on_cut = [("next", *as_path(key)) for key in done_keys], on_cut
         self.next_id = 0
         self.ids = self._draw(int(np.prod(shape))).reshape(shape)

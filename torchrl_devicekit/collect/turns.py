@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torchrl_devicekit.errors import DeviceKitError
 
@@ -21,24 +21,16 @@ class Turns:
         self._is_stopped = False
         self._changed = threading.Condition()
 
+    def take(self) -> AbstractContextManager[None]:
+        """Wait for any other turn or pause to end, and take a turn. Within a turn this does nothing."""
+        return nullcontext() if threading.get_ident() == self.collecting else self._take_new()
+
     @contextmanager
-    def take(self) -> Iterator[None]:
-        """Wait for any pause to end, and take a turn. Within a turn this does nothing."""
-        if (thread := threading.get_ident()) == self.collecting:
+    def hold(self) -> Iterator[None]:
+        """Hold the device at a moment when no other thread is in the middle of a batch."""
+        needs_pause = not self.is_own_turn_or_pause() and not (self.collecting is None and self._holds_device())
+        with self.pause() if needs_pause else nullcontext(), self.device_lock:
             yield
-            return
-        if thread in self._pausing:
-            raise DeviceKitError("No batch can be collected inside collector.pause(). Leave that block first.")
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._pausing or self._is_stopped)
-                self.collecting = thread
-            with self.device_lock:
-                yield
-        finally:
-            with self._changed:
-                self.collecting = None
-                self._changed.notify_all()
 
     @contextmanager
     def release_device(self) -> Iterator[None]:
@@ -53,11 +45,10 @@ class Turns:
     def pause(self) -> Iterator[None]:
         """Wait for the running turn to end, and let no other begin."""
         thread = threading.get_ident()
-        holds_lock = self.device_lock._is_owned()  # type: ignore[attr-defined]
-        if thread == self.collecting or (holds_lock and thread not in self._pausing):
+        if thread == self.collecting or (self._holds_device() and thread not in self._pausing):
             raise DeviceKitError(
-                "collector.pause() waits for the running batch, so it would never return in a hook, in a signal "
-                "handler that interrupts a batch, or under device_lock. Pause first, and then take the lock. In a "
+                "This waits for the running batch, so it would never return in a hook, in a signal handler that "
+                "interrupts a batch, or under device_lock. Enter collector.pause() first, and then take the lock. In a "
                 "hook, call state_dict() without a pause."
             )
         self._pausing.append(thread)
@@ -74,8 +65,33 @@ class Turns:
         """Return whether no other thread can begin a batch now."""
         return threading.get_ident() in (self.collecting, *self._pausing)
 
-    def stop(self) -> None:
-        """Wake a thread that waits for a pause to end, so that it can be joined."""
+    def stop(self, thread: threading.Thread | None) -> None:
+        """Let the collector's ``thread`` end, though the caller is inside a pause or holds the device."""
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
+        while thread and thread is not threading.current_thread() and thread.is_alive() and self._holds_device():
+            threading.Condition(self.device_lock).wait(0.01)  # It releases the lock meanwhile.
+
+    @contextmanager
+    def _take_new(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        try:
+            with self._changed:
+                while self.collecting is not None or (self._pausing and not self._is_stopped):
+                    if thread in self._pausing or self._holds_device():
+                        raise DeviceKitError(
+                            "No batch can be collected inside collector.pause(), or under device_lock while another "
+                            "thread pauses or collects. Leave that block first."
+                        )
+                    self._changed.wait()
+                self.collecting = thread
+            with self.device_lock:
+                yield
+        finally:
+            with self._changed:
+                self.collecting = None if self.collecting == thread else self.collecting
+                self._changed.notify_all()
+
+    def _holds_device(self) -> bool:
+        return getattr(self.device_lock, "_is_owned", bool)()  # An RLock has no public way to tell.

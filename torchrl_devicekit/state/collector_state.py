@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -50,11 +51,14 @@ class EnvState:
         """Call this after each batch, and after a load."""
         self._copy = self._env.state_dict() if self._keeps_copy else None
 
-    def read(self, may_ask_children: bool) -> Mapping[str, Any]:
+    def read(self, is_in_batch: bool) -> Mapping[str, Any]:
         """Return the present state, or else that of the last refresh."""
-        if self._copy is not None and not may_ask_children:
-            return self._copy
-        return self._env.state_dict() if isinstance(self._env, (TransformedEnv, BatchedEnvBase)) else {}
+        if self._copy is None:
+            return self._env.state_dict() if isinstance(self._env, (TransformedEnv, BatchedEnvBase)) else {}
+        if not is_in_batch and not self._env.is_closed:
+            with contextlib.suppress(DeviceKitError):  # A signal handler has interrupted another call to the children.
+                return self._env.state_dict()
+        return self._copy
 
 
 def require_stock_entries(state: object, has_policy: bool, strict: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from torchrl_devicekit.core.keys import Key
@@ -14,7 +15,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.moments import Moments
 from torchrl_devicekit.transforms.normalizer import Normalizer
 
-#: The statistics of each normaliser of an env.
+#: The statistics of each normaliser in some modules, such as an env and a policy.
 Statistics = list[dict[Key, Moments]]
 
 
@@ -23,22 +24,24 @@ def is_statistic(transform: object, attribute: str) -> bool:
     return isinstance(transform, Normalizer) and attribute in transform.running
 
 
-def read(env: EnvBase) -> Statistics:
+def read(modules: Sequence[nn.Module]) -> Statistics:
     """The statistics themselves, not a copy."""
-    return [normalizer.moments for normalizer in _list_normalizers(env)]
+    return [normalizer.moments for normalizer in _list_normalizers(modules)]
 
 
-def write(env: EnvBase, statistics: Statistics) -> None:
+def write(modules: Sequence[nn.Module], statistics: Statistics) -> None:
     """Give the normalisers a copy of ``statistics``, since Ray's arrays are read-only."""
-    for normalizer, moments in zip(_list_normalizers(env), statistics, strict=True):
+    for normalizer, moments in zip(_list_normalizers(modules), statistics, strict=True):
         normalizer.moments.update(copy.deepcopy(moments))
 
 
-def merge(env: EnvBase, sent: Statistics, of_workers: Sequence[Statistics]) -> None:
-    """Add to the statistics of ``env`` what each worker has seen since it was ``sent`` them."""
-    for normalizer, start, *parts in zip(_list_normalizers(env), sent, *of_workers, strict=True):
-        for key, moments in start.items() if normalizer.training else ():
-            present, branches = normalizer.moments[key], [part[key] for part in parts]
+def merge(modules: Sequence[nn.Module], sent: Statistics, of_workers: Sequence[Statistics]) -> None:
+    """Add to the statistics in ``modules`` what each worker has seen since it was ``sent`` them."""
+    for normalizer, start, *parts in zip(_list_normalizers(modules), sent, *of_workers, strict=True):
+        for key in parts[0] if normalizer.training else ():
+            branches = [part[key] for part in parts]
+            moments = start.get(key) or Moments(branches[0].mean.shape, normalizer.prior)
+            present = normalizer.moments.get(key, moments)
             if not present.equals(moments):  # It has taken other batches since.
                 branches.append(present)
             normalizer.moments[key] = moments.merged(branches)
@@ -52,7 +55,7 @@ def all_reduce(env: EnvBase, group: dist.ProcessGroup | None) -> None:
     _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
     own = {
         (index, key): (normalizer.common.get(key) or Moments(moments.mean.shape, normalizer.prior), moments)
-        for index, normalizer in enumerate(_list_normalizers(env))
+        for index, normalizer in enumerate(_list_normalizers([env]))
         for key, moments in normalizer.moments.items()
     }
     ranks: list[Any] = [None] * dist.get_world_size(group)
@@ -64,7 +67,7 @@ def all_reduce(env: EnvBase, group: dist.ProcessGroup | None) -> None:
         total = ranks[0][index, key][1]
         for common, moments in (rank[index, key] for rank in ranks[1:]):
             total = total if moments.equals(common) else common.merged([total, moments])
-        normalizer = _list_normalizers(env)[index]
+        normalizer = _list_normalizers([env])[index]
         normalizer.moments[key], normalizer.common[key] = total, copy.deepcopy(total)
 
 
@@ -78,5 +81,5 @@ def refuse_unmergeable(env: EnvBase) -> None:
             )
 
 
-def _list_normalizers(env: EnvBase) -> list[Normalizer]:
-    return [module for module in env.modules() if isinstance(module, Normalizer)]
+def _list_normalizers(modules: Sequence[nn.Module]) -> list[Normalizer]:
+    return [module for module in nn.ModuleList(modules).modules() if isinstance(module, Normalizer)]

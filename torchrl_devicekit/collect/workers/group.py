@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import nn
 from torchrl.envs import EnvBase
 
+from torchrl_devicekit.collect.buffers import BufferLog
 from torchrl_devicekit.collect.episodes import Request
 from torchrl_devicekit.collect.host.acting import Acting
 from torchrl_devicekit.collect.host.choice import Choice, find_device
@@ -20,10 +22,18 @@ from torchrl_devicekit.collect.trajectories import Trajectories
 from torchrl_devicekit.collect.turns import Turns
 from torchrl_devicekit.collect.workers import updates
 from torchrl_devicekit.collect.workers.env_functions import EnvFunctions, WorkerSeed, spread_seed
-from torchrl_devicekit.collect.workers.host_pickle import HostPickle
+from torchrl_devicekit.collect.workers.host_pickle import HostPickle, find_networks
 from torchrl_devicekit.collect.workers.learner_env import close_until_used
 from torchrl_devicekit.collect.workers.pool import BackendStarter, Pool
-from torchrl_devicekit.collect.workers.worker import Changes, EnvReport, Order, Worker, describe_env, require_device_env
+from torchrl_devicekit.collect.workers.worker import (
+    Answer,
+    Changes,
+    EnvReport,
+    Order,
+    Worker,
+    describe_env,
+    require_device_env,
+)
 from torchrl_devicekit.compat.torchrl_compat import Policy
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import Array
@@ -66,11 +76,13 @@ class WorkerGroup:
         self.acting = Acting(env, policy, lambda: place, False, turns)
         self.batch_size, self._envs_each = torch.Size([*self.rows, *env.batch_size]), env.batch_size.numel()
         _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
-        before = copy.deepcopy(statistics.read(env))
+        before = copy.deepcopy(statistics.read([env]))
         with torch.no_grad():
             self.example = env.reset().clear_device_()
-        statistics.write(env, before)  # That reset is in no batch.
-        self._updates, self._epoch, self._epochs = updates.UpdatePickler(env, policy), self.device_env.cast.epoch, 0
+        statistics.write([env], before)  # That reset is in no batch.
+        self._networks = find_networks(policy)
+        self._updates, self._buffers = updates.UpdatePickler(env), BufferLog(nn.ModuleList(self._networks))
+        self._epoch, self._spec_changes = self.device_env.cast.epoch, 0
         seeds = spread_seed(self._seed, self.size, self._envs_each)
         # These two need the learner's base env open, and the workers may need it closed.
         makers, reachable = self._pickle_workers(seeds, resumable), _count_reachable(self.device_env)
@@ -95,8 +107,7 @@ class WorkerGroup:
         orders = [(self._make_order(index, changes, request),) for index in range(self.size)]
         with self._turns.release_device():
             answers = self.pool.call_all("collect", orders)
-        statistics.merge(self.env, changes.statistics, [answer.statistics for answer in answers])
-        self._updates.buffers.take(answers[0].buffers, answers[0].buffer_changes)
+        self._learn_from(answers, changes)
         self.trajectories.cut(np.array([answer.has_restarted for answer in answers]))
         batch = Batch.whole(TensorDict.maybe_dense_stack([answer.batch for answer in answers]))
         self.trajectories.label(batch)
@@ -157,10 +168,6 @@ class WorkerGroup:
         self.trajectories.cut(np.array(by_worker, object).astype(bool).reshape(self.trajectories.ids.shape))
         return [reason for reasons in by_worker for reason in reasons]
 
-    def is_in_step(self) -> bool:
-        """Return ``False``: an exception during the workers' steps ends them."""
-        return False
-
     def close(self) -> None:
         """End the workers. Doing so again does nothing."""
         if self._is_started:
@@ -171,6 +178,11 @@ class WorkerGroup:
         if policy is not None and any(map(torch.nn.parameter.is_lazy, getattr(policy, "parameters", list)())):
             self.acting.call(policy, self.example.copy())  # Or each worker would make weights of its own.
         return self._read_changes(self._policy)
+
+    def _learn_from(self, answers: list[Answer], sent: Changes) -> None:
+        """Take what the workers' batches have added to the statistics, and the first worker's buffers."""
+        statistics.merge([self.env, *self._networks], sent.statistics, [answer.statistics for answer in answers])
+        self._buffers.take(answers[0].buffers, sent.buffer_changes)
 
     def _make_order(self, index: int, changes: Changes, request: Request) -> Order:
         """Return the order for a worker's next batch, with all that is due. The caller must send it."""
@@ -183,14 +195,16 @@ class WorkerGroup:
 
     def _read_changes(self, policy: Policy | None) -> Changes:
         env = self.device_env
-        self._epoch, self._epochs = env.cast.epoch, self._epochs + (env.cast.epoch is not self._epoch)
+        if env.cast.epoch is not self._epoch:
+            self._epoch, self._spec_changes = env.cast.epoch, self._spec_changes + 1
         with self.pool.hide_statistics():  # Each worker has its wrappers' statistics itself.
             return Changes(
-                self._updates.dump(policy),
-                copy.deepcopy(statistics.read(self.env)),
+                self._updates.dump(policy, [] if policy is None else self._networks),
+                copy.deepcopy(statistics.read([self.env, *self._networks])),
+                self._buffers.count_changes(),
                 state=env.state_dict() if self._lacking_state else None,
                 step_mark=(id(list_layers(env)[-1]), wrapped.find_step_version(env)),
-                spec_changes=self._epochs,
+                spec_changes=self._spec_changes,
             )
 
     def _pickle_workers(self, seeds: Sequence[WorkerSeed], resumable: bool) -> list[partial[Worker]]:
@@ -210,16 +224,15 @@ class AsyncWorkerGroup(WorkerGroup):
     def __init__(self, functions: EnvFunctions, size: int, start_backend: BackendStarter) -> None:
         super().__init__(functions, size, start_backend)
         self.rows = ()
-        #: The statistics with which each worker began its running batch.
-        self._sent: dict[int, statistics.Statistics] = {}
+        #: What each worker was sent with its running batch.
+        self._sent: dict[int, Changes] = {}
 
     def collect(self, request: Request) -> Batch:
         """Return the batch that is ready first."""
         self._start_idle_workers(request, handed_over=0)
         with self._turns.release_device():
             index, answer = self.pool.receive()
-        statistics.merge(self.env, self._sent[index], [answer.statistics])
-        self._updates.buffers.take(answer.buffers, answer.buffer_changes)
+        self._learn_from([answer], self._sent[index])
         if answer.has_restarted:
             self.trajectories.cut(index)
         self.trajectories.label(batch := Batch.whole(answer.batch), index)
@@ -240,7 +253,7 @@ class AsyncWorkerGroup(WorkerGroup):
                 return
             own = request._replace(random_frames=request.random_frames - ahead)
             order = self._make_order(index, self._prepare_batch(own), own)
-            self._sent[index] = order.changes.statistics
+            self._sent[index] = order.changes
             self.pool.send(index, "collect", order)
 
 

@@ -163,7 +163,7 @@ def _wrap_like(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
 _NO_WEIGHTS = TensorSpec | gymnasium.Space | gymnasium.Env | EnvBase | Generator
 
 
-def find_networks(policy: object) -> nn.ModuleList:
+def find_networks(policy: object) -> list[nn.Module]:
     """Return the modules that reach the workers with ``policy``, as by a closure, and warn if no weights do.
 
     A function of an importable module is pickled by its name, so a worker imports an untrained network with it.
@@ -177,7 +177,7 @@ def find_networks(policy: object) -> nn.ModuleList:
             "pass a module that holds that network, such as TensorDictModule(network, in_keys, out_keys).",
             stacklevel=2,
         )
-    return finder.networks
+    return list(finder.networks)
 
 
 class _WeightFinder(_HostPickler):

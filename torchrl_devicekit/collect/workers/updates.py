@@ -8,10 +8,9 @@ from typing import NamedTuple
 from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicekit.collect.buffers import BufferKey, BufferLog
 from torchrl_devicekit.collect.contents import read_contents
 from torchrl_devicekit.collect.workers.generators import Generator
-from torchrl_devicekit.collect.workers.host_pickle import HostPickle, find_networks
+from torchrl_devicekit.collect.workers.host_pickle import HostPickle
 from torchrl_devicekit.compat.torchrl_compat import HOLDER, Policy
 from torchrl_devicekit.env import wrapped
 from torchrl_devicekit.errors import DeviceKitError
@@ -24,9 +23,8 @@ class Update(NamedTuple):
     """What the workers follow of the learner."""
 
     policy: Policy | None
-    #: The policy's modules, and how often the learner has changed each of their buffers.
+    #: The modules that the policy is, or holds in other ways.
     networks: list[nn.Module]
-    buffer_changes: dict[BufferKey, int]
     #: Those of each of :func:`list_transforms`.
     attributes: list[dict[str, object]]
     env_parameters: list[nn.Parameter]
@@ -35,14 +33,13 @@ class Update(NamedTuple):
 class UpdatePickler:
     """Pickles an :class:`Update` from the learner's env, or says what cannot be sent."""
 
-    def __init__(self, env: EnvBase, policy: Policy | None) -> None:
+    def __init__(self, env: EnvBase) -> None:
         self._env, self._transforms = env, list_transforms(env)
-        self.buffers = BufferLog(find_networks(policy))
         self._generators: list[Generator] = []
         #: Each transform's attributes that cannot be pickled, such as a lock. A worker's env function makes its own.
         self._unsent = [self._find_unpicklable(_read_attributes(transform)) for transform in self._transforms]
 
-    def dump(self, policy: Policy | None) -> HostPickle:
+    def dump(self, policy: Policy | None, networks: list[nn.Module]) -> HostPickle:
         """The policy and the transforms as they are now."""
         transforms = list_transforms(self._env)
         both = transforms + self._transforms
@@ -56,10 +53,8 @@ class UpdatePickler:
             for name, value in unsent.items():
                 if sent.pop(name, None) is not value:
                     raise _make_follow_error(transform, f"has a new {name!r}, which cannot be pickled")
-        networks = [] if policy is None else list(self.buffers.network.children())
-        changes = self.buffers.count_changes()
         try:
-            update = Update(policy, networks, changes, attributes, list(self._env.parameters()))
+            update = Update(policy, networks, attributes, list(self._env.parameters()))
             return HostPickle(update, find_shared_objects(self._env), self._generators)
         except Exception as error:
             for transform, sent in zip(transforms, attributes, strict=True):

@@ -50,6 +50,8 @@ class Changes(NamedTuple):
     #: An ``updates.Update``.
     update: HostPickle
     statistics: Statistics
+    #: How often the learner has changed each of the policy's buffers.
+    buffer_changes: dict[BufferKey, int]
     #: The state of the learner's env, to start from.
     state: Mapping[str, Any] | None
     #: This changes when the learner's own env steps, so that its transforms may hold another episode's state.
@@ -76,9 +78,8 @@ class Answer(NamedTuple):
     statistics: Statistics
     #: Whether the batch does not continue the worker's last.
     has_restarted: bool
-    #: From the first worker alone: the policy's buffers that the batch has changed, and the order's count of changes.
+    #: From the first worker alone: the policy's buffers that the batch has changed.
     buffers: Buffers
-    buffer_changes: dict[BufferKey, int]
 
 
 class Worker:
@@ -118,7 +119,8 @@ class Worker:
     @torch.no_grad()
     def collect(self, order: Order) -> Answer:
         """Follow the learner, and collect one batch."""
-        must_restart, first_id = self._follow(order.changes), self._episodes.trajectories.next_id
+        must_restart = self._follow(order.changes)
+        self._cut_ids.clear()
         if order.seed is not None:
             self._device_env.set_seed(order.seed.env)
             seed_global_generators(order.seed.global_generators)  # The env function may have seeded all alike.
@@ -128,8 +130,7 @@ class Worker:
         buffers.find_changed()
         with self._turns.take():
             batch = self._episodes.collect(order.request._replace(policy=self._replica)).on(HOST)
-        has_restarted = self._episodes.trajectories.next_id != first_id
-        return Answer(batch, statistics.read(self.env), has_restarted, buffers.find_changed(), self._buffer_changes)
+        return Answer(batch, statistics.read([self.env, *self._networks]), bool(self._cut_ids), buffers.find_changed())
 
     @torch.no_grad()
     def save(self, changes: Changes) -> dict[str, Any]:
@@ -180,7 +181,10 @@ class Worker:
         self.env = TransformedEnv(env, *around) if around else env
         if resumable:
             replay.record_episodes(env)
-        trajectories = Trajectories(env.batch_size)
+        self._cut_ids: list[int] = []
+        trajectories = Trajectories(
+            env.batch_size, [], self._cut_ids.extend
+        )  # The learner gives the batches their ids.
         self._episodes = RunningEpisodes(self.env, None, 1, "auto", trajectories, self._turns)
         self._episodes.first_reset = None  # The first order restarts the episodes anyway.
 
@@ -192,21 +196,22 @@ class Worker:
             self.env.empty_cache()
         if changes.state is not None:
             self._device_env.load_state_dict(changes.state)
-        env_has_changed = self._merge(last.update, changes.update)
-        statistics.write(self.env, changes.statistics)
+        env_has_changed = self._merge(last, changes)
+        statistics.write([self.env, *self._networks], changes.statistics)
         return changes.step_mark != last.step_mark and env_has_changed
 
-    def _merge(self, last: HostPickle, update: HostPickle) -> bool:
+    def _merge(self, last: Changes, changes: Changes) -> bool:
         """Merge what the learner has changed since its last update. Return whether any of that is the env's."""
-        self._generators.follow(update.get_generator_states())
+        self._generators.follow(changes.update.get_generator_states())
         shared, generators = updates.find_shared_objects(self.env), self._generators.by_number
         # The new one last: loading a class that came by value also sets the globals that its methods read.
-        old: updates.Update = last.load(shared, generators)
-        new: updates.Update = update.load(shared, generators)
+        old: updates.Update = last.update.load(shared, generators)
+        new: updates.Update = changes.update.load(shared, generators)
         own = None if self._replica is None else (self._replica, self._networks)
         # A buffer that the learner has only taken from the first worker must not go on to the others.
         buffers = list_buffers(nn.ModuleList(new.networks))
-        changed = {key for key in buffers if own is None or new.buffer_changes.get(key) != old.buffer_changes.get(key)}
+        counts, counts_before = changes.buffer_changes, last.buffer_changes
+        changed = {key for key in buffers if own is None or counts.get(key) != counts_before.get(key)}
         kept = {id(value) for key, value in buffers.items() if key not in changed and value is not None}
         merger = Merger({id(part) for part in (*shared.values(), *generators.values())}, kept)
         own_attributes = map(vars, updates.list_transforms(self.env))
@@ -219,7 +224,6 @@ class Worker:
         merger.finish()
         for key in changed:  # Also one that the learner has set back to the value that it last sent.
             write_buffer(nn.ModuleList(self._networks), key, buffers[key])
-        self._buffer_changes = new.buffer_changes
         return env_has_changed
 
 
