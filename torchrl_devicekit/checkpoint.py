@@ -17,10 +17,10 @@ import shutil
 import sys
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.utils.serialization import config
@@ -39,9 +39,9 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, v
 
     Args:
         path: The file to write. If it is a symbolic link, the file that it points to is written.
-        state: Tensors, numbers, strings, random generators and objects that have a ``state_dict``, in dicts and
-            lists. A stock replay buffer over a tensor storage is saved as its rows in use. NumPy's scalars become
-            numbers, and a TensorDict becomes a dict.
+        state: Tensors, numbers, strings and objects that have a ``state_dict``, in dicts and lists. A stock replay
+            buffer over a tensor storage is saved as its rows in use. NumPy's scalars become numbers, and a TensorDict
+            becomes a dict.
         kind: A name for the program whose file this is. :func:`load` refuses a file of another kind.
         version: The version of the layout of ``state``, from 1.
 
@@ -65,17 +65,14 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any], *, kind: str, v
         _replace(target, copy_state(content, HOST, share=True))
     except Exception as error:
         # torch's writer fails again as it closes, which hides the system's error behind its own.
-        cause = next((e for e in (error, error.__context__) if isinstance(e, OSError)), None)
-        if cause is None:
-            name, value = _find_unloadable(content, "state")
+        if cause := next((e for e in (error, error.__context__) if isinstance(e, OSError)), None):
             raise DeviceKitError(
-                f"{name}, a {type(value).__module__}.{type(value).__name__}, cannot be saved so that weights_only=True "
-                "loads it; expected tensors, numbers, strings, lists, dicts and objects that have a state_dict. "
-                "Convert it, or leave it out."
+                f"Could not write {path}: {cause.strerror or cause}. What was there is left as it is. "
+                "Free some disk space, or name a place that can be written."
             ) from error
         raise DeviceKitError(
-            f"Could not write {path}: {cause.strerror or cause}. What was there is left as it is. "
-            "Free some disk space, or name a place that can be written."
+            f"{_describe_unloadable(content, 'state')}, cannot be saved so that weights_only=True loads it; expected "
+            "tensors, numbers, strings, lists, dicts and objects that have a state_dict. Convert it, or leave it out."
         ) from error
 
 
@@ -89,14 +86,14 @@ def load(
         kind: The ``kind`` that the file must have been saved with.
         version: The newest ``version`` to accept.
         into: Objects and tensors to restore in place, each on its own device, under the keys that they were saved
-            with. Generators are restored last, and without the state of a device that this machine lacks.
+            with. A ``GlobalRNGState`` is restored last, and without the state of a device that this machine lacks.
 
     Returns:
         The saved state, with the file's ``"kind"`` and ``"format_version"`` added.
 
     Raises:
         DeviceKitError: If the file is missing, damaged, of another kind, or newer than ``version``. Also if it lacks
-            a part of ``into``, or one does not fit; all the objects then keep their state.
+            a part of ``into``, or one does not fit; all the objects then keep their state, but for lazy modules.
     """
     if not isinstance(version, Real):
         raise DeviceKitError(f"version is {version!r:.60}, expected the number of the latest version to accept.")
@@ -130,53 +127,40 @@ def load(
 def _replace(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     for left in path.parent.glob(f".*{_DRAFT}"):
-        with contextlib.suppress(OSError), _lock(left) as is_abandoned:
-            if is_abandoned:
+        with contextlib.suppress(OSError), left.open("r+b") as other:
+            if _lock(other, wait=False):
                 left.unlink()
-    with _open_draft(path) as draft:
+    draft = path.with_name(f".{path.name:.40}.{uuid.uuid4().hex}{_DRAFT}")
+    try:
         with draft.open("wb") as file, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
+            _lock(file, wait=True)  # It tells other saves to leave the draft alone, and ends with the process.
+            if not draft.exists():  # Another save has removed it before it was locked.
+                return _replace(path, content)
             torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
-        torch.load(draft, map_location=HOST, weights_only=True, mmap=True)  # Raises if load would.
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            torch.load(draft, map_location=HOST, weights_only=True, mmap=True)  # Raises if load would.
+            if path.exists():
+                shutil.copymode(path, draft)
+            if sys.platform == "win32":  # It renames no open file.
+                file.close()
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _open_draft(path: Path) -> Iterator[Path]:
-    """Yield a new file beside ``path``. Its lock, which ends with the process, tells other saves to leave it alone."""
-    while True:
-        draft = path.with_name(f".{path.name:.40}.{uuid.uuid4().hex}{_DRAFT}")
-        try:
-            with _lock(draft, wait=True):
-                if draft.exists():  # Another save may have removed it before it was locked.
-                    yield draft
-                    return
-        finally:
-            draft.unlink(missing_ok=True)
+def _lock(file: BinaryIO, wait: bool) -> bool:
+    """Lock a file until it is closed, and return whether that worked. Windows and some file systems have no locks."""
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
-@contextlib.contextmanager
-def _lock(path: Path, wait: bool = False) -> Iterator[bool]:
-    """Create the file if need be, and yield whether it is now locked. Where there are no locks, it never is."""
-    if sys.platform == "win32":
-        path.touch()
-        yield False
-        return
-    import fcntl
-
-    with path.open("ab") as file:
-        is_locked = False
-        with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_locked = True
-        yield is_locked
-
-
-def _find_unloadable(value: object, name: str) -> tuple[str, object]:
-    """Return the name and the value of the innermost entry that cannot be saved and loaded again."""
+def _describe_unloadable(value: object, name: str) -> str:
+    """Return the name and the type of the innermost entry that cannot be saved and loaded again."""
     entries = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else ()
     for key, entry in entries:
         try:
@@ -184,5 +168,5 @@ def _find_unloadable(value: object, name: str) -> tuple[str, object]:
             file.seek(0)
             torch.load(file, weights_only=True, mmap=False)
         except Exception:
-            return _find_unloadable(entry, f"{name}[{key!r}]")
-    return name, value
+            return _describe_unloadable(entry, f"{name}[{key!r}]")
+    return f"{name}, a {type(value).__module__}.{type(value).__name__}"

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+import time
 import weakref
 from functools import partial
 
@@ -14,6 +15,7 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequ
 from torch import nn
 from torchrl import envs, modules
 from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 
 import torchrl_devicekit as dk
@@ -92,7 +94,7 @@ def test_episode_i_has_seed_plus_i_whatever_the_batch(source, options):
 
 @pytest.mark.parametrize("count", [None, 2])
 def test_text_in_info_comes_along(count):
-    result = dk.evaluate(dk.make_env(Coin, info_keys={"word": ""}, num_envs=count), None, seed=7)
+    result = dk.evaluate(dk.make_env(Coin, info_keys={"word": ""}, num_envs=count), None, seed=np.int64(7))
     assert result["word"] == ["won" if wins else "lost" for wins in WINS]
 
 
@@ -132,6 +134,62 @@ def test_other_threads_keep_their_modes():
     with set_exploration_type(ExplorationType.RANDOM):
         score(env, policy, 1)
     assert seen == [(ExplorationType.RANDOM, True)] * 6
+
+
+@pytest.mark.parametrize("place", ["main thread", "pause", "device_lock", "hook", "beside a stock collector"])
+def test_a_started_collector_draws_and_acts_as_without_an_evaluation(place):
+    class Drawing(nn.Module):
+        def forward(self, observation):
+            time.sleep(0.001)  # The other thread runs meanwhile.
+            modes.add(self.training)
+            return torch.rand(1) if self.training else torch.zeros(1)
+
+    def run(evaluate):
+        buffer, policy = ReplayBuffer(storage=LazyTensorStorage(60)), actor(pendulum(device="cpu"))
+        policy.module, kind = Drawing(), Collector if "stock" in place else dk.make_collector
+        collector = kind(pendulum(device="cpu"), policy, frames_per_batch=20, total_frames=60, replay_buffer=buffer)
+        other, contexts = (
+            pendulum(device="cpu"),
+            {"pause": collector.pause, "device_lock": lambda: collector.device_lock},
+        )
+        if place == "hook":
+            collector.post_collect_hook = lambda batch: evaluate(other, policy, 2)
+        torch.manual_seed(1)
+        collector.start()
+        if place != "hook":
+            with contexts.get(place, contextlib.nullcontext)():
+                evaluate(other, policy, 2)
+        collector._thread.join()
+        collector.shutdown()
+        return buffer[:]["action"].tolist()
+
+    modes = set()
+    assert run(dk.evaluate) == run(lambda *arguments: None) and modes == {True, False}
+
+
+def test_an_evaluation_in_another_thread_leaves_the_main_thread_s_generator_alone():
+    def act(observation):
+        drawn.append(torch.rand(1).item())  # For the main thread, which may draw at this moment.
+        return torch.zeros(1)
+
+    env, policy, drawn = pendulum(device="cpu"), TensorDictModule(act, ["observation"], ["action"]), []
+    torch.manual_seed(1)
+    (thread := threading.Thread(target=dk.evaluate, args=(env, policy, 1))).start()
+    thread.join()
+    drawn.append(torch.rand(1).item())
+    torch.manual_seed(1)
+    assert drawn == [torch.rand(1).item() for _ in range(7)]
+
+
+def test_weights_that_eval_changes_stay_as_they_were():
+    class Merging(nn.Linear):  # As a LoRA layer, which adds its update to the weight.
+        def train(self, mode=True):
+            self.weight.data += 0 if mode else 1
+            return super().train(mode)
+
+    before = (layer := Merging(3, 1)).weight.clone()
+    score(pendulum(device="cpu"), TensorDictModule(layer, ["observation"], ["action"]), 1)
+    assert torch.equal(layer.weight, before)
 
 
 def test_a_policy_that_draws_and_remembers_is_repeatable_and_stays_as_it_was(accelerator):
@@ -187,10 +245,10 @@ def test_it_takes_the_training_statistics_and_leaves_training_alone(mps):
     assert (batch == untouched).all() and torch.equal(*returns)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_collector_s_statistics_scale_the_observations(workers):
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"workers": 2, "sync": False}])
+def test_a_collector_s_statistics_scale_the_observations(options):
     make = partial(pendulum, device="cpu", normalize_obs=True)
-    collector = dk.make_collector(make, policy := actor(make()), frames_per_batch=20, workers=workers)
+    collector = dk.make_collector(make, policy := actor(make()), frames_per_batch=20, **options)
     collector.next()
     found = [score(make(num_envs=2), policy, statistics=each) for each in (collector, collector.env)]
     mean, std = collector.env.transform[0].mean(), collector.env.transform[0].std()
@@ -284,6 +342,17 @@ def test_a_recurrent_policy_starts_each_episode_without_memory(primed, accelerat
     assert score(env, policy.to(accelerator)) == expected and len(env.transform) == size
 
 
+@pytest.mark.one_device
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_multi_agent_network_acts_with_its_present_weights(shared, accelerator):
+    network = modules.MultiAgentMLP(3, 1, 1, centralized=False, share_params=shared, depth=1, num_cells=4)
+    layers = nn.Sequential(nn.Unflatten(-1, (1, 3)), network, nn.Flatten(-2))
+    for weight in layers.parameters():
+        weight.data *= 2
+    expected = play(layers)
+    assert score(pendulum(), TensorDictModule(layers, ["observation"], ["action"]).to(accelerator)) == expected
+
+
 def test_a_masked_policy_takes_legal_actions():
     def choose(mask):
         return mask.float().argmax(-1)
@@ -359,6 +428,8 @@ def normalized_stock_env():
         (lambda: {"env": dk.make_env(gym.wrappers.NormalizeReward(Coin()))}, "cannot freeze"),
         (lambda: {"env": pendulum(transforms=[envs.VecNormV2(["reward"])])}, "cannot freeze"),
         (lambda: {"statistics": pendulum(normalize_obs=True)}, r"normalisers \[\], expected .*NormalizeObservation"),
+        (lambda: {"env": pendulum(normalize_obs=True)}, "no statistics.*as statistics"),
+        (lambda: {"env": pendulum(transforms=[envs.VecNormV2(["observation"])])}, "no statistics"),
         (lambda: {"statistics": {}}, "statistics is"),
         (lambda: {"env": Coin()}, "make_env"),
         (lambda: {"policy": "best"}, "policy is"),

@@ -1,6 +1,7 @@
 """A checkpoint takes objects, and ``into=`` restores them."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -93,20 +94,58 @@ def test_generators_are_restored_last(path):
     assert torch.rand(1) == expected
 
 
-def test_single_generators_and_tensors_are_restored_in_place(accelerator, path):
-    def build(seed):
-        generators = [torch.Generator().manual_seed(seed), np.random.default_rng(seed), random.Random(seed)]
-        alpha = torch.full((1,), float(seed), device=accelerator, requires_grad=True)
-        return {"generators": generators, "alpha": alpha, "table": TensorDict({("a", "b"): torch.tensor(seed)})}
+def test_tensors_are_restored_in_place(accelerator, path):
+    def build(value):
+        alpha = torch.full((1,), value, device=accelerator, requires_grad=True)
+        return {"alpha": alpha, "table": TensorDict({("a", "b"): torch.tensor(value)})}
 
-    def read(parts):
-        first, *others = parts["generators"]
-        drawn = [torch.rand(1, generator=first).item(), *(each.random() for each in others)]
-        return drawn, parts["alpha"].item(), parts["table"]["a", "b"].item()
+    dk.checkpoint.save(path, build(1.0), **FORMAT)
+    dk.checkpoint.load(path, into=(fresh := build(2.0)), **FORMAT)
+    assert fresh["alpha"].item() == fresh["table"]["a", "b"].item() == 1
 
-    dk.checkpoint.save(path, saved := build(1), **FORMAT)
-    dk.checkpoint.load(path, into=(fresh := build(2)), **FORMAT)
-    assert read(fresh) == read(saved)
+
+def build_filling_run():
+    env = dk.make_env("Pendulum-v1", device="cpu", normalize_obs=True, seed=0, max_steps=3)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(50))
+    options = {"frames_per_batch": 4, "total_frames": 12, "replay_buffer": buffer, "resumable": True}
+    return {"buffer": buffer, "collector": dk.make_collector(env, None, **options), "generators": GlobalRNGState()}
+
+
+@pytest.mark.parametrize("moment", ["hook", "pause"])
+def test_a_collector_and_its_buffer_resume_from_a_hook_or_a_pause(moment, path):
+    first, second, collected = build_filling_run(), build_filling_run(), threading.Event()
+
+    def hook(batch):
+        if moment == "hook" and not collected.is_set():
+            dk.checkpoint.save(path, first, **FORMAT)
+        collected.set()
+
+    first["collector"].post_collect_hook = hook
+    first["collector"].start()
+    collected.wait()
+    if moment == "pause":
+        with first["collector"].pause():
+            dk.checkpoint.save(path, first, **FORMAT)
+    first["collector"]._thread.join()
+    dk.checkpoint.load(path, into=second, **FORMAT)
+    list(second["collector"])
+    assert len(second["buffer"]) == 12 and (second["buffer"][:] == first["buffer"][:]).all()
+
+
+def test_a_save_that_interrupts_a_write_to_the_buffer_keeps_the_last_file(path):
+    def save_and_write(*arguments, **options):  # As a signal handler may, once the new rows have been counted.
+        with pytest.raises(dk.DeviceKitError, match=r"\['buffer'\].*StopOnSignal"):
+            dk.checkpoint.save(path, {"buffer": buffer}, **FORMAT)
+        write(*arguments, **options)
+
+    (buffer := TensorDictReplayBuffer(storage=LazyTensorStorage(9))).extend(
+        rows := TensorDict(a=torch.ones(1), batch_size=1)
+    )
+    dk.checkpoint.save(path, {"buffer": buffer}, **FORMAT)
+    write, buffer.storage.set = buffer.storage.set, save_and_write
+    buffer.extend(rows)
+    dk.checkpoint.load(path, into={"buffer": (fresh := TensorDictReplayBuffer(storage=LazyTensorStorage(9)))}, **FORMAT)
+    assert (len(buffer), len(fresh)) == (2, 1)
 
 
 def test_an_env_and_an_object_of_the_user_s_are_restored(path):
@@ -149,7 +188,7 @@ def test_an_object_that_cannot_be_saved_is_named(path):
     [
         ({"critic": nn.Linear(3, 1), "nets": [None, nn.Linear(3, 1)]}, r"lacks \['critic'\], \['nets'\]\[1\]"),
         ({"frames": 0}, r"into\['frames'\] is 0.*read it from what load returns"),
-        ({"nets": [nn.Linear(2, 1)]}, r"(?s)\['nets'\]\[0\] of the checkpoint .* does not fit.*as they were"),
+        ({"nets": [nn.Linear(2, 1)]}, r"\['nets'\]\[0\] of the checkpoint .* does not fit"),
         ({"alpha": torch.zeros(3)}, r"shape is \(1,\), expected \(3,\)"),
         ({"nets": [GlobalRNGState()]}, "does not fit this GlobalRNGState"),
     ],
@@ -175,10 +214,13 @@ def test_a_load_that_fails_changes_nothing(others, message, path):
     assert step()[0] == unbroken[0]
 
 
-def test_the_error_names_what_could_not_be_put_back(path):
-    dk.checkpoint.save(path, {"lazy": nn.Linear(3, 1), "other": nn.Linear(3, 1)}, **FORMAT)
-    with pytest.raises(dk.DeviceKitError, match=r"All but \['lazy'\] are as they were"):
-        dk.checkpoint.load(path, into={"lazy": nn.LazyLinear(1), "other": nn.Linear(2, 1)}, **FORMAT)
+def test_a_lazy_module_keeps_no_other_from_being_put_back(path):
+    dk.checkpoint.save(path, {"nets": [nn.Linear(3, 1) for _ in range(3)]}, **FORMAT)
+    nets = [nn.LazyLinear(1), nn.Linear(3, 1), nn.Linear(2, 1)]
+    before = nets[1].weight.clone()
+    with pytest.raises(dk.DeviceKitError, match=r"\['nets'\]\[2\]"):
+        dk.checkpoint.load(path, into={"nets": nets}, **FORMAT)
+    assert torch.equal(nets[1].weight, before)
 
 
 def test_into_must_be_a_dict(path):

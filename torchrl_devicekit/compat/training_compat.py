@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,9 +12,12 @@ from tensordict import TensorDict, is_tensor_collection
 from torch import nn
 from torch._dynamo import OptimizedModule
 from torch.utils._pytree import tree_leaves
+from torchrl.collectors import BaseCollector
 from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorStorage
-from torchrl.envs import EnvBase, MultiStepTransform, Transform
+from torchrl.envs import EnvBase, MultiStepTransform, Transform, VecNorm, VecNormV2
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
+
+from torchrl_devicekit.errors import DeviceKitError
 
 _TREES = ("_sum_tree", "_min_tree")
 _SAMPLE_COUNTS = ("_sample_call_count_value", "_sampled_item_count_value")
@@ -36,8 +40,22 @@ def list_missing_primers(env: EnvBase, policy: nn.Module) -> list[Transform]:
     return _compute_missing_env_transforms(env, policy)
 
 
+def has_statistics(normalizer: VecNorm | VecNormV2) -> bool:
+    """Whether a stock normaliser has seen data. Frozen without any, it gives NaN."""
+    counts = normalizer._td if isinstance(normalizer, VecNorm) else getattr(normalizer, "_count", None)
+    return counts is not None and bool(counts.any())
+
+
+def list_started_collectors() -> list[BaseCollector]:
+    """The collectors whose ``start()`` has a thread running. TorchRL keeps no list of them."""
+    owners = (getattr(getattr(thread, "_target", None), "__self__", None) for thread in threading.enumerate())
+    return [owner for owner in owners if isinstance(owner, BaseCollector)]
+
+
 def lock_buffer(buffer: ReplayBuffer) -> AbstractContextManager[object]:
-    """Keep other threads from writing and sampling."""
+    """Keep other threads from writing and sampling. Raise if this thread is doing so: rows may be half written."""
+    if buffer._replay_lock._is_owned():
+        raise DeviceKitError("A signal handler has interrupted the buffer. Save between steps, with StopOnSignal.")
     return buffer._replay_lock
 
 
@@ -52,14 +70,10 @@ def get_generator(buffer: ReplayBuffer) -> torch.Generator | None:
     return buffer._rng
 
 
-def count_rows(rows: Any) -> int:
-    """The length of a tensordict, a tensor, or the tensors in dicts and tuples."""
-    return len(rows if is_tensor_collection(rows) else tree_leaves(rows)[0])
-
-
-def count_slots(storage: TensorStorage, rows: object) -> int:
-    """How many such rows the storage can hold. With ``ndim=2``, a row is one step of all envs."""
-    return storage._max_size_along_dim0(batched_data=rows)
+def count_rows_and_slots(storage: TensorStorage, rows: Any) -> tuple[int, int]:
+    """How many rows these are, and how many the storage can hold. With ``ndim=2``, a row is one step of all envs."""
+    first = rows if is_tensor_collection(rows) else tree_leaves(rows)[0]
+    return len(first), storage._max_size_along_dim0(batched_data=rows)
 
 
 def allocate_for(storage: TensorStorage, state: Mapping[str, Any]) -> None:

@@ -36,7 +36,7 @@ def save_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
             "generator": {} if generator is None else {generator.device.type: generator.get_state()},
             "held": TensorEncoder(storage.device).encode(training_compat.read_held_steps(buffer)),
             "marks": training_compat.read_marks(buffer),
-            "slots": None if rows is None else training_compat.count_slots(storage, rows),
+            "slots": None if rows is None else training_compat.count_rows_and_slots(storage, rows)[1],
         }
         return {"rows": TensorEncoder(storage.device).encode(rows), **copy_state(state, HOST, plain=True)}
 
@@ -71,7 +71,7 @@ def _write_rows(storage: TensorStorage, encoder: TensorEncoder, saved: Any, save
         rows = TensorDict.from_dict(saved, auto_batch_size=True, batch_dims=1).to(encoder.device)
     else:
         rows = encoder.decode(saved)
-    count, slots = training_compat.count_rows(rows), training_compat.count_slots(storage, rows)
+    count, slots = training_compat.count_rows_and_slots(storage, rows)
     if saved_slots not in (None, slots) and count >= min(slots, saved_slots):  # The writer's place would be wrong.
         raise DeviceKitError(f"it has {count} rows in a storage for {saved_slots}, but this storage is for {slots}")
     storage.set(slice(0, count), rows)

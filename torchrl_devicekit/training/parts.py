@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,13 +15,9 @@ from torchrl.checkpoint import GlobalRNGState
 
 from torchrl_devicekit.core.devices import HOST, list_available_devices
 from torchrl_devicekit.errors import DeviceKitError, StateError
-from torchrl_devicekit.state.values.generators import read_generator
-from torchrl_devicekit.state.values.plain_data import Encoder
 from torchrl_devicekit.state.values.tensors import copy_state
 from torchrl_devicekit.training import buffers
 
-#: The name of an object, as ``['agent']['policy']``, the object, and its saved state.
-Match = tuple[str, Any, Any]
 _ABSENT = object()
 
 
@@ -28,11 +25,10 @@ def save_parts(value: Any, name: str = "") -> Any:
     """Return ``value`` with each object in it replaced by its state, and each NumPy scalar by a number."""
     if isinstance(value, np.generic):
         return value.item()
-    if _is_part(value):
-        try:
-            value = save_part(value)
-        except Exception as error:
-            raise DeviceKitError(f"state{name}, a {type(value).__name__}, cannot be saved: {error!r}") from error
+    try:
+        value = save_part(value)
+    except Exception as error:
+        raise DeviceKitError(f"state{name}, a {type(value).__name__}, cannot be saved: {error!r}") from error
     if isinstance(value, Mapping):
         result = copy.copy(value) if isinstance(value, dict) else {}  # A state dict has attributes too.
         result.clear()
@@ -46,53 +42,45 @@ def save_parts(value: Any, name: str = "") -> Any:
 
 def restore_parts(parts: Mapping[str, Any], saved: Mapping[str, Any], path: object) -> None:
     """Restore all of ``parts``, or none. Generators come last, since loading another part may draw from them."""
-    matches = sorted(_match(parts, saved, ""), key=lambda match: _is_generator(match[1]))
+    matches = sorted(_match(parts, saved, ""), key=lambda match: isinstance(match[1], GlobalRNGState))
     if absent := [name for name, _, state in matches if state is _ABSENT]:
         raise StateError(f"{path} lacks {', '.join(absent)}; it has {list(saved)}. Leave that out of into.")
-    previous = [(name, part, _copy_part(part)) for name, part, _ in matches if _is_generator(part)]
+    previous = []
     for name, part, state in matches:
         try:
-            previous.append((name, part, _copy_part(part)))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They would speak of a save that the user has not asked for.
+                previous.append((part, copy_state(save_part(part), HOST)))
             load_part(part, state)
         except Exception as error:
+            for each, before in reversed(previous):
+                with contextlib.suppress(Exception):  # A lazy module cannot lose its shapes again.
+                    load_part(each, before)
             raise StateError(
                 f"{name} of the checkpoint {path} does not fit this {type(part).__name__}: {error}\n"
-                f"{_undo(previous)} Build it as in the run that saved it."
+                "Build it as in the run that saved it."
             ) from error
 
 
 def save_part(part: Any) -> Any:
-    """Return the state of one object. It may share the object's memory."""
-    if isinstance(part, (torch.Tensor, TensorDictBase)):
-        return part if isinstance(part, torch.Tensor) else part.to_dict()
+    """Return the state of an object, which may share its memory. A value that has no state is returned as it is."""
+    if isinstance(part, TensorDictBase):
+        return part.to_dict()
     if buffers.is_stock_buffer(part):
         return buffers.save_buffer(part)
-    if isinstance(part, torch.Generator):
-        return {part.device.type: part.get_state()}
-    if read_generator(part) is not None:
-        return Encoder().encode(part)
-    state = part.state_dict()
     if isinstance(part, GlobalRNGState) and "mps" in list_available_devices():
-        state["torch_mps"] = torch.mps.get_rng_state()  # TorchRL leaves it out unless it has been seeded.
-    return state
+        return part.state_dict() | {"torch_mps": torch.mps.get_rng_state()}  # TorchRL has it only once it is seeded.
+    return part.state_dict() if _has_state(part) else part
 
 
 def load_part(part: Any, state: Any) -> None:
     """Give one object the state that :func:`save_part` gave."""
-    if isinstance(part, TensorDictBase):
-        for key, value in part.items():
-            load_part(value, state[key])
-    elif isinstance(part, torch.Tensor):
+    if isinstance(part, torch.Tensor):
         if state.shape != part.shape:
             raise DeviceKitError(f"its shape is {tuple(state.shape)}, expected {tuple(part.shape)}")
         part.detach().copy_(state)
     elif buffers.is_stock_buffer(part):
         buffers.load_buffer(part, state)
-    elif isinstance(part, torch.Generator):
-        part.set_state(state.get(part.device.type, part.get_state()))  # Another device's would not fit.
-    elif read_generator(part) is not None:
-        if Encoder().decode(state, part) is not part:
-            raise DeviceKitError("it is another kind of generator")
     else:
         part.load_state_dict(_fit_generators(state) if isinstance(part, GlobalRNGState) else state)
 
@@ -110,17 +98,14 @@ def _fit_generators(saved: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _is_part(value: object) -> bool:
-    has_state = callable(getattr(value, "state_dict", None)) and not isinstance(value, type)
-    return has_state or isinstance(value, torch.Tensor) or _is_generator(value)
+def _has_state(value: object) -> bool:
+    """A TensorDict has a ``state_dict`` too, but is saved and restored as the mapping that it is."""
+    return callable(getattr(value, "state_dict", None)) and not isinstance(value, (type, TensorDictBase))
 
 
-def _is_generator(value: object) -> bool:
-    return isinstance(value, GlobalRNGState) or read_generator(value) is not None
-
-
-def _match(part: Any, saved: Any, name: str) -> Iterator[Match]:
-    if _is_part(part):
+def _match(part: Any, saved: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name of each object, as ``['agent']['policy']``, the object, and its saved state."""
+    if _has_state(part) or isinstance(part, torch.Tensor):
         yield name, part, saved
     elif isinstance(part, (Mapping, list, tuple)):
         states = saved if isinstance(saved, Mapping) else dict(enumerate(saved)) if type(saved) in (list, tuple) else {}
@@ -128,23 +113,6 @@ def _match(part: Any, saved: Any, name: str) -> Iterator[Match]:
             yield from _match(item, states.get(key, _ABSENT), f"{name}[{key!r}]")
     elif part is not None:
         raise DeviceKitError(
-            f"into{name} is {part!r:.60}, expected a tensor, a generator or an object with a state_dict. "
+            f"into{name} is {part!r:.60}, expected a tensor or an object with a state_dict. "
             "Leave it out, and read it from what load returns."
         )
-
-
-def _copy_part(part: object) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They would speak of a save that the user has not asked for.
-        return copy_state(save_part(part), HOST)
-
-
-def _undo(previous: list[Match]) -> str:
-    """Put the states back, and say how that went. A lazy module cannot lose its shapes again."""
-    changed = []
-    for name, part, state in reversed(previous):
-        try:
-            load_part(part, state)
-        except Exception:
-            changed.append(name)
-    return f"All but {', '.join(changed)} are as they were." if changed else "All objects are as they were."
