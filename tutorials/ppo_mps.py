@@ -114,6 +114,7 @@ def train(options: Options) -> float:
     parts = {"policy": policy, "critic": critic, "optimizer": optimizer, "env": collector.env}
     running = {"collector": collector, "generators": GlobalRNGState()}
     path, run = options.out / "checkpoint.pt", {"task": options.env, "reward_scale": scale, "workers": options.workers}
+    stop = StopOnSignal()
     try:
         if options.resume:  # Another number of workers starts new episodes, and so does a file of version 1.
             same = saved.get("workers") == options.workers
@@ -124,8 +125,9 @@ def train(options: Options) -> float:
             free = next(name for number in count(1) if not (name := Path(f"{path}.{number}")).exists())
             print(f"the checkpoint that was there is now {path.rename(free)}")
         batches = iter(collector)
-        with StopOnSignal() as stop, tqdm(total=options.total_frames, initial=frames, unit="frame") as progress:
+        with stop, tqdm(total=options.total_frames, initial=frames, unit="frame") as progress:
             while True:
+                collector.env.get_attr("action_space")  # Raises if workers have died, so the last checkpoint stays.
                 dk.checkpoint.save(path, parts | running | run | {"frames": frames, "curve": curve}, **FORMAT)
                 if frames >= options.total_frames or stop.requested:
                     break
@@ -134,8 +136,7 @@ def train(options: Options) -> float:
                 with torch.no_grad():
                     steps = advantage(batch).reshape(-1)
                 steps = steps.select("observation", "action", "action_log_prob", "advantage", "value_target")
-                # A cosine decay: at a constant rate, one late update can undo the whole run.
-                decay = math.cos(math.pi / 2 * frames / options.total_frames) ** 2
+                decay = math.cos(math.pi / 2 * frames / options.total_frames) ** 2  # Or a late update may undo the run.
                 optimizer.param_groups[0]["lr"] = options.lr * decay
                 for _ in range(options.epochs):
                     for minibatch in steps[torch.randperm(len(steps), device=device)].split(options.sub_batch_size):
@@ -145,11 +146,14 @@ def train(options: Options) -> float:
                     curve.append((frames, returns.mean().item()))
                     progress.set_postfix_str(f"return {curve[-1][1]:.0f}", refresh=False)
                 progress.update(len(steps))
+    except dk.DeviceKitError:
+        if not (stop.requested and options.workers):  # A SIGTERM to a whole job ends its workers too.
+            raise
     finally:
         collector.shutdown()
         env.close()
     if stop.requested:
-        print(f"stopped at frame {frames}; go on with --resume")
+        print(f"stopped at frame {dk.checkpoint.load(path, **FORMAT)['frames']}; go on with --resume")
     figure = Figure(layout="constrained")
     axes = figure.add_subplot(title=f"PPO on {options.env}", xlabel="frames", ylabel="return")
     axes.plot(*zip(*curve, strict=True), marker=".")

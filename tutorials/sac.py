@@ -98,9 +98,8 @@ def train(options: Options) -> float:
     print(f"device: {env.device}")
 
     policy, loss = build_loss(env, options)
-    fused = (
-        env.device.type != "mps" or "virtual" not in torch.backends.mps.get_name().lower()
-    )  # A virtual Mac has none.
+    # A virtual Mac has no fused optimisers.
+    fused = env.device.type != "mps" or "virtual" not in torch.backends.mps.get_name().lower()
     optimizer = torch.optim.Adam(loss.parameters(), options.lr, fused=fused)
     update = dk.Update(loss, optimizer)  # Each of SAC's three losses reaches only its own parameters.
     targets = SoftUpdate(loss, tau=options.tau)

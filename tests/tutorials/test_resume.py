@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import torchrl_devicekit as dk
 from tests.tutorials.running import assert_equal, load, on_device, shrink, skip_the_end
 from torchrl_devicekit.processes.fork_server import Process
 from tutorials import ppo_mps, sac
@@ -88,6 +89,26 @@ def test_a_signal_saves_and_stops_a_run_which_then_resumes_exactly(
     run(name, device, tmp_path, *flags, stop=lambda: signal.raise_signal(number), update=update)
     assert load(tmp_path)["frames"] == frames and f"stopped at frame {frames}" in capsys.readouterr().out
     assert_it_resumes_exactly(name, device, tmp_path, *flags)
+
+
+@pytest.mark.parametrize("during", ["update", "batch"])
+def test_a_signal_that_also_ends_the_workers_keeps_a_checkpoint_that_resumes_exactly(during, tmp_path, capsys):
+    def stop():
+        signal.raise_signal(signal.SIGTERM)
+        for worker in set(multiprocessing.active_children()) - earlier:
+            worker.terminate()
+            worker.join()
+
+    def make_collector(*arguments, make=dk.make_collector, **options):
+        batches = itertools.count()
+        return make(*arguments, pre_collect_hook=lambda: during == "batch" and next(batches) == 2 and stop(), **options)
+
+    earlier = set(multiprocessing.active_children())
+    with mock.patch.object(dk, "make_collector", make_collector):
+        run("ppo_mps", "cpu", tmp_path, "--workers", "2", stop=stop if during == "update" else None)
+    assert "stopped at frame 64" in capsys.readouterr().out and "episodes" in load(tmp_path)["collector"]
+    if during == "update":
+        assert_it_resumes_exactly("ppo_mps", "cpu", tmp_path, "--workers", "2")
 
 
 @pytest.mark.parametrize("name, flags", [("ppo_mps", []), ("ppo_mps", ["--workers", "2"]), ("sac", [])])
