@@ -46,7 +46,8 @@ def test_memory_and_settings_are_read():
     x, y = torch.zeros(2), torch.ones(2)
     tracing.copy_all([x], [y])
     assert x.tolist() == [1, 1] and tracing.shares_memory(x, x[1:]) and not tracing.shares_memory(x, y)
-    assert tracing.get_parameter_tensordict(TensorDictParams(TensorDict(x=x), no_convert=True))["x"].tolist() == [1, 1]
+    parameters = TensorDictParams(TensorDict(x=x), no_convert=True)
+    assert getattr(parameters, tracing.PARAMETER_TENSORDICT)["x"].tolist() == [1, 1]
     with tracing.skip_autograd():
         assert not nn.Linear(2, 2)(x).requires_grad
     with torch.autocast("cpu"):

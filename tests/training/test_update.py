@@ -153,6 +153,23 @@ def test_any_loss_follows_changes_to_its_numbers_and_switches(seed):
     assert compare(scenario).mode == "traced"
 
 
+def test_the_distribution_s_arguments_and_the_update_s_own_may_change():
+    def scenario(kind):
+        loss = losses.build("ppo, not functional", "cpu")
+        update = kind(loss, optimizer := sgd(loss), max_grad_norm=1.0)
+        for step in range(9):
+            if step == 3:
+                loss.actor_network[-1].distribution_kwargs.update(low=-2.0, high=2.0)
+            if step == 6 and kind is dk.Update:
+                update.terms, update.max_grad_norm = ["loss_critic"], 0.1
+            elif step == 6:
+                update = kind(loss, optimizer, ["loss_critic"], 0.1)
+            update(losses.minibatch("ppo", "cpu", step))
+        return update, weights(loss)
+
+    assert compare(scenario).reason == "the loss is recorded"
+
+
 def double_output(module, inputs, output):
     return 2 * output if isinstance(module, nn.Linear) else None
 
@@ -200,6 +217,7 @@ BATCHES = {
     "weights": (lambda batch: batch.set("priority_weight", torch.linspace(0, 1, 32)), "traced"),
     "a string": (lambda batch: batch.set_non_tensor("task", "reach"), "traced"),
     "an object": (lambda batch: batch.set_non_tensor("task", object()), "plain"),
+    "old priorities": (lambda batch: batch.set("td_error", torch.zeros(32, 1)), "plain"),
     "a lazy stack": (lambda batch: lazy_stack(batch.unbind(0)), "plain"),
     "a gradient": (lambda batch: batch.set("observation", batch["observation"].requires_grad_()), "plain"),
 }

@@ -27,18 +27,19 @@ class Settings:
     scale: float = 1.0
 
 
+class Slotted:
+    __slots__ = ("scale",)
+
+
 class Loss(nn.Module):
     """Counts its calls, draws noise, and lets ``function(self, errors, batch)`` make the loss."""
 
     def __init__(self, function):
         super().__init__()
         self.function, self.weight, self.unused = function, nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(1))
-        self.calls, self.settings, self.array, self.table = (
-            nn.Buffer(torch.zeros(())),
-            Settings(),
-            np.ones(3),
-            {"a": [1]},
-        )
+        self.calls, self.settings, self.array = nn.Buffer(torch.zeros(())), Settings(), np.ones(3)
+        self.table, self.used, self.spare, self.slotted = {"a": [1], "b": 2}, [1, 2], [], Slotted()
+        self.square = torch.arange(4.0).view(2, 2)
 
     def forward(self, batch):
         self.calls += 1
@@ -78,6 +79,11 @@ def write_entries(self, errors, batch):
     return errors
 
 
+def guard_an_index(self, errors, batch):
+    index = batch["x"][1:, 0].sign().long()
+    return errors.index_select(0, index) if (index >= 0).all() else errors
+
+
 def reseed(self, errors, batch):
     torch.manual_seed(3)
     return errors
@@ -85,10 +91,12 @@ def reseed(self, errors, batch):
 
 RECORDED = {
     "a branch": branch,
+    "two branches": lambda self, errors, batch: branch(self, errors if errors.sum() > 0 else -errors, batch),
     "a number that is read": lambda self, errors, batch: errors * batch["x"][0, 1].sign().item(),
     "a literal that is changed": fill_a_literal,
     "entries that are written": write_entries,
     "an index": lambda self, errors, batch: errors[batch["x"][:, 0].argsort()[:2]],
+    "a branch that guards an index": guard_an_index,
     "a gradient penalty": lambda self, errors, _: torch.autograd.grad(errors.sum(), self.weight, create_graph=True)[0],
 }
 PLAIN = {
@@ -99,6 +107,7 @@ PLAIN = {
     "numpy()": lambda self, errors, batch: errors * float(batch["x"].sign().numpy()[0, 1]),
     "tensor()": lambda self, errors, batch: errors * torch.tensor([batch["x"].sign()[0, 1]]),
     "own memory": lambda self, errors, batch: errors * batch["x"].mul_(2),
+    "reshapes": lambda self, errors, batch: errors * batch["x"].unsqueeze_(-1).mean(),
     "removes entries": lambda self, errors, batch: errors * batch.pop("x"),
     "generator of its own": lambda self, errors, _: errors * torch.rand(1, generator=torch.Generator().manual_seed(0)),
     "sets the random": lambda self, errors, batch: checkpoint(nn.Dropout(), errors, use_reentrant=False),
@@ -129,14 +138,44 @@ def test_a_branch_goes_both_ways_on_a_device(accelerator):
         lambda loss: setattr(loss.settings, "scale", 2.0),
         lambda loss: loss.array.fill(2),
         lambda loss: loss.table["a"].insert(0, 2),
+        lambda loss: loss.table.update(c=loss.table.pop("b")),
+        lambda loss: loss.spare.append(loss.used.pop()),
+        lambda loss: setattr(loss.slotted, "scale", 2.0),
+        lambda loss: loss.square.t_(),
         lambda loss: setattr(loss, "function", branch),
     ],
 )
 def test_a_change_to_what_a_module_holds_counts(change):
     def function(self, errors, batch):
-        return errors * self.settings.scale * self.table["a"][0] * torch.from_numpy(self.array)
+        scale = self.table["a"][0] * self.table.get("b", 1) * sum(self.used) * getattr(self.slotted, "scale", 1)
+        return errors * self.settings.scale * scale * torch.from_numpy(self.array) * self.square[0, 1]
 
     assert compare(train(function, between=change)).mode == "traced"
+
+
+def test_a_weight_that_moves_on_a_device_counts(accelerator):
+    def move(loss):
+        loss.weight.data = loss.weight.data + 1
+
+    assert compare(train(lambda self, errors, batch: errors, accelerator, move), tolerance=1e-5).mode != "plain"
+
+
+def test_a_string_that_the_loss_replaces_is_replaced_at_every_call():
+    loss = Loss(lambda self, errors, batch: (batch.set_non_tensor("stage", "used"), errors)[1])
+    update = dk.Update(loss, sgd(loss), record=True)
+    batches = [TensorDict(x=torch.ones(3), stage="new") for _ in range(4)]
+    for batch in batches:
+        update(batch)
+    assert [batch["stage"] for batch in batches] == ["used"] * 4
+
+
+def test_results_that_hold_a_string_can_be_indexed():
+    loss = TensorDictModule(nn.Linear(3, 1), ["x"], ["loss"])
+    update = dk.Update(loss, sgd(loss))
+    for _ in range(4):
+        results = update(TensorDict(x=torch.ones(1, 3), task="reach", batch_size=[1]))
+        assert results.get("task").batch_size == (1,) and results[0]["task"] == "reach"
+    assert update.reason == "the loss is recorded"
 
 
 def test_the_exploration_type_counts():
@@ -255,3 +294,10 @@ def test_a_failed_capture_leaves_the_record_and_the_device_usable(accelerator):
 
     with pytest.warns(UserWarning, match="CUDA graph was given up"):
         assert compare(train(function, accelerator), tolerance=1e-5).mode == "traced"
+
+
+@on_cuda
+def test_a_cuda_graph_that_differs_from_the_record_is_given_up(accelerator, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+    with pytest.warns(UserWarning, match="CUDA graph was given up: its results differ"):
+        assert compare(train(lambda self, errors, batch: errors, accelerator), tolerance=1e-5).mode == "traced"

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictParams
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -20,9 +18,15 @@ pack_sequence = torch.ops.aten._pack_padded_sequence.default
 is_autocast_enabled = torch._C._is_any_autocast_enabled
 #: Inside, operators skip autograd's bookkeeping of views and versions.
 skip_autograd = torch._C._AutoDispatchBelowADInplaceOrView
-copy_all = torch._foreach_copy_
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
-get_parameter_tensordict: Callable[[TensorDictParams], Any] = operator.attrgetter("_param_td")
+#: The attribute of a ``TensorDictParams`` that holds its tensors.
+PARAMETER_TENSORDICT = "_param_td"
+
+
+def copy_all(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Copy each value to its target. On CUDA that takes one launch for each dtype."""
+    for dtype in {target.dtype for target in targets}:
+        torch._foreach_copy_([t for t in targets if t.dtype is dtype], [v for v in values if v.dtype is dtype])
 
 
 def list_global_hooks() -> list[dict[int, object]]:

@@ -16,7 +16,7 @@ from torchrl.modules import recurrent_mode
 
 from torchrl_devicekit.compat import tracing
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.training.recording.layout import NotRecordableError, Tensors, split
+from torchrl_devicekit.training.recording.layout import NotRecordableError, split
 from torchrl_devicekit.training.recording.record import Call, Record
 from torchrl_devicekit.training.recording.watch import LossWatch
 
@@ -84,7 +84,6 @@ class Update:
         #: For each kind of call, its first call, then its record, or the reason why it has none.
         self._records: dict[Hashable, Call | Record | str] = {}
         self._watch: LossWatch | None = None
-        self._roots: list[int] = []
         #: Records that did not pay, refusals in a row, and the calls that are to run plainly without a look.
         self._waste, self._refusals, self._pause = 0.0, 0, 0
 
@@ -134,67 +133,56 @@ class Update:
         """The first three lines, by way of a record. ``NotRecordableError`` is raised before anything has run."""
         if self.record is False:
             raise NotRecordableError("record is False")
-        parameters, inputs = self._list_parameters(), Tensors()
-        watch = self._watch_loss([self.loss, *parameters])
-        key = self._describe_call(minibatch, inputs, parameters)
-        if not watch.seen.keys().isdisjoint(map(id, inputs.values())):
-            raise NotRecordableError("the loss holds a tensor of the minibatch")
+        parameters = self._list_parameters()
+        roots: list[object] = [self.loss, self.record, *parameters]
+        inputs: list[Tensor] = []
+        watch = self._watch_loss(roots)
+        key = split(minibatch, inputs, "the minibatch"), self._describe_call(inputs, parameters, watch)
         record = self._records.get(key)
         if isinstance(record, str):
             raise NotRecordableError(record)
-        if isinstance(record, Record) and (results := record.replay(minibatch, list(inputs.values()))) is not None:
+        if isinstance(record, Record) and (results := record.replay(minibatch, inputs)) is not None:
             self._waste, self.mode, self.reason = max(self._waste - 1 / PAYBACK, 0), record.mode, record.reason
             return results
         call = Call(self._compute, minibatch, inputs, parameters)
-        self.mode, self.reason = "traced", "the loss is being recorded"
-        if watch.has_changed():  # A loss's first call fills caches, and so is not like the next.
-            self._waste += 0.5
-        else:
-            self._keep(key, call)
+        if watch.has_changed(roots):  # A loss's first call fills caches, and so is not like the next.
+            self._watch, record = None, None
+        elif record is None and len(self._records) == MAX_RECORDS:  # Records are the last to make room.
+            del self._records[min(self._records, key=lambda old: isinstance(self._records[old], Record))]
+            self._waste += 1
+        self._records[key] = kept = call.recorder.refusal or self._make_record(record, call)
+        self.mode, self.reason = ("plain", kept) if isinstance(kept, str) else (kept.mode, kept.reason)
         return call.results
 
     def _watch_loss(self, roots: list[object]) -> LossWatch:
         """Drop the records if the loss has changed, and raise if it is not to be recorded."""
-        ids = list(map(id, roots))
-        if self._watch is None or ids != self._roots or self._watch.has_changed():
-            self._watch, self._roots, self._records, self._waste = LossWatch(roots), ids, {}, self._waste + 1
+        if self._watch is None or self._watch.has_changed(roots):
+            self._watch, self._records, self._waste = LossWatch(roots, self.record is True), {}, self._waste + 1
         if self._waste > MAX_WASTE:
             self._waste, self._pause = MAX_WASTE - 3, PAUSE
-        if self._watch.own_code and self.record == "auto":
-            raise NotRecordableError(f"{self._watch.own_code} is your own code: see whether record=True suits it")
         if self._watch.refusal or self._pause:
             raise NotRecordableError(self._watch.refusal or "the loss, a value it reads or the shapes keep changing")
         return self._watch
 
-    def _describe_call(self, minibatch: TensorDictBase, inputs: Tensors, parameters: list[Tensor]) -> Hashable:
-        """Return all outside the loss that a record depends on."""
-        layout, ids = split(minibatch, inputs), list(map(id, inputs.values()))
+    def _describe_call(self, inputs: list[Tensor], parameters: list[Tensor], watch: LossWatch) -> Hashable:
+        """Return what a record depends on besides the loss and the minibatch's layout."""
+        ids = list(map(id, inputs))
         if not torch.is_grad_enabled() or torch.is_anomaly_enabled() or tracing.is_autocast_enabled():
             raise NotRecordableError("autocast, no_grad or anomaly detection is on")
-        if any(tensor.requires_grad for tensor in inputs.values()):
-            raise NotRecordableError("an entry of the minibatch requires a gradient")
+        if any(tensor.requires_grad for tensor in inputs) or not watch.seen.keys().isdisjoint(ids):
+            raise NotRecordableError("an entry of the minibatch requires a gradient, or is one of the loss's tensors")
         if any(parameter.grad is not None for parameter in parameters):
             raise NotRecordableError("the parameters had gradients before the call")
         modes = exploration_type(), recurrent_mode(), str(skip_existing()), composite_lp_aggregate(nowarn=True)
-        return layout, *map(ids.index, ids), *modes, *tracing.read_settings(), str(self.terms), self.max_grad_norm
+        return *map(ids.index, ids), *modes, *tracing.read_settings(), str(self.terms), self.max_grad_norm
 
-    def _keep(self, key: Hashable, call: Call) -> None:
-        """Keep the first call of a kind, and make a record with the second. Records are the last to make room."""
-        if key not in self._records and len(self._records) == MAX_RECORDS:
-            del self._records[min(self._records, key=lambda old: isinstance(self._records[old], Record))]
-            self._waste += 1
-        first = self._records.get(key)
-        if call.recorder.refusal:
-            self._records[key] = self.reason = call.recorder.refusal
-            self.mode = "plain"
-        elif not isinstance(first, Call) or [*first.recorder.reads.values()] != [*call.recorder.reads.values()]:
-            self._records[key] = call
+    def _make_record(self, first: Call | Record | None, call: Call) -> Call | Record | str:
+        """Return the record of two like calls, or why there is none. A call unlike the first takes its place."""
+        if not isinstance(first, Call) or [*first.recorder.reads.values()] != [*call.recorder.reads.values()]:
             self._waste += first is not None  # Python has read another value, and may have taken another branch.
-        else:
-            try:
-                self._records[key] = record = Record(first, call)
-                self.mode, self.reason = record.mode, record.reason
-            except Exception as error:
-                self._records[key] = self.reason = f"the record was given up: {error}"
-                self.mode = "plain"
-                warnings.warn(f"The update runs plainly, because {self.reason}", stacklevel=4)
+            return call
+        try:
+            return Record(first, call)
+        except Exception as error:
+            warnings.warn(f"The update runs plainly, because the record was given up: {error}", stacklevel=4)
+            return f"the record was given up: {error}"

@@ -10,8 +10,6 @@ from tensordict import NonTensorData, TensorDict
 
 from torchrl_devicekit.compat.tensordict_compat import get_entries, make_unchecked
 
-Tensors = dict[tuple[str, ...], torch.Tensor]
-
 
 class NotRecordableError(Exception):
     """A call must run plainly. The message is the reason that the user sees."""
@@ -27,22 +25,25 @@ class Layout(NamedTuple):
     entries: tuple[tuple[str, Any], ...]
 
 
-def split(data: Any, tensors: Tensors, path: tuple[str, ...] = ()) -> Any:
+def split(data: Any, tensors: list[torch.Tensor], name: str) -> Any:
     """Return the layout of ``data``, and add its tensors to ``tensors``."""
     if type(data) is torch.Tensor and data.layout is torch.strided and not data.is_nested:
-        tensors[path] = data
+        tensors.append(data)
         return data.shape, data.stride(), data.dtype, data.device
     if type(data) is TensorDict:
-        entries = tuple([(key, split(value, tensors, (*path, key))) for key, value in get_entries(data).items()])
+        entries = tuple([(key, split(value, tensors, key)) for key, value in get_entries(data).items()])
         return Layout(data.batch_size, data.device, tuple(data.names), data.is_locked, entries)
     if type(data) is NonTensorData and isinstance(data.data, (str, int, float, type(None))):
         return data.data
-    raise NotRecordableError(f"{'.'.join(path) or 'the minibatch'} is a {type(data).__name__}")
+    raise NotRecordableError(f"{name} is a {type(data).__name__}")
 
 
-def join(layout: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    """Return new data of a layout, which holds the next of ``tensors``."""
-    if not isinstance(layout, Layout):
-        return next(tensors) if isinstance(layout, tuple) else NonTensorData(layout)
-    entries = {key: join(entry, tensors) for key, entry in layout.entries}
+def join(layout: Layout, tensors: Iterator[torch.Tensor]) -> TensorDict:
+    """Return a new TensorDict of a layout, which holds the next of ``tensors``."""
+    entries: dict[str, Any] = {}
+    for key, entry in layout.entries:
+        if isinstance(entry, tuple):
+            entries[key] = join(entry, tensors) if isinstance(entry, Layout) else next(tensors)
+        else:
+            entries[key] = NonTensorData(entry, batch_size=layout.batch_size)
     return make_unchecked(entries, layout.batch_size, layout.device, list(layout.names) if any(layout.names) else None)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchrl_devicekit.compat import tracing
 from torchrl_devicekit.training.recording import cuda_graph
-from torchrl_devicekit.training.recording.layout import NotRecordableError, Tensors, join, split
+from torchrl_devicekit.training.recording.layout import NotRecordableError, join, split
 from torchrl_devicekit.training.recording.program import Program
 from torchrl_devicekit.training.recording.recorder import ReadGuard, Recorder, get_random_state
 from torchrl_devicekit.training.recording.steps import Slot, find, is_random
@@ -21,34 +21,36 @@ from torchrl_devicekit.training.recording.steps import Slot, find, is_random
 class Call:
     """A plain call under a recorder. Its outputs are the gradients, the batch's new entries and the results."""
 
-    def __init__(self, compute: Callable[[Any], Any], batch: Any, inputs: Tensors, parameters: list[Tensor]) -> None:
-        self.inputs, keys = list(inputs.values()), set(batch.keys(True))
-        self.recorder = recorder = Recorder(self.inputs)
+    mode, reason = "traced", "the loss is being recorded"
+
+    def __init__(self, compute: Callable[..., Any], batch: Any, inputs: list[Tensor], parameters: list[Tensor]) -> None:
+        self.inputs, before = inputs, dict(batch.items(True))
+        self.recorder = recorder = Recorder(inputs)
         with ReadGuard(recorder), recorder:
             self.results = compute(batch)
-        self.last_state = recorder.read_random_state()
-        entries, results = Tensors(), Tensors()
+        self.last_state, after = recorder.read_random_state(), dict(batch.items(True))
+        self.written = {key: value for key, value in after.items() if value is not before.get(key)}
+        if before.keys() - after.keys() or not all(map(torch.is_tensor, self.written.values())):
+            recorder.refusal = "the loss removes entries of the minibatch, or writes some that are no tensors"
+        if any(recorder.find_slot(tensor) not in recorder.inputs for tensor in inputs):
+            recorder.refusal = recorder.refusal or "the loss reshapes an entry of the minibatch in place"
+        for key, value in self.written.items():
+            if torch.is_tensor(value) and value.requires_grad:
+                batch.set(key, value.detach())  # As after a replay, so that the next call on it can be recorded too.
+        self.parameters = [parameter for parameter in parameters if parameter.grad is not None]
+        self.outputs = find(Tensor, [[parameter.grad for parameter in parameters], self.written])
         try:
-            split(batch, entries)
-            self.layout = split(self.results, results)
+            self.layout = split(self.results, self.outputs, "the loss's result")
         except NotRecordableError as error:
             recorder.refusal = str(error)
-        self.written = {key: value for key, value in entries.items() if value is not inputs.get(key)}
-        if set(batch.keys(True)) != keys | {key[0] if len(key) == 1 else key for key in self.written}:
-            recorder.refusal = "the loss removes entries of the minibatch, or adds some that are no tensors"
-        for key, value in self.written.items():
-            if value.requires_grad:  # As after a replay, so that the next call on this batch can be recorded too.
-                batch.set(key, value.detach())
-        self.parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        gradients = find(Tensor, [parameter.grad for parameter in parameters])
-        self.outputs = [*gradients, *self.written.values(), *results.values()]
         self.slots = [recorder.find_slot(tensor) for tensor in self.outputs]
 
     def describe(self) -> list[object]:
         """Return what is equal for two calls that ran the same steps, on the same weights and constants."""
         addresses = [tensor.data_ptr() for tensor in self.recorder.held.values()]
         literals = [tensor.tolist() for tensor in self.recorder.literals.values()]
-        return [repr([self.recorder.steps, self.slots, literals]), addresses, self.layout, list(self.written)]
+        steps = [step._replace(draw=None) for step in self.recorder.steps]
+        return [repr([steps, self.slots, literals]), addresses, self.layout, list(self.written)]
 
 
 class Record:
@@ -63,14 +65,12 @@ class Record:
         self._layout, self._keys, self._parameters = call.layout, list(call.written), call.parameters
         self._changed = [call.recorder.held[slot].detach() for slot in call.recorder.old_values]
         program = Program(call.recorder, call.slots)
-        self._random_devices = {
-            slot.device for step in program.steps if is_random(step.op) for slot in find(Slot, step)
-        }
+        self._random_devices = {slot.device for slot in find(Slot, [s for s in program.steps if is_random(s.op)])}
         self._verify(program, call)
-        self._function, self._has_checks = program.build(), bool(program.checks)
+        self._function, self._has_check = program.build(), program.has_check
         self.mode, self.reason = "traced", "the loss is recorded"
-        if any(slot.device.type == "cuda" for slot in call.slots):
-            self._capture(program, call.inputs)
+        if (device := call.slots[0].device).type == "cuda":
+            self._capture(program, call.inputs, device)
 
     def replay(self, batch: TensorDictBase, inputs: list[Tensor]) -> TensorDictBase | None:
         """Do what the call did. If a value that Python read has changed, or a step fails, do nothing."""
@@ -78,7 +78,7 @@ class Record:
         try:
             with tracing.skip_autograd():
                 outputs = self._function(*inputs)
-            holds = not self._has_checks or bool(outputs.pop())
+            holds = not self._has_check or bool(outputs.pop())
         except Exception:  # The plain call that follows raises it again, from the user's own line.
             holds = False
         if not holds:
@@ -96,20 +96,20 @@ class Record:
         """The replay takes the call's random numbers. Setting the generator back would fail if another thread drew."""
         new_values = [tensor.clone() for tensor in self._changed]
         try:  # Backwards, since two of the tensors may be the same memory.
-            _copy(self._changed[::-1], list(call.recorder.old_values.values())[::-1])
-            outputs = program.build(iter(call.recorder.draws))(*call.inputs)
+            tracing.copy_all(self._changed[::-1], list(call.recorder.old_values.values())[::-1])
+            outputs = program.build(repeats_draws=True)(*call.inputs)
             _require_close([*self._changed, *outputs], [*new_values, *call.outputs])
         finally:
-            _copy(self._changed, new_values)
+            tracing.copy_all(self._changed, new_values)
 
-    def _capture(self, program: Program, inputs: list[Tensor]) -> None:
-        if obstacle := cuda_graph.find_obstacle(program.steps):
+    def _capture(self, program: Program, inputs: list[Tensor], device: torch.device) -> None:
+        if obstacle := cuda_graph.find_obstacle(program.steps, device):
             self.reason = f"the loss is recorded, but a CUDA graph cannot hold {obstacle}"
             return
         undo = self._prepare_undo()
         try:
             expected = [tensor.clone() for tensor in (*self._function(*inputs), *self._changed)]
-            function = cuda_graph.capture(self._function, inputs)
+            function = cuda_graph.capture(self._function, inputs, device)
             undo()
             _require_close([*function(*inputs), *self._changed], expected)
             self._function, self.mode = function, "cuda-graph"
@@ -125,7 +125,7 @@ class Record:
         states = {device: get_random_state(device) for device in self._random_devices}
 
         def undo() -> None:
-            _copy(self._changed, values)
+            tracing.copy_all(self._changed, values)
             for device, state in states.items():
                 if device.type == "cpu":
                     torch.set_rng_state(state)
@@ -133,11 +133,6 @@ class Record:
                     torch.get_device_module(device).set_rng_state(state, device)
 
         return undo
-
-
-def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
-    for target, value in zip(targets, values, strict=True):
-        target.copy_(value)
 
 
 def _require_close(found: list[Tensor], expected: list[Tensor]) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -39,9 +38,8 @@ class Recorder(tracing.TorchDispatchMode):
         #: The tensors that were there before the call, such as weights, and the old values of those that it changed.
         self.held: dict[Slot, Tensor] = {}
         self.old_values: dict[Slot, Tensor] = {}
-        #: The tensors that the code made from Python numbers, and the results of the random operators.
+        #: The tensors that the code made from Python numbers.
         self.literals: dict[Slot, Tensor] = {}
-        self.draws: list[Any] = []
         #: The values that Python read, each by the slot that says whether a replay finds the same.
         self.reads: dict[Slot, object] = {}
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
@@ -81,10 +79,8 @@ class Recorder(tracing.TorchDispatchMode):
             self.old_values[base] = self.held[base].clone()
         state = is_random(op) and self.read_random_state()
         result = op(*args, **kwargs)
-        if state:
-            self.draws.append(replace(Tensor, Tensor.clone, result))
-            if self.read_random_state() != state:
-                self._used_states |= {self.first_state, state}
+        if state and self.read_random_state() != state:
+            self._used_states |= {self.first_state, state}
         if is_literal:
             literal = result.clone()
             self.literals[self._add_slot(literal)] = literal
@@ -97,10 +93,10 @@ class Recorder(tracing.TorchDispatchMode):
         elif op.overloadpacket in _RESHAPERS:
             self._add_step(_RESHAPERS[op.overloadpacket], args, kwargs, result)
         else:
-            self._add_step(op, args, kwargs, result, written)
+            self._add_step(op, args, kwargs, result, *written)
         return result
 
-    def _add_step(self, op: Any, args: Any, kwargs: Any, result: Any, written: Iterable[Slot] = ()) -> None:
+    def _add_step(self, op: Any, args: Any, kwargs: Any, result: Any, *written: Slot) -> None:
         given = [(tensor, self.find_slot(tensor)) for tensor in find(Tensor, [args, kwargs])]
         # Where a minibatch lies in its memory differs from call to call, and a CUDA graph has only a copy of it.
         if any(slot.base in self.inputs for slot in ([given[0][1]] if op is aten.as_strided.default else written)):
@@ -111,7 +107,8 @@ class Recorder(tracing.TorchDispatchMode):
             return self._add_slot(tensor, next(bases, None))
 
         args, kwargs = replace(Tensor, self.find_slot, [args, kwargs])
-        self.steps.append(Step(op, args, kwargs, replace(Tensor, add_output, result), list(written)))
+        draw = replace(Tensor, Tensor.clone, result) if is_random(op) else None
+        self.steps.append(Step(op, args, kwargs, replace(Tensor, add_output, result), list(written), draw))
 
     def _add_slot(self, tensor: Tensor, base: Slot | None = None) -> Slot:
         slot = Slot(f"t{next(self._numbers)}", tensor, base)
