@@ -11,9 +11,10 @@ import torch
 from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torch.distributions import Categorical
 from torchrl.data import OneHot
-from torchrl.modules import MLP, GRUModule, LSTMModule, QValueActor, QValueModule
-from torchrl.objectives import DQNLoss, HardUpdate, SoftUpdate, ValueEstimators
+from torchrl.modules import MLP, GRUModule, LSTMModule, MultiAgentMLP, ProbabilisticActor, QValueActor, QValueModule
+from torchrl.objectives import ClipPPOLoss, DQNLoss, HardUpdate, SoftUpdate, ValueEstimators
 
 import torchrl_devicekit as dk
 from tests.training import losses
@@ -248,6 +249,27 @@ def test_a_recurrent_module_follows_the_episodes_starts(memory):
         return update, weights(loss)
 
     compare(scenario, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("functional", [True, False])
+def test_a_multi_agent_network_is_recorded_and_may_be_given_other_weights(functional):
+    def build(outputs):
+        return MultiAgentMLP(3, outputs, 2, centralized=False, share_params=functional, num_cells=[4])
+
+    def scenario(kind):
+        logits = TensorDictModule(build(2), ["observation"], ["logits"])
+        actor = ProbabilisticActor(logits, ["logits"], distribution_class=Categorical, return_log_prob=True)
+        critic = TensorDictModule(build(1), ["observation"], ["state_value"])
+        update, seen = kind(loss := ClipPPOLoss(actor, critic, functional=functional), sgd(loss)), []
+        for step in range(8):
+            if step == 4:
+                TensorDict.from_module(build(1)).to_module(critic.module)
+            batch = TensorDict(observation=torch.randn(4, 2, 3), action=torch.randint(2, (4, 2)), batch_size=[4])
+            batch["advantage"], batch["value_target"] = torch.randn(2, 4, 2, 1)
+            seen.append(update(batch.set("action_log_prob", -torch.rand(4, 2))).to_dict())
+        return update, seen
+
+    assert compare(scenario).reason == "the loss is recorded"
 
 
 def test_one_minibatch_may_be_used_again_with_what_the_loss_wrote_to_it():

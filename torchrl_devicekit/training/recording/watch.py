@@ -37,6 +37,7 @@ class LossWatch:
         self.seen: dict[int, object] = {}
         self._allows_own_code = allows_own_code
         self._containers: list[object] = []
+        self._tensordicts: list[object] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[np.ndarray[Any, Any]] = []
         pending = deque([*roots, *tracing.list_global_hooks()])
@@ -57,6 +58,7 @@ class LossWatch:
     def _read(self, roots: list[object]) -> tuple[list[object], list[object]]:
         """Return the objects that must stay the same, and the marks that must stay equal."""
         objects = [*roots, *gc.get_referents(*self._containers), *chain.from_iterable(self._collections)]
+        objects += _list_leaves(self._tensordicts)
         sizes = len(objects), *map(len, self._collections)
         memory = *map(Tensor.data_ptr, self._tensors), *map(Tensor.stride, self._tensors)
         return objects, [sizes, memory, *map(_read_flags, self._tensors), *map(np.ndarray.tobytes, self._arrays)]
@@ -74,10 +76,9 @@ class LossWatch:
         if isinstance(value, np.ndarray):
             self._arrays.append(value)
             return ()
-        if isinstance(value, TensorDictParams):  # Its other attributes are caches.
-            return [getattr(value, tracing.PARAMETER_TENSORDICT)]
-        if isinstance(value, TensorDict):
-            return [get_entries(value)]
+        if type(value) in (TensorDict, TensorDictParams):
+            self._tensordicts.append(value)
+            return _list_leaves([value])
         if isinstance(value, (type, FunctionType, MethodType, BuiltinFunctionType)):
             return self._visit_code(value)
         if f"{type(value).__module__}.{type(value).__name__}".startswith(_UNSEEN):
@@ -101,3 +102,18 @@ class LossWatch:
         if is_own and not self._allows_own_code and not self.refusal:
             self.refusal = f"{code.__qualname__} is your own code: see whether record=True suits it"
         return [getattr(code, "__self__", None), *(cell for cell in cells if not is_own or isinstance(cell, nn.Module))]
+
+
+def _list_leaves(tensordicts: list[Any]) -> list[object]:
+    """Return the keys and leaves. The nodes do not count, since ``to_module`` replaces some with equal copies."""
+    pending = [*tensordicts]
+    leaves: list[object] = []
+    for value in pending:
+        if type(value) is TensorDict:
+            leaves += get_entries(value)
+            pending += get_entries(value).values()
+        elif type(value) is TensorDictParams:
+            pending.append(getattr(value, tracing.PARAMETER_TENSORDICT))
+        else:
+            leaves.append(value)
+    return leaves
