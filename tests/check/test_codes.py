@@ -95,7 +95,7 @@ def test_codes_planted_faults_and_rows_of_the_docs_agree():
 
 
 def test_no_rule_uses_a_code_that_is_not_listed():
-    sources = "".join(path.read_text() for path in Path(check_env.__code__.co_filename).parent.rglob("*.py"))
+    sources = "".join(path.read_text() for path in Path(check_env.__code__.co_filename).parents[1].rglob("*.py"))
     used = set(re.findall(r'(?:add|SpaceMismatch)\(\s*(?:report, crash, )?"([\w-]+)"', sources))
     assert "crash" in used and used <= set(CODES)
 

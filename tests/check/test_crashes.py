@@ -94,7 +94,8 @@ def test_imports_point_from_the_runner_to_the_rules_to_what_they_read_and_write(
     allowed = {"runner": {"rules", "observe", "report"}, "rules": {"observe", "report"}, "observe": set()}
     allowed["report"] = {"observe"}
     for room, others in allowed.items():
-        sources = [path.read_text() for path in (Path(dk.__file__).parent / "check" / room).glob("*.py")]
+        folder = Path(dk.__file__).parent / "check"
+        sources = [path.read_text() for path in (*folder.glob(f"{room}/*.py"), *folder.glob(f"{room}.py"))]
         modules = [node.module for s in sources for node in ast.walk(ast.parse(s)) if isinstance(node, ast.ImportFrom)]
         used = {name.split(".")[2] for name in modules if name.startswith("torchrl_devicekit.check.")}
-        assert room in used and used <= {room, *others}
+        assert used and used <= {room, *others}

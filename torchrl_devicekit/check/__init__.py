@@ -4,7 +4,7 @@
 event, and adds findings to the ``report``. Imports go in the order ``runner``, ``rules``, ``report``, ``observe``.
 """
 
-from torchrl_devicekit.check.api import check_env
 from torchrl_devicekit.check.report import CODES, Finding, Report
+from torchrl_devicekit.check.runner.checker import check_env
 
 __all__ = ["CODES", "Finding", "Report", "check_env"]

@@ -46,9 +46,8 @@ def _make_parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help=summary, description=summary)
 
     summary = "run an env on a device, simulated if it is absent, and report its faults"
-    check = commands.add_parser(
-        "check", help=summary, description=summary, epilog="Exit code: 0 ok, 1 faults, 2 bad usage."
-    )
+    epilog = "Exit code: 0 ok, 1 faults, 2 bad usage."
+    check = commands.add_parser("check", help=summary, description=summary, epilog=epilog)
     check.add_argument("env", metavar="ID|module:callable", help="a Gymnasium id, or a function that returns an env")
     check.add_argument("--device", default="mps", help="mps (the default), cuda, xpu, cpu or auto")
     check.add_argument("--steps", type=_parse_count, default=200, metavar="N", help="steps in each run (default: 200)")
@@ -59,9 +58,7 @@ def _make_parser() -> argparse.ArgumentParser:
     epilog = "The exit code is the script's, or 1 if --keep-going found a fault."
     run = commands.add_parser("run", help=summary, description=summary, epilog=epilog)
     run.add_argument("--simulate", required=True, choices=("mps", "cuda"), help="the device to simulate")
-    run.add_argument(
-        "--profile", action="store_true", help="list the lines that cause most copies, waits and operators"
-    )
+    run.add_argument("--profile", action="store_true", help="list the lines with most copies, waits and operators")
     run.add_argument("--keep-going", action="store_true", help="repair each device fault, and list them all at the end")
 
     summary = "time an unmodified script on each real device and with each thread count"

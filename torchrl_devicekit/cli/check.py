@@ -77,9 +77,8 @@ def _import_module(path: str) -> ModuleType:
         from torchrl_devicekit.testing.device.locations import find_user_line, list_frames
 
         line = find_user_line(list_frames(error))
-        raise DeviceKitError(
-            f"Cannot import {path!r}: {type(error).__name__}: {error}" + f" (at {line})" * bool(line)
-        ) from None
+        place = f" (at {line})" if line else ""
+        raise DeviceKitError(f"Cannot import {path!r}: {type(error).__name__}: {error}{place}") from None
 
 
 @contextlib.contextmanager

@@ -66,9 +66,8 @@ def format_table(rows: list[Row], argv: list[str]) -> str:
     best = min(close, key=lambda row: (row.threads, -row.frames_per_second))
     lines = ["", f"{'device':<8}{'threads':>8}{'frames/s':>13}{'of the fastest':>16}"]
     for row in rows:
-        lines.append(
-            f"{row.device:<8}{row.threads:>8}{row.frames_per_second:>13,.1f}{row.frames_per_second / top:>16.0%}"
-        )
+        speed = row.frames_per_second
+        lines.append(f"{row.device:<8}{row.threads:>8}{speed:>13,.1f}{speed / top:>16.0%}")
     variables = [f"{name}={value}" for name, value in _make_variables(best.device, best.threads).items()]
     lines += ["", f"Use {_describe(best.device, best.threads)}:", f"  {shlex.join([*variables, 'python', *argv])}"]
     return "\n".join(lines)
@@ -117,11 +116,10 @@ def _find_problem(trial: Trial, device: str) -> str | None:
         )
     if trial.timing.device != device.partition(":")[0]:
         found = trial.timing.device
+        remark = " A simulated device is never timed." if found != "cpu" and not is_present(found) else ""
         return (
             f"The script ignores the device: its envs were on {found}, expected {device}. "
-            "Leave make_env's device at 'auto', and put the policy on env.device."
-            + " A simulated device is never timed."
-            * (found != "cpu" and not is_present(found))
+            f"Leave make_env's device at 'auto', and put the policy on env.device.{remark}"
         )
     return None
 

@@ -10,13 +10,7 @@ from importlib import metadata
 import torch
 
 from torchrl_devicekit import __version__
-from torchrl_devicekit.core.devices import (
-    DEVICE_VARIABLE,
-    detect_device,
-    find_mps_failure,
-    list_available_devices,
-    supported_dtypes,
-)
+from torchrl_devicekit.core import devices
 
 # The release of torch that TorchRL 0.15 has its C++ extension built for. Its wheels do not say.
 _BUILT_FOR = "2.14"
@@ -32,21 +26,17 @@ def main(arguments: argparse.Namespace) -> int:
             rows[package] = "not installed"
     _show(rows)  # First, as they are wanted most when the rest fails.
     _show({"prioritised replay": _try_prioritized_replay(rows["torchrl"], rows["torch"])})
-    device, present = detect_device(), list_available_devices()
-    built = {
-        "cuda": torch.backends.cuda.is_built(),
-        "mps": torch.backends.mps.is_built(),
-        "xpu": bool(torch.version.xpu),
-    }
+    device, present = devices.detect_device(), devices.list_available_devices()
+    built = {"cuda": torch.backends.cuda.is_built(), "mps": torch.backends.mps.is_built(), "xpu": torch.version.xpu}
     rows = {"device": f"{device}, {_explain_choice(device)}"}
     for kind, in_build in built.items():
         why = "torch finds no such device" if in_build else "this torch is built without it"
         if kind == "mps" and kind not in present and torch.backends.mps.is_available():
-            why = f"torch reports it, but cannot allocate on it ({find_mps_failure()})"
+            why = f"torch reports it, but cannot allocate on it ({devices.find_mps_failure()})"
         rows[kind] = "available" if kind in present else f"absent: {why}" + "; can be simulated" * (kind != "xpu")
-    held = supported_dtypes(device)
+    held = devices.supported_dtypes(device)
     rows["dtypes"] = _format_dtypes(held)
-    if lacking := supported_dtypes("cpu") - held:
+    if lacking := devices.supported_dtypes("cpu") - held:
         rows["lacks"] = _format_dtypes(lacking)
     print()
     _show(rows)
@@ -69,8 +59,8 @@ def _try_prioritized_replay(torchrl: str, torch_release: str) -> str:
 
 
 def _explain_choice(device: torch.device) -> str:
-    if (name := os.environ.get(DEVICE_VARIABLE, "").strip()) not in ("", "auto"):
-        return f"because {DEVICE_VARIABLE}={name}"
+    if (name := os.environ.get(devices.DEVICE_VARIABLE, "").strip()) not in ("", "auto"):
+        return f"because {devices.DEVICE_VARIABLE}={name}"
     return "because no accelerator is available" if device.type == "cpu" else "the first available of cuda, mps and xpu"
 
 

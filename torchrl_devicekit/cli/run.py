@@ -15,42 +15,36 @@ import sys
 import tempfile
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
 
+from torchrl_devicekit.testing import Hotspot, Simulation
+from torchrl_devicekit.testing.device import internals, lifecycle
 from torchrl_devicekit.testing.device.faults import FaultLog, get_fault
-
-if TYPE_CHECKING:
-    from torchrl_devicekit.testing import Hotspot, Simulation
 
 _HOTSPOTS = 15
 
 
 def main(arguments: argparse.Namespace) -> int:
     """Run the script as ``python`` would, on a simulated device, and return its exit code."""
-    argv = arguments.script
-    with open(argv[0], "rb") as file:
-        source = file.read()
     if not arguments.keep_going:
-        return _simulate(arguments, argv, source, None)
-    from torchrl_devicekit.testing.device.internals import finish_interpreter
+        return _simulate(arguments, None)
 
     # Not a TemporaryDirectory, which an exit handler removes.
     log, pid = FaultLog(tempfile.mkdtemp(prefix="devicekit-")), os.getpid()
     try:
-        code = _simulate(arguments, argv, source, log)
+        code = _simulate(arguments, log)
         if arguments.owns_process:
-            finish_interpreter()
+            internals.finish_interpreter()
     finally:
         found = os.getpid() == pid and _show_faults(log, arguments.simulate)  # A script may fork.
     return 1 if found else code
 
 
-def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log: FaultLog | None) -> int:
-    from torchrl_devicekit.testing.device.lifecycle import simulating
+def _simulate(arguments: argparse.Namespace, log: FaultLog | None) -> int:
 
     with contextlib.ExitStack() as stack:
-        sim = stack.enter_context(simulating(arguments.simulate, profile=arguments.profile, log=log))
-        module = stack.enter_context(_install_main(argv))
+        sim = stack.enter_context(lifecycle.simulating(arguments.simulate, profile=arguments.profile, log=log))
+        module = stack.enter_context(_install_main(arguments.script))
         code, pid = 1, os.getpid()
         stack.callback(lambda: _note_if_unused(sim) if code == 0 and os.getpid() == pid else None)  # A script may fork.
         if arguments.profile:
@@ -59,7 +53,7 @@ def _simulate(arguments: argparse.Namespace, argv: list[str], source: bytes, log
             stack.callback(_flush_open_files)
             # The script's threads and exit handlers run on after its last line, and they need the device too.
             atexit.register(stack.pop_all().close)
-        code = _execute(source, module)
+        code = _execute(module)
         return code
 
 
@@ -92,9 +86,10 @@ def _install_main(argv: list[str]) -> Iterator[types.ModuleType]:
         sys.argv, sys.path[0], sys.modules["__main__"] = saved
 
 
-def _execute(source: bytes, module: types.ModuleType) -> int:
+def _execute(module: types.ModuleType) -> int:
+    path = str(module.__file__)
     try:
-        exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except SystemExit as ending:
         if ending.code is None or isinstance(ending.code, int):
             return ending.code or 0
@@ -142,8 +137,7 @@ def _show_faults(log: FaultLog, kind: str) -> bool:
     lines = []
     for fault, count in counts.items():
         lines += ["", f"{_shorten(fault.location)}: [{fault.code}] {count:,} time{'s' * (count > 1)}"]
-        for name, text in (("found:", fault.found), ("fix:", fault.fix)):
-            lines.append(f"  {name:<7}{text}")
+        lines += [f"  found: {fault.found}", f"  fix:   {fault.fix}"]
     lines += ["", f"FAILED on simulated {kind}: {len(counts)} device fault{'s' * (len(counts) > 1)}."]
     _print_after_script("\n".join(lines))
     return True

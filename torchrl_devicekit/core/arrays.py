@@ -67,11 +67,8 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
         if math.hypot(*array.tolist()) < 1e38 if is_short else np.vdot(array, array) < 1e76:
             return array.astype(dtype, order="C")
     if source.kind not in "biufc" or (source.kind == "c" and dtype.kind != "c"):
-        raise DeviceKitError(
-            f"{key!r} holds {array.tolist()!r:.60} of dtype {source}, expected {dtype}. {fix or REDECLARE}",
-            code="bad-value",
-            key=key,
-        )
+        message = f"{key!r} holds {array.tolist()!r:.60} of dtype {source}, expected {dtype}. {fix or REDECLARE}"
+        raise DeviceKitError(message, code="bad-value", key=key)
     if np.can_cast(source, dtype):
         return array.astype(dtype, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
@@ -85,11 +82,8 @@ def convert(array: Array, dtype: np.dtype, key: Key, fix: str | None = None) -> 
             # A wrap-around between signed and unsigned survives the round trip, but changes the sign.
             lost, verb = (result.astype(source) != array) | ((result < 0) != (array < 0)), "overflows"
     if lost.any():
-        raise DeviceKitError(
-            f"{key!r} holds {describe_first(array, lost)}, which {verb} {dtype}. {fix or REDECLARE}",
-            code="overflow" if verb == "overflows" else "bad-value",
-            key=key,
-        )
+        message = f"{key!r} holds {describe_first(array, lost)}, which {verb} {dtype}. {fix or REDECLARE}"
+        raise DeviceKitError(message, code="overflow" if verb == "overflows" else "bad-value", key=key)
     return result
 
 

@@ -132,8 +132,5 @@ def _require_parts(space: spaces.Dict | spaces.Tuple, value: Any, key: Key) -> N
         fits = hasattr(value, "__len__") and not isinstance(value, Mapping) and len(value) == len(space)
     if not fits:
         found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.60}"
-        raise DeviceKitError(
-            f"{key!r} holds {found}, expected the parts {list(get_parts(space))}. {SPACE_FIX}",
-            code="bad-value",
-            key=key,
-        )
+        message = f"{key!r} holds {found}, expected the parts {list(get_parts(space))}. {SPACE_FIX}"
+        raise DeviceKitError(message, code="bad-value", key=key)

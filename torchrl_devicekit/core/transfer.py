@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from torchrl_devicekit.compat import tensordict_compat
 from torchrl_devicekit.compat.torch_compat import get_version
@@ -21,7 +22,7 @@ K = TypeVar("K")
 _PACK_BYTES = 16 << 20
 
 
-def move(tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, torch.Tensor]:
+def move(tensors: Mapping[K, Tensor], device: torch.device) -> dict[K, Tensor]:
     """Return ``tensors`` on ``device``, with one copy a dtype. What is there already is returned as it is."""
     result = dict(tensors)
     packs: dict[tuple[Any, ...], list[K]] = {}
@@ -39,7 +40,7 @@ def move(tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, tor
     return result
 
 
-def download(tensors: Mapping[K, torch.Tensor]) -> dict[K, torch.Tensor]:
+def download(tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
     """Return ``tensors`` on the host. All dtypes share one copy, since each download waits for the device."""
     small = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu and not _goes_alone(tensor)}
     if len({tensor.dtype for tensor in small.values()}) < 2 or len({tensor.device for tensor in small.values()}) > 1:
@@ -60,7 +61,7 @@ def move_tensordict(tensordict: TensorDictBase, device: torch.device) -> TensorD
     return _rebuild(tensordict, move(dict(iter_tensors(tensordict)), device), device, ())
 
 
-def is_on(tensor: torch.Tensor, device: torch.device) -> bool:
+def is_on(tensor: Tensor, device: torch.device) -> bool:
     """Whether ``tensor`` is on ``device``. TorchRL's tests use ``cpu:1``, whose tensors report plain ``cpu``."""
     return tensor.is_cpu if device.type == "cpu" else tensor.device == device
 
@@ -77,11 +78,11 @@ def require_dtype(key: Any, dtype: torch.dtype, device: torch.device) -> None:
         )
 
 
-def iter_tensors(tensordict: TensorDictBase, prefix: KeyPath = ()) -> Iterator[tuple[Key, torch.Tensor]]:
+def iter_tensors(tensordict: TensorDictBase, prefix: KeyPath = ()) -> Iterator[tuple[Key, Tensor]]:
     """The tensors in a tree of plain TensorDicts. Lazy stacks and non-tensor data are not entered."""
     if type(tensordict) is TensorDict:
         for name, value in tensordict_compat.get_entries(tensordict).items():
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, Tensor):
                 yield (*prefix, name) if prefix else name, value
             else:
                 yield from iter_tensors(value, (*prefix, name))
@@ -91,13 +92,13 @@ class UploadCache:
     """Remembers the source of the latest copies, so that a tensor that nobody changed need not be copied back."""
 
     def __init__(self) -> None:
-        self._current: dict[int, tuple[torch.Tensor, int | None, torch.Tensor, int | None]] = {}
+        self._current: dict[int, tuple[Tensor, int | None, Tensor, int | None]] = {}
         self._previous = dict(self._current)
 
     def __reduce__(self) -> tuple[type[UploadCache], tuple[()]]:
         return UploadCache, ()
 
-    def send(self, tensors: Mapping[K, torch.Tensor], device: torch.device) -> dict[K, torch.Tensor]:
+    def send(self, tensors: Mapping[K, Tensor], device: torch.device) -> dict[K, Tensor]:
         """:func:`move`, remembering the sources until two more calls have been made (a step and a reset)."""
         if torch.is_inference_mode_enabled():
             # Inference tensors keep no version, so a change to one could not be seen.
@@ -113,21 +114,19 @@ class UploadCache:
         """:meth:`send` for a tensordict."""
         return _rebuild(tensordict, self.send(dict(iter_tensors(tensordict)), device), device, ())
 
-    def remember(self, copy: torch.Tensor, source: torch.Tensor) -> None:
+    def remember(self, copy: Tensor, source: Tensor) -> None:
         """Note that ``copy`` has the values of ``source``."""
         if copy is not source and not copy.requires_grad and not copy.is_inference():
             self._current[id(copy)] = (copy, get_version(copy), source, get_version(source))
 
-    def source(self, copy: torch.Tensor) -> torch.Tensor | None:
+    def source(self, copy: Tensor) -> Tensor | None:
         """The tensor that ``copy`` was made from, if neither has changed since."""
         known = self._current.get(id(copy)) or self._previous.get(id(copy))
         if known is None or known[1] != get_version(copy) or known[3] != get_version(known[2]):
             return None
         return known[2]
 
-    def fetch(
-        self, tensors: Mapping[K, torch.Tensor], device: torch.device, only: Container[K]
-    ) -> dict[K, torch.Tensor]:
+    def fetch(self, tensors: Mapping[K, Tensor], device: torch.device, only: Container[K]) -> dict[K, Tensor]:
         """Return ``tensors`` on ``device``. A key in ``only`` gets its remembered source, if it shows no change.
 
         Leave actions and state out of ``only``: a change through ``.data`` does not show, and would be lost.
@@ -136,26 +135,24 @@ class UploadCache:
         wanted = {key: tensors[key] if source is None else source for key, source in sources.items()}
         return download(wanted) if device.type == "cpu" else move(wanted, device)
 
-    def fetch_tensordict(
-        self, tensordict: TensorDictBase, device: torch.device, only: Container[Key]
-    ) -> TensorDictBase:
+    def fetch_tensordict(self, node: TensorDictBase, device: torch.device, only: Container[Key]) -> TensorDictBase:
         """:meth:`fetch` for a tensordict."""
-        return _rebuild(tensordict, self.fetch(dict(iter_tensors(tensordict)), device, only), device, ())
+        return _rebuild(node, self.fetch(dict(iter_tensors(node)), device, only), device, ())
 
 
-def _goes_alone(tensor: torch.Tensor) -> bool:
+def _goes_alone(tensor: Tensor) -> bool:
     dense = tensor.layout is torch.strided and not tensor.is_nested
     return tensor.requires_grad or not dense or tensor.numel() * tensor.element_size() > _PACK_BYTES
 
 
-def _unpack(pack: torch.Tensor, like: Mapping[K, torch.Tensor]) -> dict[K, torch.Tensor]:
+def _unpack(pack: Tensor, like: Mapping[K, Tensor]) -> dict[K, Tensor]:
     # Views would share one storage and one version counter, so changing one in place would trip autograd over the
     # others, and would leave users with offset views on MPS.
     pieces = pack.split([tensor.numel() for tensor in like.values()])
     return {key: piece.view(tensor.shape).clone() for (key, tensor), piece in zip(like.items(), pieces, strict=True)}
 
 
-def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
     if not tensor.is_cpu:
         # Blocking: a non-blocking download is garbage until a sync, and this waits for one stream only.
         return (tensor if tensor.is_nested or tensor.is_sparse else make_downloadable(tensor)).to(device)
@@ -167,7 +164,7 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _rebuild(
-    node: TensorDictBase, tensors: Mapping[Key, torch.Tensor], device: torch.device, prefix: KeyPath
+    node: TensorDictBase, tensors: Mapping[Key, Tensor], device: torch.device, prefix: KeyPath
 ) -> TensorDictBase:
     if type(node) is not TensorDict:
         try:
@@ -177,7 +174,7 @@ def _rebuild(
             raise
     entries = {
         name: tensors[(*prefix, name) if prefix else name]
-        if isinstance(value, torch.Tensor)
+        if isinstance(value, Tensor)
         else _rebuild(value, tensors, device, (*prefix, name))
         for name, value in tensordict_compat.get_entries(node).items()
     }

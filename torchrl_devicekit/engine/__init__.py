@@ -8,7 +8,6 @@ from torchrl_devicekit.engine.loop import RolloutState, run
 from torchrl_devicekit.engine.placement import Placement
 from torchrl_devicekit.engine.policy import PolicySteps
 from torchrl_devicekit.engine.recorder import Batch
-from torchrl_devicekit.engine.stepper import Stepper
-from torchrl_devicekit.engine.stock_stepper import StockStepper
+from torchrl_devicekit.engine.stepper import Stepper, StockStepper
 
 __all__ = ["Batch", "Placement", "PolicySteps", "RolloutState", "Stepper", "StockStepper", "run"]

@@ -106,9 +106,8 @@ class Episodes:
             parts = [dict(fresh), {**following, **masks}]
             for part in parts:
                 self._placement.fetch(part)
-            return self._placement.flatten(
-                torchrl_compat.merge_reset(self._placement.env, *map(self._placement.nest, parts))
-            )
+            result = torchrl_compat.merge_reset(self._placement.env, *map(self._placement.nest, parts))
+            return self._placement.flatten(result)
         mask = mask.reshape(*self._placement.batch_size, -1).any(-1)
         # Each entry is merged where it was.
         there = [key for key in merged if not all(map(_is_on_host, (mask, following.get(key), fresh.get(key))))]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from torchrl_devicekit.core.flat import Flat
 from torchrl_devicekit.engine.policy import PolicySteps
 from torchrl_devicekit.engine.recorder import Batch, Recorder
-from torchrl_devicekit.engine.stepper import Stepper
-from torchrl_devicekit.engine.stock_stepper import StockStepper
+from torchrl_devicekit.engine.stepper import Stepper, StockStepper
 
 _FIRST_CAPACITY = 256
 

@@ -19,8 +19,7 @@ from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.engine.arithmetic import Arithmetic
 from torchrl_devicekit.engine.placement import WHOLE, AroundReset, Guard, Hook, Placement, join_reads
 from torchrl_devicekit.engine.registry import register
-from torchrl_devicekit.engine.stepper import Stepper
-from torchrl_devicekit.engine.stock_stepper import StockStepper
+from torchrl_devicekit.engine.stepper import Stepper, StockStepper
 from torchrl_devicekit.engine.watch import PolicyWatch
 from torchrl_devicekit.transforms.chain import flatten_specs
 

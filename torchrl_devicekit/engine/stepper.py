@@ -1,11 +1,13 @@
-"""``Stepper``: steps a base env and its transforms over flat dicts, in the order that ``TransformedEnv`` does."""
+"""``Stepper`` steps a base env and its transforms over flat dicts, in the order that ``TransformedEnv`` does.
+
+An env that it does not take gets a ``StockStepper``.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -121,9 +123,8 @@ class Stepper:
         self.derived = [key for stage in host_stages + device_stages for key in stage.derived]
         self._needs = [key for stage in host_stages + device_stages for key in stage.needs]
         self._episodes = Episodes(outer, inner, plain=not self.fallbacks)
-        self._reward_shapes = {
-            key: spec.shape for key, spec in flatten_specs(env.full_reward_spec).items() if self.fallbacks
-        }
+        rewards = flatten_specs(env.full_reward_spec) if self.fallbacks else {}
+        self._reward_shapes = {key: spec.shape for key, spec in rewards.items()}
         self._read_only = find_read_only_keys(env, base)
 
     @staticmethod
@@ -259,9 +260,8 @@ class Stepper:
     def _fetch(self, side: _Side, inputs: Flat) -> None:
         if side.reads is not None and not self.fallbacks:
             # No gradient can come back, and tensors without one share a transfer.
-            inputs.update(
-                {key: inputs[key].detach() for key in side.reads if isinstance(inputs.get(key), torch.Tensor)}
-            )
+            tensors = [key for key in side.reads if isinstance(inputs.get(key), torch.Tensor)]
+            inputs.update({key: inputs[key].detach() for key in tensors})
         side.placement.fetch(inputs, side.reads, self._read_only)
         if side.placement.on_host:
             inputs.update({key: as_value(inputs[key]) for key in side.reads or () if key in inputs})
@@ -313,13 +313,51 @@ def _guard_stage(stage: Stage, transform: Transform, placement: Placement, guard
     def make_hook(name: str, original: Transform, there: Placement) -> Hook:
         return getattr(stages.build_fallback(original, there), name) or (lambda *flats: None)
 
-    hooks = {name: hook for name in HOOKS if (hook := getattr(stage, name))}
-    guarded: dict[str, Any] = {
-        name: guard(transform, name, hook, partial(make_hook, name), placement) for name, hook in hooks.items()
-    }
-    return replace(stage, **guarded)
+    guarded = replace(stage)
+    for name in HOOKS:
+        if hook := getattr(stage, name):
+            setattr(guarded, name, guard(transform, name, hook, partial(make_hook, name), placement))
+    return guarded
 
 
 def _read_settings(part: nn.Module, stage: Stage) -> tuple[list[object], Callable[[nn.Module], list[object]]]:
     read = torch_compat.list_attribute_values if stage.is_fast else torchrl_compat.list_hook_settings
     return read(part), read
+
+
+class StockStepper:
+    """Steps an env through its public methods. Each tensordict stays whole, since it may be a lazy stack or vary."""
+
+    def __init__(self, env: EnvBase, reports_resets: bool = False) -> None:
+        #: Whether to call ``restart`` after an auto-reset. Reading ``done`` syncs the device.
+        self._reports_resets = reports_resets
+        self.placement = Placement(env, env.device)
+        self.fallbacks = [env]
+
+    def is_current(self) -> bool:
+        """Return ``True``: it keeps nothing of the env that could go out of date."""
+        return True
+
+    def admit(self, data: Flat) -> Flat:
+        """As ``Stepper.admit``."""
+        data = dict(data)
+        self.placement.fetch(data)
+        return {WHOLE: self.placement.nest(data)}
+
+    def restart(self, data: Flat) -> Flat:
+        """As ``Stepper.restart``."""
+        fresh = self.placement.env.reset()
+        return {WHOLE: self.admit(data)[WHOLE].copy().update(fresh) if data else fresh}
+
+    def advance(self, data: Flat, record: Record, restart: AroundReset | None) -> tuple[Flat, bool]:
+        """As ``Stepper.advance``."""
+        env = self.placement.env
+        self.placement.fetch(data)
+        if restart:
+            stored, following = env.step_and_maybe_reset(data[WHOLE])
+            if self._reports_resets and any(stored.get(("next", key)).any() for key in env.done_keys):
+                restart(dict)
+        else:
+            stored, following = torchrl_compat.run_step_mdp(env, env.step(data[WHOLE]))
+        record({WHOLE: stored}, {})
+        return {WHOLE: following}, not restart and bool(env.any_done(following.copy()))

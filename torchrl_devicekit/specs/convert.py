@@ -6,17 +6,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
-from torchrl.data import (
-    Bounded,
-    Choice,
-    Composite,
-    MultiCategorical,
-    NonTensor,
-    Stacked,
-    StackedComposite,
-    TensorSpec,
-    Unbounded,
-)
+from torchrl import data as stock
+from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, describe_first, round_bounds
@@ -32,7 +23,7 @@ _OUTPUTS = {"full_observation_spec", "full_reward_spec", "full_state_spec"}
 _REACH = np.float64(FLOAT32_MAX)
 
 
-class SingleMultiCategorical(MultiCategorical):
+class SingleMultiCategorical(stock.MultiCategorical):
     """A ``MultiCategorical`` of one part, whose samples keep that dimension.
 
     The stock class has ``remove_singleton=False`` for this, but loses it in each ``clone`` and ``to``.
@@ -86,7 +77,7 @@ def map_spec(
     path: KeyPath = (),
 ) -> TensorSpec:
     """Rebuild ``spec`` from ``change(key, leaf)`` of each leaf. Composites go to ``device``, if it is given."""
-    if isinstance(spec, (Stacked, StackedComposite)):
+    if isinstance(spec, (stock.Stacked, stock.StackedComposite)):
         return type(spec)(*(map_spec(part, change, device, path) for part in spec.unbind(spec.dim)), dim=spec.dim)
     if isinstance(spec, Composite):
         return type(spec)(
@@ -97,8 +88,8 @@ def map_spec(
             step_mdp_static=spec.step_mdp_static,
             names=spec.names if any(spec.names) else None,
         )
-    if isinstance(spec, Choice) and isinstance(torchrl_compat.get_choices(spec)[0], TensorSpec):
-        return Choice([map_spec(choice, change, device, path) for choice in torchrl_compat.get_choices(spec)])
+    if isinstance(spec, stock.Choice) and isinstance(torchrl_compat.get_choices(spec)[0], TensorSpec):
+        return stock.Choice([map_spec(choice, change, device, path) for choice in torchrl_compat.get_choices(spec)])
     changed = change(as_key(path) if path else "the spec", spec)
     # A Composite writes its batch size into the leaves that it is given.
     return spec.clone() if changed is spec else changed
@@ -106,7 +97,7 @@ def map_spec(
 
 def retype(leaf: TensorSpec, dtype: torch.dtype, key: Key, *, inward: bool) -> TensorSpec:
     """``leaf`` in ``dtype``, on the device that it has. See ``round_bounds`` for ``inward``."""
-    if isinstance(leaf, (NonTensor, Choice)) or (leaf.dtype == dtype and not _samples_badly(leaf)):
+    if isinstance(leaf, (stock.NonTensor, stock.Choice)) or (leaf.dtype == dtype and not _samples_badly(leaf)):
         return leaf
     if not is_box(leaf):
         changed = leaf.clone()
@@ -137,11 +128,11 @@ def _samples_badly(leaf: TensorSpec) -> bool:
 
 
 def _move_leaf(key: Key, leaf: TensorSpec, device: torch.device) -> TensorSpec:
-    if not isinstance(leaf, (NonTensor, Choice)):
+    if not isinstance(leaf, (stock.NonTensor, stock.Choice)):
         path = tuple(name for name in as_path(key) if not (name.startswith("full_") and name.endswith("_spec")))
         require_dtype(as_key(path), leaf.dtype, device)
     moved = leaf.to(device)
-    if type(moved) is MultiCategorical and moved.shape == (1,):
+    if type(moved) is stock.MultiCategorical and moved.shape == (1,):
         moved = SingleMultiCategorical(moved.nvec, device=moved.device, dtype=moved.dtype, mask=moved.mask)
     if getattr(leaf, "mask", None) is not None and moved.mask is None:
         moved.update_mask(leaf.mask.to(device))  # Categorical.to drops it.

@@ -156,11 +156,9 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
             return tensordict
         if tensordict is not None:
             tensordict = self._inv_call(tensordict)
-        return self._add_zero_counts(tensordict, sides.counters) if self.whole and sides.counters else tensordict
+        return self._add_zero_counts(tensordict, sides) if self.whole and sides.counters else tensordict
 
-    def _add_zero_counts(
-        self, tensordict: TensorDictBase | None, counters: dict[Key, TensorSpec]
-    ) -> TensorDictBase | None:
+    def _add_zero_counts(self, tensordict: TensorDictBase | None, sides: _Sides) -> TensorDictBase | None:
         """Give a reset its zero step counts, which ``StepCounter`` would make on the device and download unawaited.
 
         A partial reset then reads garbage. A full one frees the copy's destination, which only MPS minds.
@@ -171,7 +169,7 @@ class DeviceCast(PlannedTransform[_Sides], stock.DeviceCastTransform):
             if self.device.type != "mps" or parent.base_env.state_keys:
                 return tensordict
             tensordict = TensorDict(batch_size=parent.batch_size) if tensordict is None else tensordict
-        for key, spec in counters.items():
+        for key, spec in sides.counters.items():
             if key not in tensordict.keys(True):
                 tensordict.set(key, spec.zero())
         return tensordict

@@ -106,9 +106,8 @@ def _fit_shape(action: Array, shape: torch.Size, key: Key) -> Array:
     # Clamping would broadcast a wrong shape into a right one.
     last = action.shape[max(action.ndim - len(shape), 0) :]
     if len(last) != len(shape) or any(size not in (-1, found) for size, found in zip(shape, last, strict=True)):
-        raise DeviceKitError(
-            f"{key!r} has shape {action.shape}, expected shape {tuple(shape)}. {ACTION_FIX}", code="bad-action", key=key
-        )
+        message = f"{key!r} has shape {action.shape}, expected shape {tuple(shape)}. {ACTION_FIX}"
+        raise DeviceKitError(message, code="bad-action", key=key)
     return action
 
 

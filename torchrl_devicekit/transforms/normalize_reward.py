@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -17,7 +17,7 @@ from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import flatten_specs, require_keys
 from torchrl_devicekit.transforms.moments import Moments, clip_values
-from torchrl_devicekit.transforms.normalizer import Normalizer, TargetKeys, expand_mask, intersect_masks, is_number
+from torchrl_devicekit.transforms.normalizer import Normalizer, Targets, expand_mask, intersect_masks, is_number
 from torchrl_devicekit.transforms.observation_keys import find_presence_key
 from torchrl_devicekit.transforms.rescaling import is_tracked, rescale_tensor
 
@@ -94,9 +94,7 @@ class NormalizeReward(Normalizer):
         self.gamma, self.epsilon = float(gamma), float(epsilon)
         self._episodes = _Episodes()
 
-    def process_step(
-        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
-    ) -> None:
+    def process_step(self, outputs: Entries, targets: Targets, batch_dims: int, envs: Array | None) -> None:
         for in_key, out_key, presence in targets:
             value, counted = outputs[in_key], envs
             rewards = as_array(value)
@@ -113,9 +111,7 @@ class NormalizeReward(Normalizer):
             result = self._scale(in_key, moments, value if is_tracked(value) else rewards)
             set_entry(outputs, out_key, result, like=value)
 
-    def process_reset(
-        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
-    ) -> None:
+    def process_reset(self, outputs: Entries, targets: Targets, batch_dims: int, envs: Array | None) -> None:
         self._warn_if_evaluated()
         returns = self._episodes.returns
         for key, _, presence in targets:
@@ -154,7 +150,7 @@ class NormalizeReward(Normalizer):
         scaled = clip_values(rewards / deviation, self.clip)
         return convert(scaled, FLOAT32, key, "Give NormalizeReward a clip, or rescale the reward in the env.")
 
-    def _find_reset_targets(self, tensordict: TensorDictBase) -> Iterable[TargetKeys]:
+    def _find_reset_targets(self, tensordict: TensorDictBase) -> Targets:
         # A reset has no reward to read, but it starts the running return of each reward anew.
         return [(key, out_key, find_presence_key(tensordict, key)) for key, out_key in self.targets.items()]
 

@@ -31,6 +31,7 @@ FORMAT_VERSION = 1
 N = TypeVar("N", bound="Normalizer")
 #: The key to read, the key to write, and the key of the mask that says which agents are present, if there is one.
 TargetKeys = tuple[Key, Key, Key | None]
+Targets = Iterable[TargetKeys]
 
 _UNTRACEABLE = (
     "A normaliser keeps its statistics in NumPy, where a trace can neither follow nor update them. "
@@ -145,9 +146,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         options = {f"in_keys={self.in_keys}": self.in_keys, f"clip={self.clip}": self.clip, "frozen": not self.training}
         return f"{type(self).__name__}({', '.join(option for option, is_set in options.items() if is_set)})"
 
-    def process_step(
-        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
-    ) -> None:
+    def process_step(self, outputs: Entries, targets: Targets, batch_dims: int, envs: Array | None) -> None:
         """Count and normalise a step's outputs, in place. The transform and its fast path both call this.
 
         Args:
@@ -158,9 +157,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         """
         raise NotImplementedError
 
-    def process_reset(
-        self, outputs: Entries, targets: Iterable[TargetKeys], batch_dims: int, envs: Array | None
-    ) -> None:
+    def process_reset(self, outputs: Entries, targets: Targets, batch_dims: int, envs: Array | None) -> None:
         """Take a reset's outputs, by default as those of a step. The transform and its fast path both call this.
 
         Args:
@@ -247,7 +244,7 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
         self.process_reset(tensordict_reset, self._find_reset_targets(tensordict_reset), tensordict_reset.ndim, marked)
         return tensordict_reset
 
-    def _find_reset_targets(self, tensordict: TensorDictBase) -> Iterable[TargetKeys]:
+    def _find_reset_targets(self, tensordict: TensorDictBase) -> Targets:
         return self._find_targets_in(tensordict)
 
     def _set_result_specs(self, specs: Composite, bound: float | None) -> Composite:
@@ -274,16 +271,8 @@ class Normalizer(PlannedTransform[dict[Key, Key]]):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__({"common": {}, **state})  # Earlier releases had no such attribute.
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        *_, missing_keys, unexpected_keys, error_msgs = args
         version = f"{prefix}format_version"
         if version in state_dict:
             require_version(state_dict[version], FORMAT_VERSION, f"The saved state of {type(self).__name__}")

@@ -101,9 +101,8 @@ def _ask_base_env(env: EnvBase, question: Callable[[EnvBase], T]) -> T:
     answers = _ANSWERS_OF_WORKERS.setdefault(env, {})
     if question not in answers:
         make = env.create_env_fn[0]
-        answers[question] = _ask_base_env(
-            make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0]), question
-        )
+        sub_env = make if isinstance(make, EnvBase) else make(**env.create_env_kwargs[0])
+        answers[question] = _ask_base_env(sub_env, question)
     return cast(T, answers[question])
 
 

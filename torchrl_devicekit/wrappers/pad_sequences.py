@@ -9,20 +9,11 @@ import numpy as np
 from gymnasium import Env, Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from torchrl_devicekit.core import spaces as structure
 from torchrl_devicekit.core.arguments import require_count
 from torchrl_devicekit.core.arrays import Array
 from torchrl_devicekit.core.keys import Key, KeyPath, as_key
-from torchrl_devicekit.core.spaces import (
-    CONTAINERS,
-    MASK,
-    VALUES,
-    PaddedSequence,
-    get_root_path,
-    join_parts,
-    replace_parts,
-    split_parts,
-    walk_space,
-)
+from torchrl_devicekit.core.spaces import MASK, VALUES, PaddedSequence, join_parts, replace_parts, split_parts
 from torchrl_devicekit.errors import SPACE_FIX, DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
 from torchrl_devicekit.wrappers.base import Converter
@@ -54,8 +45,8 @@ class PadSequences(Converter):
 
     def __init__(self, env: Env, max_length: int | Mapping[Key, int]) -> None:
         super().__init__(env, max_length=max_length)
-        observations = env.observation_space, get_root_path(env.observation_space, "observation")
-        actions = env.action_space, get_root_path(env.action_space, "action")
+        observations = env.observation_space, structure.get_root_path(env.observation_space, "observation")
+        actions = env.action_space, structure.get_root_path(env.action_space, "action")
         lengths = _parse_lengths(max_length, [*_find_sequences(*observations), *_find_sequences(*actions)])
         self._observations = _Tree(*observations, lengths, is_action=False)
         self._actions = _Tree(*actions, lengths, is_action=True)
@@ -74,11 +65,8 @@ class _Tree:
     def __init__(self, space: Space, path: KeyPath, lengths: Mapping[KeyPath, int], is_action: bool) -> None:
         self.space, self.path = space, path
         parts = _list_parts(space, path)
-        self.sequences = {
-            key: _Sequence(part, key, lengths, is_action)
-            for key, part in parts.items()
-            if isinstance(part, spaces.Sequence)
-        }
+        ragged = {key: part for key, part in parts.items() if isinstance(part, spaces.Sequence)}
+        self.sequences = {key: _Sequence(part, key, lengths, is_action) for key, part in ragged.items()}
         padded = (self.sequences[key].padded if key in self.sequences else part for key, part in parts.items())
         self.padded: Space = replace_parts(space, padded) if self.sequences else space
 
@@ -152,15 +140,13 @@ class _Sequence:
             columns = split_parts(item.space, value, item.path).values()
             return [join_parts(item.space, iter(row)) for row in zip(*columns, strict=True)]
         except (TypeError, ValueError) as error:
-            raise DeviceKitError(
-                f"{as_key(self.path)!r} holds {value!r:.60}, expected a sample of {self.space}. {SPACE_FIX}",
-                code="bad-value",
-                key=as_key(self.path),
-            ) from error
+            message = f"{as_key(self.path)!r} holds {value!r:.60}, expected a sample of {self.space}. {SPACE_FIX}"
+            raise DeviceKitError(message, code="bad-value", key=as_key(self.path)) from error
 
 
 def _list_parts(space: Space, path: KeyPath) -> dict[KeyPath, Space]:
-    return {key: part for key, part, _ in walk_space(space, path=path) if not isinstance(part, CONTAINERS)}
+    parts = structure.walk_space(space, path=path)
+    return {key: part for key, part, _ in parts if not isinstance(part, structure.CONTAINERS)}
 
 
 def _find_sequences(space: Space, path: KeyPath) -> Iterator[KeyPath]:

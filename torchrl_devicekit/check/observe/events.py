@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -43,9 +43,10 @@ class Run:
         self.known = {*flatten_specs(env.full_observation_spec, env.full_state_spec), *self.outputs, *self.actions}
         self.bounds = {key: _download_bounds(spec) for key, spec in {**self.outputs, **self.actions}.items()}
 
-    def locate_hook(self, hook: str, culprit: object) -> str | None:
-        """Return the ``file:line`` of the base env's method ``hook``, or ``None`` if a transform is the culprit."""
-        return locate_definition(unwrap(self.env)[0], (hook,)) if culprit is None else None
+    def blame(self, hook: str, culprit: Transform | None) -> dict[str, Any]:
+        """Return a finding's ``transform`` and ``location``: the culprit, or else the base env's method ``hook``."""
+        location = locate_definition(unwrap(self.env)[0], (hook,)) if culprit is None else None
+        return {"transform": culprit, "location": location}
 
 
 def _find_tensor_specs(*composites: TensorSpec) -> dict[Key, TensorSpec]:

@@ -32,10 +32,7 @@ def find_numeric_spaces(space: Space, name: str) -> dict[Key, Space]:
 
 def find_env_spaces(env: gymnasium.Env) -> dict[Key, Space]:
     """Return the numeric observation and action spaces of a Gymnasium env, by their tensordict keys."""
-    return {
-        **find_numeric_spaces(env.observation_space, "observation"),
-        **find_numeric_spaces(env.action_space, "action"),
-    }
+    return find_numeric_spaces(env.observation_space, "observation") | find_numeric_spaces(env.action_space, "action")
 
 
 def copy_parts(space: Space, name: str, value: object) -> dict[Key, Array]:

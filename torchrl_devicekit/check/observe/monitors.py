@@ -16,8 +16,6 @@ from torchrl.envs import EnvBase, GymEnv, GymWrapper, ParallelEnv, SerialEnv
 
 from torchrl_devicekit.check.observe import events, gym_values
 from torchrl_devicekit.check.observe.definitions import locate_definition, locate_gym_method
-from torchrl_devicekit.check.observe.events import Emit, Transition
-from torchrl_devicekit.check.observe.gym_values import SpaceMismatch
 from torchrl_devicekit.check.observe.structure import Branch, copy_to_arrays, find_gym_env
 from torchrl_devicekit.check.observe.writes import WriteLog, intercept
 from torchrl_devicekit.core.arrays import Arrays
@@ -33,7 +31,7 @@ class Monitor:
 
     def __init__(self, env_index: tuple[int, ...] | None, location: str | None) -> None:
         self.env_index, self.location = env_index, location
-        self.transitions: list[Transition] = []
+        self.transitions: list[events.Transition] = []
         self.spaces: dict[Key, Space] = {}
 
     def attach(self) -> contextlib.AbstractContextManager[None]:
@@ -58,14 +56,16 @@ class TorchRLMonitor(Monitor):
     def _step(self, original: Callable[..., Any], tensordict: TensorDictBase) -> TensorDictBase:
         action = {key: array for key, array in copy_to_arrays(tensordict).items() if key in self.env.action_keys}
         result = original(tensordict)
-        self.transitions.append(Transition({}, action, copy_to_arrays(result)))
+        self.transitions.append(events.Transition({}, action, copy_to_arrays(result)))
         return result
 
 
 class GymMonitor(Monitor):
     """Monitors a Gymnasium env, and emits its values as they pass. ``caller_copies`` is as in ``ArraysReread``."""
 
-    def __init__(self, emit: Emit, env: gymnasium.Env, env_index: tuple[int, ...] | None, caller_copies: bool) -> None:
+    def __init__(
+        self, emit: events.Emit, env: gymnasium.Env, env_index: tuple[int, ...] | None, caller_copies: bool
+    ) -> None:
         super().__init__(env_index, locate_gym_method(env))
         self.emit, self.env, self.caller_copies = emit, env, caller_copies
         self.spaces = gym_values.find_env_spaces(env)
@@ -98,14 +98,14 @@ class GymMonitor(Monitor):
         if isinstance(result, (tuple, list)) and len(result) == 5:
             before, self._latest = self._latest, self._observe(result[0], self.location)
             after = {**self._latest, **self._observe_outcome(*result[1:4])}
-            self.transitions.append(Transition(before, received, after))
+            self.transitions.append(events.Transition(before, received, after))
         return result
 
     def _observe(self, observation: object, location: str | None) -> Arrays:
         space = self.env.observation_space
         try:
             values = gym_values.copy_parts(space, "observation", observation)
-        except SpaceMismatch as mismatch:
+        except gym_values.SpaceMismatch as mismatch:
             self.emit(events.GymEnvMismatched(mismatch, location))
             return {}
         typed = gym_values.find_typed_keys(space, "observation", observation)
@@ -118,7 +118,7 @@ class GymMonitor(Monitor):
         for key, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             try:
                 outcome[key] = gym_values.copy_outcome(self.env, key, value)
-            except SpaceMismatch as mismatch:
+            except gym_values.SpaceMismatch as mismatch:
                 self.emit(events.GymEnvMismatched(mismatch, self.location))
         self.emit(events.GymEnvReturned({}, outcome, set(), self.location))
         if "reward" in outcome and not np.isscalar(reward):
@@ -140,11 +140,11 @@ class GymMonitor(Monitor):
 def _try_reading(read: Callable[[], Arrays]) -> Arrays:
     try:
         return read()
-    except SpaceMismatch:
+    except gym_values.SpaceMismatch:
         return {}
 
 
-def make_monitors(emit: Emit, branch: Branch, bare: bool) -> list[Monitor]:
+def make_monitors(emit: events.Emit, branch: Branch, bare: bool) -> list[Monitor]:
     """Return a monitor for each base env of ``branch`` in this process. ``bare`` is as in ``EnvRunner``."""
     base, env_index = branch.base, branch.env_index
     if isinstance(base, (SerialEnv, ParallelEnv)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from numpy.typing import ArrayLike
 from torchrl.data import Bounded, MultiOneHot, OneHot, TensorSpec
 
 from torchrl_devicekit.core.arrays import Array, describe_first
@@ -39,15 +38,12 @@ def find_outside_spec(spec: TensorSpec, bounds: tuple[Array, Array] | None, arra
 
 def find_outside_space(space: Space, value: Array) -> tuple[str, str] | None:
     """Return what was found and what was expected, if ``value`` is outside ``space``. Their shapes must agree."""
-    low: ArrayLike
-    high: ArrayLike
     if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    elif isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
-        low, high = space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
-    else:
-        low, high = 0, 1
-    return _find_outside(value, np.asarray(low), np.asarray(high))
+        return _find_outside(value, space.low, space.high)
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return _find_outside(value, np.asarray(space.start), np.asarray(space.start + sizes - 1))
+    return _find_outside(value, np.array(0), np.array(1))
 
 
 def _find_outside(value: Array, low: Array, high: Array) -> tuple[str, str] | None:

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from torchrl.envs import ObservationNorm, TransformedEnv
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import Compose, EnvBase, ObservationNorm, Transform, TransformedEnv
 
 from torchrl_devicekit.check.observe.crash import Crash, format_message
 from torchrl_devicekit.check.observe.definitions import locate_gym_method
-from torchrl_devicekit.check.observe.structure import CASTS, unwrap
-from torchrl_devicekit.check.report import FindingCode, ReportBuilder
-from torchrl_devicekit.check.rules.device_crashes import (
-    choose_float64_fix,
-    explain_mixed,
-    find_float64_keys,
-    find_gym_keys,
-    find_misplaced,
-)
+from torchrl_devicekit.check.observe.gym_values import find_env_spaces
+from torchrl_devicekit.check.observe.structure import CASTS, find_tensors, iter_state, unwrap
+from torchrl_devicekit.check.report import FindingCode, ReportBuilder, Severity
+from torchrl_devicekit.check.rules.modules import choose_placement_fix
 from torchrl_devicekit.check.rules.registry import register_rule
-from torchrl_devicekit.check.rules.specs import KEY_FIX
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.check.rules.specs import DOWNCAST_FIX, KEY_FIX
+from torchrl_devicekit.core.keys import Key, as_key, as_path
 from torchrl_devicekit.env import DeviceEnv
 from torchrl_devicekit.errors import ACTION_FIX, SPACE_FIX
-from torchrl_devicekit.testing.device import operators
+from torchrl_devicekit.testing.device import locations, operators
 from torchrl_devicekit.transforms import DeviceCast
-from torchrl_devicekit.transforms.chain import is_env_cast
+from torchrl_devicekit.transforms.chain import find_neighbors, flatten_specs, is_env_cast
 
 # Findings about a value, which also say why the package then refused it.
 _VALUE_CODES = ("dtype-mismatch", "shape-mismatch", "key-mismatch", "out-of-bounds", "overflow", "illegal-action")
@@ -53,23 +52,82 @@ _HAZARDS: dict[FindingCode, tuple[str, str]] = {
 }
 
 
+_PLACE_POLICY = (
+    "Put every tensor that the policy uses on the env's device. Pass the module itself, or a function that "
+    "builds the policy, and register its constants with register_buffer."
+)
+_GATHER_STATISTICS = (
+    "ObservationNorm needs init_stats on float data before it can step or load a state. "
+    "make_env(normalize_obs=True) needs neither."
+)
+_USE_OURS = "Use make_env, or torchrl_devicekit.DeviceCast in place of the stock cast."
+_NAME_THE_DEVICE = (
+    "The stock DeviceCastTransform does not send inputs back to an env without a device. "
+    "Pass device='cpu' to the base env, or use make_env."
+)
+
+
 @register_rule(Crash)
 def explain(report: ReportBuilder, crash: Crash) -> None:
     """Add the finding that a crash amounts to, unless an earlier one says why it happened."""
     try:
-        next(explainer for applies, explainer in EXPLAINERS if applies(report, crash))(report, crash)
+        _explain(report, crash)
     except Exception:  # A crash may leave its objects half built, so that reading them fails too.
         _add_crash(report, crash, None)
 
 
+def _explain(report: ReportBuilder, crash: Crash) -> None:
+    """Use the first explanation that applies."""
+    add, code = partial(_add, report, crash), crash.code
+    if _was_moved(report, crash):
+        _explain_moved_env(report, crash)
+    elif code == "float64":
+        _explain_float64(report, crash)
+    elif code == "numpy-on-device":
+        fix = "Call .cpu() first, or run the transform on the host: make_env(transforms=[...])."
+        if crash.transform is None:
+            fix = "Call .cpu() before NumPy sees it, or keep the env on the CPU and give it to make_env."
+        add("numpy-on-device", crash.find_key(), "a tensor on the host, the only kind that NumPy can read", fix)
+    elif code == "wrong-device" and crash.in_policy:
+        add("policy-device", _find_misplaced(crash)[0], f"a policy that is all on {crash.device}", _PLACE_POLICY)
+    elif code == "wrong-device":
+        add("wrong-device", *_describe_mixed(crash))
+    elif code == "absent-device":
+        fix = "Take the device from detect_device(), or check the device that the env names."
+        add("wrong-device", None, f"an env for {crash.device.type}, the device being checked", fix)
+    elif code == "unshareable":
+        fix = "Keep the workers on the CPU and cast once outside them, as make_env(num_envs=N, parallel=True) does."
+        add("unshareable", None, "host tensors between processes: those of MPS cannot be shared", fix)
+    elif code == "missing-operator":
+        name = re.findall(r"operator '(\S+)'", crash.upstream_text)[0]
+        found, fix = f"MPS lacks the operator '{name}'", operators.format_fix(name)
+        add("missing-operator", crash.find_key(), "operators that MPS has", fix, found)
+    elif code in _HAZARDS:
+        _explain_hazard(report, crash)
+    elif isinstance(crash.error, KeyError) and (keys := _find_gym_keys(crash, ("uint16", "uint32", "uint64"))):
+        fix = "Build the env with make_env, which converts it to a signed integer."
+        for key in keys:
+            add("unsupported-dtype", key, "a dtype that TorchRL's wrapper knows", fix)
+    elif crash.refusal is not None:
+        _explain_refusal(report, crash, crash.refusal.key)
+    elif code == "no-statistics" or (isinstance(crash.transform, ObservationNorm) and not crash.transform.initialized):
+        add("bad-normaliser", crash.find_key(), "a normaliser that has statistics", _GATHER_STATISTICS)
+    elif code == "operand-dtype" and crash.in_policy:
+        fix = "Give the policy float32 weights and inputs: make_env downcasts floats, but integers need a .float()."
+        add("policy-dtype", None, "inputs in the dtype of the policy's weights", fix)
+    elif code in ("operand-dtype", "unsupported-dtype") and crash.fault:
+        add("unsupported-dtype", crash.find_key(), f"a dtype that {crash.device.type} can use there", crash.fault.fix)
+    elif code == "nested-sampling":
+        fix = "Keep one flat TransformedEnv, with append_transform, or sample from env.full_action_spec."
+        add("crash", None, "random actions in the outer env's spec", fix, crash.found.partition(" To call")[0])
+    elif isinstance(crash.error, KeyError) and isinstance(crash.transform, CASTS):
+        add("unknown-key", crash.find_key(), "a key that the env has", KEY_FIX)
+    elif not (crash.location is None and report.has(_VALUE_CODES)) and not report.just_found("illegal-action"):
+        _add_crash(report, crash, crash.find_key())
+
+
 def _add(
-    report: ReportBuilder,
-    crash: Crash,
-    code: FindingCode,
-    key: Key | None,
-    expected: str,
-    fix: str,
-    found: str | None = None,
+    report: ReportBuilder, crash: Crash, code: FindingCode, key: Key | None, expected: str, fix: str, found: str = ""
 ) -> None:
     """Add a finding at the user's line that raised, or else at their ``step`` or ``reset`` whose result was refused."""
     location = crash.location
@@ -104,58 +162,20 @@ def _was_moved(report: ReportBuilder, crash: Crash) -> bool:
 
 def _explain_moved_env(report: ReportBuilder, crash: Crash) -> None:
     base, transforms = unwrap(crash.moved)
-    keys = find_float64_keys(crash) if _moved_float64(report, crash) else []
-    report.add(
-        "moved-env",
-        keys[0] if keys else crash.find_key(),
-        f"env.to(device) moved {type(base).__name__} and every transform off the host. {crash.found}",
-        "an env that survives .to(), which a Collector calls for device=, env_device= or max_frames_per_traj=",
-        "Build the env with make_env, whose .to() leaves the host side alone, or pass none of those arguments.",
-        severity="warning" if any(isinstance(transform, DeviceCast) for transform in transforms) else "error",
-        transform=crash.transform,
-    )
+    keys = _find_float64_keys(crash) if _moved_float64(report, crash) else []
+    key = keys[0] if keys else crash.find_key()
+    found = f"env.to(device) moved {type(base).__name__} and every transform off the host. {crash.found}"
+    expected = "an env that survives .to(), which a Collector calls for device=, env_device= or max_frames_per_traj="
+    fix = "Build the env with make_env, whose .to() leaves the host side alone, or pass none of those arguments."
+    severity: Severity = "warning" if any(isinstance(transform, DeviceCast) for transform in transforms) else "error"
+    report.add("moved-env", key, found, expected, fix, severity=severity, transform=crash.transform)
 
 
 def _explain_float64(report: ReportBuilder, crash: Crash) -> None:
-    for key in (None,) if crash.in_policy else find_float64_keys(crash) or (crash.find_key(),):
+    for key in (None,) if crash.in_policy else _find_float64_keys(crash) or (crash.find_key(),):
         known = report.has(["float64"], key) and (key is not None or crash.location is None)
         if not known:
-            _add(report, crash, "float64", key, "float32: MPS has no float64", choose_float64_fix(crash))
-
-
-def _explain_numpy(report: ReportBuilder, crash: Crash) -> None:
-    fix = "Call .cpu() first, or run the transform on the host: make_env(transforms=[...])."
-    if crash.transform is None:
-        fix = "Call .cpu() before NumPy sees it, or keep the env on the CPU and give it to make_env."
-    expected = "a tensor on the host, the only kind that NumPy can read"
-    _add(report, crash, "numpy-on-device", crash.find_key(), expected, fix)
-
-
-def _explain_wrong_device(report: ReportBuilder, crash: Crash) -> None:
-    if not crash.in_policy:
-        _add(report, crash, "wrong-device", *explain_mixed(crash))
-        return
-    fix = (
-        "Put every tensor that the policy uses on the env's device. Pass the module itself, or a function that "
-        "builds the policy, and register its constants with register_buffer."
-    )
-    _add(report, crash, "policy-device", find_misplaced(crash)[0], f"a policy that is all on {crash.device}", fix)
-
-
-def _explain_absent_device(report: ReportBuilder, crash: Crash) -> None:
-    fix = "Take the device from detect_device(), or check the device that the env names."
-    _add(report, crash, "wrong-device", None, f"an env for {crash.device.type}, the device being checked", fix)
-
-
-def _explain_unshareable(report: ReportBuilder, crash: Crash) -> None:
-    fix = "Keep the workers on the CPU and cast once outside them, as make_env(num_envs=N, parallel=True) does."
-    _add(report, crash, "unshareable", None, "host tensors between processes: those of MPS cannot be shared", fix)
-
-
-def _explain_missing_operator(report: ReportBuilder, crash: Crash) -> None:
-    name = re.findall(r"operator '(\S+)'", crash.upstream_text)[0]
-    found, fix = f"MPS lacks the operator '{name}'", operators.format_fix(name)
-    _add(report, crash, "missing-operator", crash.find_key(), "operators that MPS has", fix, found)
+            _add(report, crash, "float64", key, "float32: MPS has no float64", _choose_float64_fix(crash))
 
 
 def _explain_hazard(report: ReportBuilder, crash: Crash) -> None:
@@ -167,18 +187,7 @@ def _explain_hazard(report: ReportBuilder, crash: Crash) -> None:
         report.add(code, None, crash.fault.found, expected, crash.fault.fix, location=crash.fault.location)
 
 
-def _find_wide_integers(crash: Crash) -> list[Key]:
-    return find_gym_keys(crash, ("uint16", "uint32", "uint64")) if isinstance(crash.error, KeyError) else []
-
-
-def _explain_wide_integers(report: ReportBuilder, crash: Crash) -> None:
-    fix = "Build the env with make_env, which converts it to a signed integer."
-    for key in _find_wide_integers(crash):
-        _add(report, crash, "unsupported-dtype", key, "a dtype that TorchRL's wrapper knows", fix)
-
-
-def _explain_refusal(report: ReportBuilder, crash: Crash) -> None:
-    key = crash.refusal.key if crash.refusal is not None else None
+def _explain_refusal(report: ReportBuilder, crash: Crash, key: Key | None) -> None:
     if report.just_found("key-mismatch") or (key is not None and report.has([*_VALUE_CODES, "non-finite"], key)):
         return
     if isinstance(crash.transform, CASTS):
@@ -188,64 +197,106 @@ def _explain_refusal(report: ReportBuilder, crash: Crash) -> None:
     _add(report, crash, code, key, expected, fix, format_message(crash.error))
 
 
-def _explain_dtype(report: ReportBuilder, crash: Crash) -> None:
-    fix = crash.fault.fix if crash.fault else "Convert it to float32."
-    _add(report, crash, "unsupported-dtype", crash.find_key(), f"a dtype that {crash.device.type} can use there", fix)
+def _choose_float64_fix(crash: Crash) -> str:
+    """Return the fix for a float64 tensor that reached MPS."""
+    fix = DOWNCAST_FIX
+    if crash.in_policy:
+        fix = "Keep the policy's weights and constants in float32."
+    elif crash.by_user:
+        fix = "Convert it to float32 before it reaches the device. NumPy's arrays are float64 unless told otherwise."
+    elif _skips_inverse_cast(crash):
+        fix = _NAME_THE_DEVICE
+    elif crash.resetting and crash.running is not None and crash.transform is None and crash.running.batch_size:
+        fix = "A partial reset of a stock batch pulls its float64 onto the device. Use make_env(env, num_envs=N)."
+    elif "to" in crash.functions and "__init__" in crash.functions and isinstance(crash.running, EnvBase):
+        fix = "Wrapping a TransformedEnv again, or passing device=, moves its base env too. " + fix
+    return fix
 
 
-def _lacks_statistics(report: ReportBuilder, crash: Crash) -> bool:
-    unready = isinstance(crash.transform, ObservationNorm) and not crash.transform.initialized
-    return unready or crash.code == "no-statistics"
+def _find_float64_keys(crash: Crash) -> Sequence[Key]:
+    """Return the float64 keys of the data in the crash, or the names of the running transform's float64 state."""
+    if state := [name for name, tensor, _ in iter_state(crash.transform) if tensor.dtype == torch.float64]:
+        return state
+    keys: list[Key] = []
+    for value in crash.iter_variables():
+        if isinstance(value, (TensorDictBase, Composite)):
+            leaves = find_tensors(value) if isinstance(value, TensorDictBase) else flatten_specs(value)
+            found = [key for key, leaf in leaves.items() if leaf.dtype == torch.float64]
+            keys = found or keys  # The outermost has the whole path.
+    paths = [[n for n in as_path(key) if n != "next" and not re.fullmatch(r"full_\w+_spec", n)] for key in keys]
+    return list(dict.fromkeys(as_key(tuple(path)) for path in paths)) or _find_gym_keys(crash, ("float64",))
 
 
-def _explain_no_statistics(report: ReportBuilder, crash: Crash) -> None:
-    fix = (
-        "ObservationNorm needs init_stats on float data before it can step or load a state. "
-        "make_env(normalize_obs=True) needs neither."
+def _find_gym_keys(crash: Crash, dtypes: tuple[str, ...]) -> list[Key]:
+    """Return a Gymnasium env's keys that have one of ``dtypes``, if its wrapper crashed while being built."""
+    env = crash.gym_env
+    if env is None or "__init__" not in crash.functions:
+        return []
+    return [key for key, space in find_env_spaces(env).items() if str(space.dtype) in dtypes]
+
+
+def _find_misplaced(crash: Crash) -> tuple[str | None, bool]:
+    """Return the name of the module's host tensor that the failed operator used, and whether ``.to()`` moves it."""
+    operands = [item for frame, _ in crash.stack[:4] for item in _flatten(list(frame.f_locals.values()))]
+    for owner in crash.owners:
+        if isinstance(owner, torch.nn.Module) and not isinstance(owner, (Compose, TransformedEnv)):
+            for name, tensor, registered in iter_state(owner):
+                if tensor.is_cpu and tensor.ndim and any(tensor is operand for operand in operands):
+                    return name, registered
+            names = {
+                name for frame, _ in locations.select_user_frames(crash.stack)[:1] for name in frame.f_code.co_names
+            }
+            for name, tensor, registered in iter_state(owner):
+                if tensor.is_cpu and tensor.ndim and name in names:
+                    return name, registered
+    return None, False
+
+
+def _flatten(value: object, depth: int = 3) -> Iterator[object]:
+    if isinstance(value, (list, tuple)) and depth:
+        for item in value[:16]:
+            yield from _flatten(item, depth - 1)
+    else:
+        yield value
+
+
+def _describe_mixed(crash: Crash) -> tuple[Key | None, str, str]:
+    """Return the key, what was expected and the fix, for a crash in which tensors of two devices met."""
+    transform = crash.transform
+    _, before, after = (None, [], []) if transform is None else find_neighbors(transform)
+    stock_before, stock_after = ([t for t in side if _is_stock_device_cast(t)] for side in (before, after))
+    name, registered = _find_misplaced(crash)
+    outer = [o for o in crash.owners if isinstance(o, TransformedEnv)]
+    casts = [t for env in outer for t in unwrap(env)[1] if _is_stock_device_cast(t)]
+    if crash.resetting and casts and not stock_before:
+        expected = "the reset mask on the host: the stock DeviceCastTransform does not send it back"
+        return "_reset", expected, _USE_OURS
+    if name is not None and not stock_after:
+        return name, "state on the device of its data", choose_placement_fix(registered and transform is not None)
+    if _skips_inverse_cast(crash):
+        return crash.find_key(), "inputs on the host", _NAME_THE_DEVICE
+    for state, tensor, kept in iter_state(transform) if stock_before or stock_after else ():
+        if kept and tensor.ndim and tensor.is_cpu == bool(stock_before):
+            return state, "state on the device of its data", choose_placement_fix(registered=True)
+    if stock_before and not crash.by_user:
+        expected = "its input on the device: after a stock DeviceCastTransform, a transform gets the host's copy"
+        return crash.find_key(), expected, _USE_OURS
+    fix = "Create new tensors on the data's device, as torch.zeros_like(x) or device=x.device do."
+    if not crash.by_user and crash.running is not None:
+        fix = (
+            f"{type(crash.running).__name__} holds something that .to() does not move. "
+            "Keep it on the host, as make_env(env, transforms=[...]) does."
+        )
+    return crash.find_key(), "all operands on one device", fix
+
+
+def _skips_inverse_cast(crash: Crash) -> bool:
+    """Whether a step failed in an env whose stock cast leaves its inputs on the device."""
+    envs = (unwrap(owner) for owner in crash.owners if isinstance(owner, TransformedEnv))
+    return "_step" in crash.functions and any(
+        base.device is None and any(map(_is_stock_device_cast, transforms)) for base, transforms in envs
     )
-    _add(report, crash, "bad-normaliser", crash.find_key(), "a normaliser that has statistics", fix)
 
 
-def _explain_policy_dtype(report: ReportBuilder, crash: Crash) -> None:
-    fix = "Give the policy float32 weights and inputs: make_env downcasts floats, but integers need a .float()."
-    _add(report, crash, "policy-dtype", None, "inputs in the dtype of the policy's weights", fix)
-
-
-def _explain_nested_sampling(report: ReportBuilder, crash: Crash) -> None:
-    fix = "Keep one flat TransformedEnv, with append_transform, or sample from env.full_action_spec."
-    found = crash.found.partition(" To call")[0]
-    _add(report, crash, "crash", None, "random actions in the outer env's spec", fix, found)
-
-
-def _explain_unknown_key(report: ReportBuilder, crash: Crash) -> None:
-    _add(report, crash, "unknown-key", crash.find_key(), "a key that the env has", KEY_FIX)
-
-
-def _explain_other(report: ReportBuilder, crash: Crash) -> None:
-    if not (crash.location is None and report.has(_VALUE_CODES)) and not report.just_found("illegal-action"):
-        _add_crash(report, crash, crash.find_key())
-
-
-def _has_code(*codes: str) -> Callable[[ReportBuilder, Crash], bool]:
-    return lambda _, crash: crash.code in codes
-
-
-#: When each explanation applies. The first that does is used.
-EXPLAINERS: list[tuple[Callable[[ReportBuilder, Crash], object], Callable[[ReportBuilder, Crash], None]]] = [
-    (_was_moved, _explain_moved_env),
-    (_has_code("float64"), _explain_float64),
-    (_has_code("numpy-on-device"), _explain_numpy),
-    (_has_code("wrong-device"), _explain_wrong_device),
-    (_has_code("absent-device"), _explain_absent_device),
-    (_has_code("unshareable"), _explain_unshareable),
-    (_has_code("missing-operator"), _explain_missing_operator),
-    (_has_code(*_HAZARDS), _explain_hazard),
-    (lambda _, crash: _find_wide_integers(crash), _explain_wide_integers),
-    (lambda _, crash: crash.refusal is not None, _explain_refusal),
-    (_lacks_statistics, _explain_no_statistics),
-    (lambda _, crash: crash.code == "operand-dtype" and crash.in_policy, _explain_policy_dtype),
-    (lambda _, crash: crash.code in ("operand-dtype", "unsupported-dtype") and crash.fault, _explain_dtype),
-    (_has_code("nested-sampling"), _explain_nested_sampling),
-    (lambda _, crash: isinstance(crash.error, KeyError) and isinstance(crash.transform, CASTS), _explain_unknown_key),
-    (lambda _, crash: True, _explain_other),
-]
+def _is_stock_device_cast(transform: Transform) -> bool:
+    return is_env_cast(transform) and not isinstance(transform, DeviceCast)

@@ -70,7 +70,7 @@ class _EntryChecker:
     """Checks single entries, and blames the transform whose ``hook`` made one bad."""
 
     def __init__(self, report: ReportBuilder, run: Run, hook: EnvMethod) -> None:
-        self.report, self.run, self.hook = report, run, hook
+        self.report, self.run, self.hook, self._blame = report, run, hook, partial(run.blame, hook)
 
     def check_form(self, key: Key, value: torch.Tensor, spec: TensorSpec) -> None:
         if value.dtype != spec.dtype:
@@ -94,7 +94,7 @@ class _EntryChecker:
                 fix = "Rescale it before the cast, as make_env(normalize_obs=True) does."
                 self.report.add("overflow", key, f"{found} after the cast", "a value that fits its dtype", fix)
             elif not self.report.has(["non-finite"], key):
-                self._report("non-finite", key, found, "finite numbers", NAN_FIX, culprit)
+                self.report.add("non-finite", key, found, "finite numbers", NAN_FIX, **self._blame(culprit))
             elif isinstance(culprit, VecNormV2):
                 fix = "Use NormalizeObservation, whose statistics survive a NaN."
                 found = "one NaN has entered its statistics, so every later value is NaN"
@@ -115,22 +115,16 @@ class _EntryChecker:
             culprit = self.run.writes.blame(self.hook, key, lambda _: True)
             found, fix = "a key that no spec declares", "Add it to the observation spec."
             expected = "a spec for it: batched envs and collectors drop or miss undeclared keys"
-            add = partial(self.report.add, transform=culprit, location=self.run.locate_hook(self.hook, culprit))
-            add("key-mismatch", key, found, expected, fix, severity="warning")
+            self.report.add("key-mismatch", key, found, expected, fix, severity="warning", **self._blame(culprit))
 
     def _check_dtype(self, key: Key, value: torch.Tensor) -> None:
         culprit = self.run.writes.blame(self.hook, key, lambda t: t.dtype == value.dtype)
-        location = self.run.locate_hook(self.hook, culprit)
-        report_dtype(self.report, self.run.device, key, value.dtype, "data", culprit, location)
+        report_dtype(self.report, self.run.device, key, value.dtype, "data", **self._blame(culprit))
 
     def add(self, code: FindingCode, key: Key, is_bad: Test, found: str, expected: str, fix: str) -> None:
         culprit = self.run.writes.blame(self.hook, key, is_bad)
         if culprit is not None or not self.report.has([code], key):
-            self._report(code, key, found, expected, fix, culprit)
-
-    def _report(self, code: FindingCode, key: Key, found: str, expected: str, fix: str, culprit: object) -> None:
-        location = self.run.locate_hook(self.hook, culprit)
-        self.report.add(code, key, found, expected, fix, transform=culprit, location=location)
+            self.report.add(code, key, found, expected, fix, **self._blame(culprit))
 
 
 @register_rule(ActionsChosen)

@@ -8,7 +8,7 @@ from torchrl.envs import ObservationNorm, Transform, TransformedEnv
 
 from torchrl_devicekit.check.observe.events import EnvBuilt, EnvEvent, EnvRan, FellBack, PolicyBuilt, StepsEnded
 from torchrl_devicekit.check.observe.structure import iter_placements, iter_state, unwrap
-from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.check.rules.specs import DOUBLES
 from torchrl_devicekit.core.arrays import describe_first
@@ -28,25 +28,14 @@ def check_state(report: ReportBuilder, event: EnvEvent) -> None:
             # Without a cast, every transform goes to the device along with the env.
             if tensor.dtype in DOUBLES and (side.type != "cpu" or not has_cast):
                 if tensor.dtype not in supported_dtypes(device) and (registered or tensor.ndim):
-                    report.add(
-                        "float64",
-                        name,
-                        f"state in {tensor.dtype}",
-                        f"torch.float32: {device.type} has no float64",
-                        "Keep the state in float32, or run the transform on the host: make_env(transforms=[...]).",
-                        severity="error" if registered else "warning",
-                        transform=transform,
-                    )
+                    found, expected = f"state in {tensor.dtype}", f"torch.float32: {device.type} has no float64"
+                    fix = "Keep the state in float32, or run the transform on the host: make_env(transforms=[...])."
+                    severity: Severity = "error" if registered else "warning"
+                    report.add("float64", name, found, expected, fix, severity=severity, transform=transform)
             elif tensor.device.type != side.type and tensor.ndim and (registered or tensor.is_floating_point()):
-                report.add(
-                    "wrong-device",
-                    name,
-                    f"state on {tensor.device}",
-                    f"{side}, where its data is",
-                    choose_placement_fix(registered),
-                    severity="warning",
-                    transform=transform,
-                )
+                found, expected = f"state on {tensor.device}", f"{side}, where its data is"
+                fix = choose_placement_fix(registered)
+                report.add("wrong-device", name, found, expected, fix, severity="warning", transform=transform)
 
 
 def choose_placement_fix(registered: bool) -> str:
@@ -89,15 +78,10 @@ def check_policy(report: ReportBuilder, event: PolicyBuilt) -> None:
     fix = "Move it with policy.to(env.device)."
     if not event.placeable:
         fix += " A moved copy was checked; to check your own placement, pass a function that builds the policy."
-    report.add(
-        "policy-device",
-        away[0][0],
-        f"{len(away)} of the policy's {len(state)} parameters and buffers are on {away[0][1].device}",
-        f"{event.device}, where the env's data is",
-        fix,
-        severity="error" if event.placeable else "warning",
-        of_policy=True,
-    )
+    found = f"{len(away)} of the policy's {len(state)} parameters and buffers are on {away[0][1].device}"
+    expected = f"{event.device}, where the env's data is"
+    severity: Severity = "error" if event.placeable else "warning"
+    report.add("policy-device", away[0][0], found, expected, fix, severity=severity, of_policy=True)
 
 
 @register_rule(FellBack)

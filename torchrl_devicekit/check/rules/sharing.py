@@ -57,8 +57,7 @@ def check_tensors_unchanged(report: ReportBuilder, event: ActionsUsed | OutputKe
         if change and not report.has([code], key):
             in_place = (w.transform for w in writes.latest.get(("_inv_call", key), ()) if w.before is w.after)
             culprit = next(in_place, None) if are_actions else writes.blame("_step", key, lambda _: False)
-            location = event.run.locate_hook("_step", culprit)
-            report.add(code, key, f"{found}: {change}", expected, fix, transform=culprit, location=location)
+            report.add(code, key, f"{found}: {change}", expected, fix, **event.run.blame("_step", culprit))
 
 
 def _describe_change(old: Array, new: Array | None) -> str | None:

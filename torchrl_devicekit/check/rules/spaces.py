@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from torchrl_devicekit.check.observe.events import GymEnvMismatched, GymEnvReceived, GymEnvReturned, SpacesDeclared
 from torchrl_devicekit.check.observe.gym_values import find_numeric_spaces
@@ -22,15 +22,10 @@ def check_declared(report: ReportBuilder, event: SpacesDeclared) -> None:
         for key, leaf in find_numeric_spaces(space, name).items():
             dtype = np.dtype(leaf.dtype)
             if isinstance(leaf, spaces.Box) and (dtype == np.float16 or (name == "action" and dtype.kind in "iu")):
-                report.add(
-                    "policy-dtype",
-                    key,
-                    f"a Box of {dtype}" + (": a plain cast turns 0.9 into 0" if dtype.kind in "iu" else ""),
-                    "float32, which is what a policy computes in",
-                    "Declare float32 and convert in the env, or use make_env, which converts safely.",
-                    severity="warning",
-                    location=event.location,
-                )
+                found = f"a Box of {dtype}" + (": a plain cast turns 0.9 into 0" if dtype.kind in "iu" else "")
+                expected = "float32, which is what a policy computes in"
+                fix = "Declare float32 and convert in the env, or use make_env, which converts safely."
+                report.add("policy-dtype", key, found, expected, fix, severity="warning", location=event.location)
 
 
 @register_rule(GymEnvReceived)
@@ -55,19 +50,17 @@ def check_returned(report: ReportBuilder, event: GymEnvReturned) -> None:
     """Compare each returned value with its space. One without a space must only be finite."""
     for key, value in event.values.items():
         if key in event.spaces:
-            _check_observation(report, key, event.spaces[key], value, key in event.typed, event.location)
+            _check_observation(report, event, key)
         else:
             _check_finite(report, key, value, event.location)
 
 
-def _check_observation(
-    report: ReportBuilder, key: Key, space: Space, value: Array, typed: bool, location: str | None
-) -> None:
+def _check_observation(report: ReportBuilder, event: GymEnvReturned, key: Key) -> None:
+    space, value, location = event.spaces[key], event.values[key], event.location
     shape, dtype = space.shape or (), np.dtype(space.dtype)
-    severity: Severity
     if value.shape != shape:
         harmless = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
-        severity = "warning" if harmless else "error"
+        severity: Severity = "warning" if harmless else "error"
         found, expected = f"shape {value.shape}", f"shape {shape}, as its space declares"
         report.add("shape-mismatch", key, found, expected, SPACE_FIX, severity=severity, location=location)
         if not harmless:
@@ -75,16 +68,11 @@ def _check_observation(
         value = value.reshape(shape)
     finite = _check_finite(report, key, value, location)
     fractional = dtype.kind != "f" and value.dtype.kind == "f" and finite and bool((value != np.rint(value)).any())
-    if fractional or (isinstance(space, spaces.Box) and value.dtype != dtype and typed):
-        report.add(
-            "dtype-mismatch",
-            key,
-            f"{value.dtype}" + (f" such as {describe_first(value, value != np.rint(value))}" if fractional else ""),
-            f"{dtype}, as its space declares",
-            REDECLARE,
-            severity="error" if fractional else "warning",
-            location=location,
-        )
+    if fractional or (isinstance(space, spaces.Box) and value.dtype != dtype and key in event.typed):
+        example = f" such as {describe_first(value, value != np.rint(value))}" if fractional else ""
+        found, expected = f"{value.dtype}{example}", f"{dtype}, as its space declares"
+        severity = "error" if fractional else "warning"
+        report.add("dtype-mismatch", key, found, expected, REDECLARE, severity=severity, location=location)
     if finite and (problem := find_outside_space(space, value)):
         report.add("out-of-bounds", key, *problem, "Widen the space, or clip the value in the env.", location=location)
 
@@ -93,7 +81,6 @@ def _check_finite(report: ReportBuilder, key: Key, value: Array, location: str |
     """Report NaN and inf, and return whether there is none."""
     if is_finite(value):
         return True
-    report.add(
-        "non-finite", key, describe_first(value, ~np.isfinite(value)), "finite numbers", NAN_FIX, location=location
-    )
+    found = describe_first(value, ~np.isfinite(value))
+    report.add("non-finite", key, found, "finite numbers", NAN_FIX, location=location)
     return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from typing import Any
 
 import torch
 from torchrl.data import Bounded, TensorSpec, Unbounded
@@ -11,7 +11,7 @@ from torchrl.envs import DeviceCastTransform, DTypeCastTransform, EnvBase, Trans
 from torchrl_devicekit.check.observe.definitions import locate_definition
 from torchrl_devicekit.check.observe.events import EnvBuilt
 from torchrl_devicekit.check.observe.structure import unwrap
-from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.devices import supported_dtypes
 from torchrl_devicekit.core.dtypes import SIGNED
@@ -35,25 +35,19 @@ def list_all_specs(env: EnvBase) -> dict[Key, TensorSpec]:
 
 
 def report_dtype(
-    report: ReportBuilder,
-    device: torch.device,
-    key: Key,
-    dtype: torch.dtype,
-    what: str,
-    transform: object,
-    location: str | None,
+    report: ReportBuilder, device: torch.device, key: Key, dtype: torch.dtype, what: str, **blame: Any
 ) -> None:
-    """Report a dtype that ``device`` lacks, or that a learner cannot compute with."""
+    """Report a dtype that ``device`` lacks, or a learner cannot use. ``blame`` has a ``transform`` and ``location``."""
     held = dtype in supported_dtypes(device)
-    add = partial(report.add, severity="warning" if held else "error", transform=transform, location=location)
+    severity: Severity = "warning" if held else "error"
     if dtype in DOUBLES:
         why = "a float32 policy cannot take it, and MPS cannot hold it" if held else f"{device.type} has no float64"
-        fix = DOWNCAST_FIX if transform is None else _TRANSFORM_FIX
-        add("float64", key, f"{dtype} in the {what}", f"torch.float32: {why}", fix)
+        fix = DOWNCAST_FIX if blame["transform"] is None else _TRANSFORM_FIX
+        report.add("float64", key, f"{dtype} in the {what}", f"torch.float32: {why}", fix, severity=severity, **blame)
     elif dtype in SIGNED or not held:
         found = f"{dtype} in the {what}, which {'few operators take' if held else f'{device.type} lacks'}"
-        expected = str(SIGNED.get(dtype, torch.float32))
-        add("unsupported-dtype", key, found, expected, "Convert it on the host, as make_env does.")
+        expected, fix = str(SIGNED.get(dtype, torch.float32)), "Convert it on the host, as make_env does."
+        report.add("unsupported-dtype", key, found, expected, fix, severity=severity, **blame)
 
 
 @register_rule(EnvBuilt)
@@ -68,19 +62,16 @@ def check_specs(report: ReportBuilder, event: EnvBuilt) -> None:
             continue
         if dtype in (*DOUBLES, *SIGNED) or dtype not in supported_dtypes(device):
             culprit = _find_introducer(env, key, dtype)
-            report_dtype(report, device, key, dtype, "spec", culprit, location if culprit is None else None)
+            line = location if culprit is None else None
+            report_dtype(report, device, key, dtype, "spec", transform=culprit, location=line)
         whole = key in actions and isinstance(spec, (Bounded, Unbounded)) and not dtype.is_floating_point
         half = dtype in (torch.float16, torch.bfloat16) and (key in actions or key in observations)
         if half or (whole and dtype != torch.bool):
-            report.add(
-                "policy-dtype",
-                key,
-                f"{dtype} in the spec" + (": a plain cast turns 0.9 into 0" if whole else ""),
-                "torch.float32, which is what a policy computes in",
-                "Build the env with make_env" + (", or add FloatAction." if key in actions else ", or cast it."),
-                severity="error" if dtype.itemsize <= 2 else "warning",
-                location=location,
-            )
+            found = f"{dtype} in the spec" + (": a plain cast turns 0.9 into 0" if whole else "")
+            expected = "torch.float32, which is what a policy computes in"
+            fix = "Build the env with make_env" + (", or add FloatAction." if key in actions else ", or cast it.")
+            severity: Severity = "error" if dtype.itemsize <= 2 else "warning"
+            report.add("policy-dtype", key, found, expected, fix, severity=severity, location=location)
 
 
 @register_rule(EnvBuilt)

@@ -8,7 +8,7 @@ from torchrl.envs import DTypeCastTransform, Transform
 
 from torchrl_devicekit.check.observe.events import RunEnded
 from torchrl_devicekit.check.observe.structure import CASTS
-from torchrl_devicekit.check.report import ReportBuilder
+from torchrl_devicekit.check.report import ReportBuilder, Severity
 from torchrl_devicekit.check.rules.registry import register_rule
 from torchrl_devicekit.core.arrays import FLOAT32_MAX, Array, describe_first
 from torchrl_devicekit.core.keys import Key, as_path
@@ -47,9 +47,8 @@ def _check_series(report: ReportBuilder, key: Key, series: Array, location: str 
         if overflows.any():
             step = int(np.argwhere(overflows)[0][0])
             found = f"{describe_first(np.asarray(series[step]), overflows[step])}, which float32 turns into inf"
-            report.add(
-                "overflow", key, found, f"at most {FLOAT32_MAX:.2g}", _format_fix(key, "Rescale"), location=location
-            )
+            expected, fix = f"at most {FLOAT32_MAX:.2g}", _format_fix(key, "Rescale")
+            report.add("overflow", key, found, expected, fix, location=location)
         double, single = series.reshape(len(series), -1), single.reshape(len(series), -1)
         change = np.abs(np.diff(double, axis=0))
         moved = (change > _NOISE * np.abs(double[1:])) & np.isfinite(single[1:])
@@ -64,16 +63,11 @@ def _check_series(report: ReportBuilder, key: Key, series: Array, location: str 
         step = int(np.flatnonzero(lost[:, element])[0])
         index = tuple(int(i) for i in np.unravel_index(element, series.shape[1:]))
         place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
-        report.add(
-            "precision-loss",
-            key,
-            f"{double[step, element]} and {double[step + 1, element]}{place} are one number in float32, "
-            f"which hides {lost[:, element].sum()} of its {moved[:, element].sum()} changes",
-            "distinct values that stay distinct",
-            _format_fix(key, "Subtract the offset from"),
-            severity="error" if serious.any() else "warning",
-            location=location,
-        )
+        found = f"{double[step, element]} and {double[step + 1, element]}{place} are one number in float32"
+        found += f", which hides {lost[:, element].sum()} of its {moved[:, element].sum()} changes"
+        expected, fix = "distinct values that stay distinct", _format_fix(key, "Subtract the offset from")
+        severity: Severity = "error" if serious.any() else "warning"
+        report.add("precision-loss", key, found, expected, fix, severity=severity, location=location)
 
 
 def _format_fix(key: Key, verb: str) -> str:
@@ -111,9 +105,7 @@ def check_stored(report: ReportBuilder, event: RunEnded) -> None:
                     break
 
 
-def _report(
-    report: ReportBuilder, key: Key, part: str, step: int, problem: tuple[str, str], cast: Transform | None
-) -> None:
+def _report(report: ReportBuilder, key: Key, part: str, step: int, problem: tuple[str, str], cast: object) -> None:
     if part == "action":
         found, expected = f"the base env received {problem[1]} at step {step}", f"the stored action, {problem[0]}"
         fix = "A plain cast truncates and wraps around. Use FloatAction, which rounds and clamps, as make_env does."

@@ -66,15 +66,13 @@ def _seed_generators(hardware: str | None) -> Iterator[None]:
     kinds = {kind for kind in (*started, hardware, "mps") if kind and testing.is_present(kind)}
     backends = [getattr(torch, kind) for kind in kinds]
     states = [(b, index, b.get_rng_state(index)) for b in backends for index in range(b.device_count())]
-    with preserve_global_generators():
+    with preserve_global_generators(), contextlib.ExitStack() as stack:
+        for backend, index, state in states:
+            stack.callback(backend.set_rng_state, state, index)
         seed_global_generators(0)
         for backend in backends:
             backend.manual_seed(0)
-        try:
-            yield
-        finally:
-            for backend, index, state in states:
-                backend.set_rng_state(state, index)
+        yield
 
 
 @contextlib.contextmanager

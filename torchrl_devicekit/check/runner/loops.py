@@ -15,7 +15,6 @@ from torchrl.collectors import Collector
 from torchrl.envs import AutoResetTransform, EnvBase, VecGymEnvTransform
 
 from torchrl_devicekit.check.observe import events
-from torchrl_devicekit.check.observe.events import Emit, Run
 from torchrl_devicekit.check.observe.monitors import GymMonitor, make_monitors
 from torchrl_devicekit.check.observe.structure import copy_to_arrays, find_tensors, list_branches
 from torchrl_devicekit.check.observe.writes import WriteLog
@@ -37,7 +36,9 @@ _SELF_RESETTING = (AutoResetTransform, VecGymEnvTransform)
 class EnvRunner:
     """Runs one TorchRL env. ``bare`` says that the user passed an env of another library, and we wrapped it."""
 
-    def __init__(self, report: ReportBuilder, emit: Emit, env: EnvBase, policy: PolicyCaller, bare: bool) -> None:
+    def __init__(
+        self, report: ReportBuilder, emit: events.Emit, env: EnvBase, policy: PolicyCaller, bare: bool
+    ) -> None:
         self.report, self.emit, self.env, self.policy, self.bare = report, emit, env, policy, bare
         self.writes = WriteLog()
         self._stored: list[Arrays] = []
@@ -72,8 +73,8 @@ class EnvRunner:
             for _ in range(_AFTER_RESET):
                 state, seen = self._step(run, state, seen)
 
-    def collect(self, steps: int, device: torch.device | None) -> None:
-        """Run a stock ``Collector``, which moves the env if it is given a ``device``."""
+    def collect(self, steps: int, device: torch.device) -> None:
+        """Run a stock ``Collector``, which moves the env to ``device``."""
         env, size = self.env, max(self.env.batch_size.numel(), 1)
         half = -(-steps // 2)
         when = self.report.when
@@ -87,7 +88,7 @@ class EnvRunner:
         finally:
             collector.shutdown(close_env=False)
 
-    def _take_batch(self, run: Run, batch: TensorDictBase, length: int) -> None:
+    def _take_batch(self, run: events.Run, batch: TensorDictBase, length: int) -> None:
         arrays, axis = copy_to_arrays(batch), len(self.env.batch_size)
         for time in range(length):
             self._stored.append({key: np.asarray(array.take(time, axis)) for key, array in arrays.items()})
@@ -96,8 +97,8 @@ class EnvRunner:
         results = find_tensors(batch["next"])
         self.emit(events.BatchCollected(run, results, {key: arrays[("next", *as_path(key))] for key in results}))
 
-    def _make_run(self) -> Run:
-        return Run(self.env, self.policy.device, self.writes, self.policy.sampled)
+    def _make_run(self) -> events.Run:
+        return events.Run(self.env, self.policy.device, self.writes, self.policy.sampled)
 
     @contextlib.contextmanager
     def _monitor(self, when: str) -> Iterator[None]:
@@ -107,19 +108,18 @@ class EnvRunner:
         if not monitors:
             self.report.note("The base envs cannot be watched from here, so stored data was not compared with theirs.")
         self._stored = []
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.writes.follow(transform for branch in parts for transform in branch.transforms))
-            for _, monitor in monitors:
-                stack.enter_context(monitor.attach())
-            try:
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self.writes.follow(part for branch in parts for part in branch.transforms))
+                for _, monitor in monitors:
+                    stack.enter_context(monitor.attach())
                 yield
-            finally:
-                stack.close()
-                with self.report.stamp(when):
-                    for branch, monitor in monitors:
-                        self.emit(monitor.summarize(branch, self.writes, self._stored))
+        finally:
+            with self.report.stamp(when):
+                for branch, monitor in monitors:
+                    self.emit(monitor.summarize(branch, self.writes, self._stored))
 
-    def _step(self, run: Run, state: TensorDictBase, seen: Arrays) -> tuple[TensorDictBase, Arrays]:
+    def _step(self, run: events.Run, state: TensorDictBase, seen: Arrays) -> tuple[TensorDictBase, Arrays]:
         self.writes.latest.clear()
         state = self.policy(state)
         actions = {key: value for key, value in find_tensors(state).items() if key in run.actions}
@@ -137,7 +137,7 @@ class EnvRunner:
             return following, self._emit_output(run, "_reset", following).copies
         return following, {key: array for key, array in result.items() if key in run.observations}
 
-    def _emit_output(self, run: Run, hook: events.EnvMethod, tensordict: TensorDictBase) -> events.Output:
+    def _emit_output(self, run: events.Run, hook: events.EnvMethod, tensordict: TensorDictBase) -> events.Output:
         output = events.Output(run, find_tensors(tensordict), copy_to_arrays(tensordict), hook)
         self.emit(output)
         return output
@@ -171,7 +171,7 @@ class EnvRunner:
         return self.env.maybe_reset(state)
 
 
-def run_plain_loop(report: ReportBuilder, emit: Emit, env: gymnasium.Env, steps: int) -> None:
+def run_plain_loop(report: ReportBuilder, emit: events.Emit, env: gymnasium.Env, steps: int) -> None:
     """Step a Gymnasium env without TorchRL, to find the further faults of an env that TorchRL could not run."""
     monitor, actions = GymMonitor(emit, env, None, caller_copies=False), copy.deepcopy(env.action_space)
     actions.seed(0)

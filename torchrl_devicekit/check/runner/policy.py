@@ -50,15 +50,6 @@ class PolicyCaller:
         return self.policy(tensordict)  # type: ignore[misc]
 
 
-def require_policy(policy: object) -> None:
-    """Raise if ``policy`` can be neither a policy nor a function that builds one."""
-    if policy is not None and not callable(policy):
-        raise DeviceKitError(
-            f"policy is {policy!r:.60}, expected a module, a function of a tensordict or of an observation, "
-            "or a function without arguments that returns one of those."
-        )
-
-
 @mark_as_policy
 def place_policy(report: ReportBuilder, emit: Emit, policy: Any, target: Target, env: EnvBase) -> GivenPolicy | None:
     """Return the policy on the device. A builder is called, and a module that the user passed is copied first."""
@@ -68,9 +59,8 @@ def place_policy(report: ReportBuilder, emit: Emit, policy: Any, target: Target,
         policy = policy()
         report.policy_location = locate_policy(policy) or report.policy_location
         if not callable(policy):
-            raise BadCall(
-                DeviceKitError(f"The policy function returned {policy!r:.60}, expected a module or a function.")
-            )
+            message = f"The policy function returned {policy!r:.60}, expected a module or a function."
+            raise BadCall(DeviceKitError(message))
     module = policy if isinstance(policy, nn.Module) else getattr(policy, "__self__", None)
     if not isinstance(module, nn.Module):
         return policy

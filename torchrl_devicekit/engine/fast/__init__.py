@@ -1,5 +1,3 @@
 """Fast paths. Importing this package registers them all."""
 
-from torchrl_devicekit.engine.fast import envs, policies, transforms
-
-__all__ = ["envs", "policies", "transforms"]
+from torchrl_devicekit.engine.fast import envs, policies, transforms  # noqa: F401

@@ -37,18 +37,15 @@ def _make_no_ops(*names: str) -> dict[str, object]:
 
 def _make_refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise DeviceKitError(
-            f"{what} cannot be simulated. Run this code without it, or on real hardware.", code="not-simulated"
-        )
+        message = f"{what} cannot be simulated. Run this code without it, or on real hardware."
+        raise DeviceKitError(message, code="not-simulated")
 
     return refuse
 
 
 def _wrap_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     def compile(model: object = None, **kwargs: Any) -> Any:
-        if kwargs.get("disable"):
-            return original(model, **kwargs)
-        return _make_refusal("torch.compile")()
+        return original(model, **kwargs) if kwargs.get("disable") else _make_refusal("torch.compile")()
 
     return compile
 

@@ -42,14 +42,12 @@ def check_host_scalars(sim: Simulation, name: str, scalars: Iterable[torch.Tenso
     """Check the 0-dim CPU operands of the operator ``name``. MPS converts a float64 first, so that one is safe."""
     if sim.kind != "mps" or sim.release >= READS_SCALAR_VIEWS or name not in _ARITHMETIC:
         return
-    for scalar in scalars:
-        if scalar.storage_offset() and scalar.dtype not in (torch.float64, torch.complex128):
-            sim.faults.report(
-                "unsafe-copy",
-                "A 0-dim CPU view such as table[4] is in arithmetic with an MPS tensor. Before torch 2.14, MPS "
-                "silently reads table[0] in its place.",
-                "Use its .item() or .clone(), or move the table to the device.",
-            )
+    if any(scalar.storage_offset() and scalar.dtype not in (torch.float64, torch.complex128) for scalar in scalars):
+        found = (
+            "A 0-dim CPU view such as table[4] is in arithmetic with an MPS tensor. Before torch 2.14, MPS silently "
+            "reads table[0] in its place."
+        )
+        sim.faults.report("unsafe-copy", found, "Use its .item() or .clone(), or move the table to the device.")
 
 
 def check_download(sim: Simulation, destination: torch.Tensor, source: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
@@ -23,16 +24,15 @@ Kernel = Callable[..., Any]
 
 _CPU = torch.device("cpu")
 _NOTHING = contextlib.nullcontext()
-_Tensor = torch.Tensor
+#: Each device operand of a call, with its host view.
+_Views = list[tuple[Tensor, Tensor]]
 _KEYS_WITH_A_CPU_KERNEL = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 # These keep torch's generic kernels. They alias their input without saying so, ignore an operand's device, or keep
 # their lengths on the host.
-_GENERIC = frozenset(
-    {
-        *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "is_same_size", "is_pinned", "copy"),
-        *("_has_same_storage_numel", "_pack_padded_sequence", "resize_as", "_pin_memory"),
-    }
+_GENERIC = (
+    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "is_same_size", "is_pinned", "copy"),
+    *("_has_same_storage_numel", "_pack_padded_sequence", "resize_as", "_pin_memory"),
 )
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
@@ -40,8 +40,8 @@ _ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_em
 def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Run the CPU's kernel of ``op`` on the device tensors' memory. ``waits`` says that the host needs the result."""
     sim = state.current
-    views: list[tuple[torch.Tensor, torch.Tensor]] = []
-    host_operands: list[torch.Tensor] = []
+    views: _Views = []
+    host_operands: list[Tensor] = []
     host_args = _to_host(args, views, host_operands)
     host_kwargs = dict(zip(kwargs, _to_host(kwargs.values(), views, host_operands), strict=True)) if kwargs else kwargs
     stays = True
@@ -71,12 +71,12 @@ def _run(op: OpOverload, waits: bool, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _capture(
-    capture: Capture, op: OpOverload, args: list[Any], kwargs: dict[str, Any], host_operands: list[torch.Tensor]
+    capture: Capture, op: OpOverload, args: list[Any], kwargs: dict[str, Any], host_operands: list[Tensor]
 ) -> Any:
     """Add the CPU's kernel of ``op`` to a CUDA graph. A 0-dim host operand keeps the value that it has now."""
     name = refusals.get_family(op)
     frozen = {id(operand): operand.detach().clone() for operand in host_operands}
-    fills_from_device = name == "masked_fill" and isinstance(args[2], _Tensor) and id(args[2]) not in frozen
+    fills_from_device = name == "masked_fill" and isinstance(args[2], Tensor) and id(args[2]) not in frozen
     if fills_from_device or name == "_linalg_check_errors":  # CUDA's kernels call item() for these.
         capture.refuse_wait()
     # Indexing uploads even a 0-dim value, unless it can become masked_fill_.
@@ -98,32 +98,26 @@ def _queues_a_kernel(op: OpOverload, kind: str) -> bool:
     return not falls_back and refusals.get_family(op) not in (*_ALLOCATING, "resize", "_local_scalar_dense")
 
 
-def _run_moved(
-    op: OpOverload, waits: bool, operands: list[refusals.Operand], args: tuple[object, ...], kwargs: dict[str, Any]
-) -> Any:
+def _run_moved(op: OpOverload, waits: bool, operands: list[refusals.Operand], args: Any, kwargs: Any) -> Any:
     """Run ``op`` with all of its operands on the device, or on the host if it writes there."""
     on_host = any(operand.is_written and not operand.on_device for operand in operands)
     # A derivative gets the operands of the forward pass, which has reported any float64 among them already.
     repeats = state.current is not None and state.current.kind == "mps" and locations.called_by_autograd()
 
     def move(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return type(value)(map(move, value))
-        if not isinstance(value, _Tensor):
+        if not isinstance(value, Tensor):
             return value
         downcasts = repeats and value.dtype is torch.float64 and not memory.on_device(value)
         return (value.float() if downcasts else value).to(_CPU if on_host else CARRIER)
 
     run = op if on_host else partial(_run, op, waits)
-    return run(*move(args), **{name: move(value) for name, value in kwargs.items()})
+    return run(*tree_map(move, args), **tree_map(move, kwargs))
 
 
-def _to_host(
-    values: Iterable[object], views: list[tuple[torch.Tensor, torch.Tensor]], host_operands: list[torch.Tensor]
-) -> list[Any]:
+def _to_host(values: Iterable[object], views: _Views, host_operands: list[Tensor]) -> list[Any]:
     converted = []
     for value in values:
-        if isinstance(value, _Tensor):
+        if isinstance(value, Tensor):
             if true_device(value) == CARRIER:
                 views.append((value, host_view(value)))
                 value = views[-1][1]
@@ -135,10 +129,10 @@ def _to_host(
     return converted
 
 
-def _to_device(result: object, views: list[tuple[torch.Tensor, torch.Tensor]]) -> object:
+def _to_device(result: object, views: _Views) -> object:
     if isinstance(result, (tuple, list)):
         return type(result)(_to_device(part, views) for part in result)
-    if not isinstance(result, _Tensor):
+    if not isinstance(result, Tensor):
         return result
     for tensor, view in views:
         if result is view:
@@ -151,7 +145,7 @@ def _iter_operands(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
     for position, argument in enumerate(op._schema.arguments):
         value = args[position] if position < len(args) else kwargs.get(argument.name)
         for tensor in value if isinstance(value, list) else (value,):
-            if isinstance(tensor, _Tensor):
+            if isinstance(tensor, Tensor):
                 yield refusals.Operand(argument, tensor, memory.on_device(tensor))
 
 
@@ -189,17 +183,17 @@ def _run_missing(op: OpOverload, lacking: str, kernel: Kernel, /, *args: Any, **
     if inputs:
         sim.wait()
     result = kernel(*args, **kwargs)
-    outputs = [part for part in (result if isinstance(result, (tuple, list)) else [result]) if type(part) is _Tensor]
+    outputs = [part for part in (result if isinstance(result, (tuple, list)) else [result]) if type(part) is Tensor]
     sim.record(uploads=len(outputs), bytes_up=sum(tensor.nbytes for tensor in outputs))
     return result
 
 
-def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
     """Run ``one_hot`` without a wait. Torch's generic kernel downloads the indices, except on CUDA and MPS."""
     return _run(torch.ops.aten.one_hot.default, num_classes == -1, indices, num_classes)
 
 
-def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
+def _set_empty(tensor: Tensor) -> Tensor:
     return tensor.set_(memory.adopt_storage(torch.empty(0, dtype=tensor.dtype, device="cpu")))
 
 
@@ -209,11 +203,8 @@ def _list_composites() -> dict[OpOverload, Kernel]:
     linear = partial(_run_checked, hazards.MPS_CHECKS["linear"], partial(_decompose, aten.linear.default))
     recurrent = [getattr(getattr(aten, name), form) for name in hazards.RECURRENT for form in ("input", "data")]
     with_tolerances = [aten.linalg_pinv.atol_rtol_float, aten.linalg_matrix_rank.atol_rtol_float]
-    return {
-        aten.linear.default: linear,
-        **{op: partial(_run_recurrent, op) for op in recurrent},
-        **{op: partial(_run_upcasting, op) for op in with_tolerances},
-    }
+    composites: dict[OpOverload, Kernel] = {op: partial(_run_recurrent, op) for op in recurrent}
+    return composites | {op: partial(_run_upcasting, op) for op in with_tolerances} | {aten.linear.default: linear}
 
 
 def _run_checked(check: hazards.Check, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -332,7 +323,7 @@ def run_self_test() -> None:
     with torch._C.DisableTorchFunction():
         tensor = torch.arange(4, device=CARRIER)
         tensor[2:].add_(1)
-        if type(tensor) is not _Tensor or not memory.on_device(tensor) or tensor.tolist() != [0, 1, 3, 4]:
+        if type(tensor) is not Tensor or not memory.on_device(tensor) or tensor.tolist() != [0, 1, 3, 4]:
             raise RuntimeError("a write through a view of a device tensor was lost")
 
 

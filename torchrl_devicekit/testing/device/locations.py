@@ -10,11 +10,7 @@ from types import FrameType
 _LIBRARIES = frozenset({"torch", "tensordict", "torchrl", "torchrl_devicekit", "gymnasium", "numpy", "pyvers"})
 _DEVICE = "torchrl_devicekit.testing.device."
 # The last four only pass calls on, between frames of the others.
-_TENSOR_LIBRARIES = (
-    *("torch.", "tensordict.", "torchrl.", _DEVICE),
-    *("pyvers.", "copy.", "contextlib.", "threading."),
-)
-
+_TENSOR_LIBRARIES = ("torch.", "tensordict.", "torchrl.", _DEVICE, "pyvers.", "copy.", "contextlib.", "threading.")
 # Not sys.base_prefix, which under Homebrew is a link to where the files are.
 _STANDARD_LIBRARY = (os.path.dirname(traceback.__file__), "<frozen")
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Any
 from unittest import mock
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 class Patches(ExitStack):
@@ -23,7 +19,7 @@ class Patches(ExitStack):
         """Like ``set``, but leave out the names that this release of ``owner`` lacks."""
         self.set(owner, **{name: value for name, value in values.items() if hasattr(owner, name)})
 
-    def set_item(self, entries: MutableMapping[K, V], key: K, value: V) -> None:
+    def set_item(self, entries: dict[Any, Any], key: object, value: object) -> None:
         """Set an entry of a dict."""
         if key in entries:
             self.callback(entries.__setitem__, key, entries[key])

@@ -22,11 +22,8 @@ from torchrl_devicekit.testing.device.state import Simulation
 __tracebackhide__ = True
 
 _MPS_DTYPES = frozenset(
-    getattr(torch, name)
-    for name in (
-        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-        *("float16", "bfloat16", "float32", "complex32", "complex64"),
-    )
+    {torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64}
+    | {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 )
 # The first torch release in which MPS holds each.
 _LATER_MPS_DTYPES = {torch.float8_e4m3fn: (2, 15), torch.float8_e8m0fnu: (2, 16)}
@@ -37,6 +34,7 @@ device_generators: weakref.WeakValueDictionary[int, torch.Generator] = weakref.W
 #: True inside an operator that computes in float64 on every device but MPS. Torch's C++ does not take ours for MPS.
 upcasting = ContextVar("upcasting", default=False)
 
+_SAME_DEVICE = "Expected all tensors to be on the same device"
 MOVE_FIX = "Move the host operand with .to(device), or create it there. Register a module's constants as buffers."
 _FLOAT64_FIX = (
     "If it comes from an env, build that env on the CPU and pass it to torchrl_devicekit.make_env, which downcasts "
@@ -48,13 +46,9 @@ INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", 
 # Besides the pointwise operators, these read a 0-dim CPU tensor as a number.
 _TAKE_A_SCALAR = frozenset({"fill", "masked_fill", "index_fill", "floor_divide", "rsub", "linspace", "logspace"})
 
+_UNIQUE = ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
 # Their result is a Python value, or has a shape that depends on the data.
-WAITING = frozenset(
-    {
-        *("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"),
-        *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
-    }
-)
+WAITING = frozenset({"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount", *_UNIQUE})
 
 
 class Operand(NamedTuple):
@@ -182,14 +176,12 @@ def _describe_mismatch(sim: Simulation, op: OpOverload, operands: list[Operand])
             scalars_left -= 1
         elif iterates or sim.kind == "mps":
             first, second = (sim.device, tensor.device) if operands[0].on_device else (tensor.device, sim.device)
-            return (
-                f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}!"
-            )
+            return f"{_SAME_DEVICE}, but found at least two devices, {first} and {second}!"
         else:
             odd = next(operand for operand in operands if operand.on_device != operands[0].on_device)
             found, common = (sim.device, tensor.device) if odd.on_device else (odd.tensor.device, sim.device)
             return (
-                f"Expected all tensors to be on the same device, but got {odd.argument.name} is on {found}, different "
-                f"from other tensors on {common} (when checking argument in method wrapper_CUDA__{name})"
+                f"{_SAME_DEVICE}, but got {odd.argument.name} is on {found}, different from other tensors on {common} "
+                f"(when checking argument in method wrapper_CUDA__{name})"
             )
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,19 +37,13 @@ def _redirect_cuda(patches: Patches, sim: state.Simulation) -> None:
             location = sim.kind
         return restore(storage, location)
 
-    def current_device() -> int:
+    def redirect(replacement: Callable[[], object], *args: object, **kwargs: object) -> object:
         memory.to_carrier("cuda")
-        return 0
-
-    def set_device(device: object) -> None:
-        memory.to_carrier("cuda")
-
-    def synchronize(device: object = None) -> None:
-        memory.to_carrier("cuda")
-        torch.mps.synchronize()
+        return replacement()
 
     patches.set(torch.Tensor, cuda=lambda self, device=None, *args, **kwargs: self.to("cuda", *args, **kwargs))
-    patches.set(torch.cuda, current_device=current_device, set_device=set_device, synchronize=synchronize)
+    patches.set(torch.cuda, current_device=partial(redirect, lambda: 0), set_device=partial(redirect, lambda: None))
+    patches.set(torch.cuda, synchronize=partial(redirect, torch.mps.synchronize))
     patches.set(torch.serialization, default_restore_location=restore_location)
 
 

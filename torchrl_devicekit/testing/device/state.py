@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -122,8 +122,7 @@ class Simulation:
     def reset_counts(self) -> None:
         """Zero ``counts`` in place and forget the hotspots."""
         with self._lock:
-            for count in fields(Counts):
-                setattr(self.counts, count.name, 0)
+            vars(self.counts).update(vars(Counts()))
             self._lines.clear()
 
     def hotspots(self, *, by: Literal["traffic", "operators"] = "traffic") -> list[Hotspot]:

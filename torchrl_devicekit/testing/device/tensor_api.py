@@ -118,9 +118,8 @@ def _pin_memory(self: torch.Tensor, device: object = None) -> torch.Tensor:
 
 
 _FACTORIES = {name: _wrap_factory(getattr(torch, name)) for name in _FACTORY_NAMES}
-_NEW_METHODS = {
-    name: _wrap_factory(getattr(_Base, name)) for name in ("new_empty", "new_zeros", "new_ones", "new_full")
-}
+_NEW_NAMES = ("new_empty", "new_zeros", "new_ones", "new_full")
+_NEW_METHODS = {name: _wrap_factory(getattr(_Base, name)) for name in _NEW_NAMES}
 
 
 def install(patches: Patches, sim: state.Simulation) -> None:
@@ -145,9 +144,7 @@ def install(patches: Patches, sim: state.Simulation) -> None:
 
     with_default_device = DeviceContext.__torch_function__
 
-    def with_default_carrier(
-        self: Any, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def with_default_carrier(self: Any, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func in _device_constructors() and (not kwargs or kwargs.get("device") is None):
             kwargs = {**(kwargs or {}), "device": to_carrier(self.device)}
         return with_default_device(self, func, types, args, kwargs)

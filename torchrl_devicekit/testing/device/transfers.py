@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,8 +12,6 @@ from torchrl_devicekit.testing.device.capture import Capture
 from torchrl_devicekit.testing.device.inflight import Download, Upload
 
 __tracebackhide__ = True
-
-_aten = torch.ops.aten
 
 
 def copy_(destination: torch.Tensor, source: torch.Tensor | complex, non_blocking: bool = False) -> torch.Tensor:
@@ -28,26 +27,17 @@ def copy_(destination: torch.Tensor, source: torch.Tensor | complex, non_blockin
     return destination
 
 
-def to_copy(
-    source: torch.Tensor,
-    *,
-    dtype: torch.dtype | None = None,
-    layout: torch.layout | None = None,
-    device: torch.device | None = None,
-    pin_memory: bool | None = None,
-    non_blocking: bool = False,
-    memory_format: torch.memory_format | None = None,
-) -> torch.Tensor:
+def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     """The kernel of ``aten::_to_copy``."""
+    dtype, device, memory_format = map(options.get, ("dtype", "device", "memory_format"))
     refusals.check_layout(source)
     from_device = memory.on_device(source)
     to_device = device is None or memory.to_carrier(device) == memory.CARRIER
     values = memory.host_view(source) if from_device else source
     if to_device and state.current is not None:
         dtype = refusals.require_dtype(state.current, dtype or source.dtype)
-    host = _aten.empty_like.default(
-        values, dtype=dtype, device="cpu" if to_device else device, memory_format=memory_format
-    )
+    place = "cpu" if to_device else device
+    host = torch.ops.aten.empty_like.default(values, dtype=dtype, device=place, memory_format=memory_format)
     if not to_device:
         if non_blocking and state.current is not None and state.current.kind == "cuda":
             memory.pin(host)

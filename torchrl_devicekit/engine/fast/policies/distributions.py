@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from tensordict.nn import InteractionType, ProbabilisticTensorDictModule
@@ -30,13 +32,13 @@ _ROUNDING = 4e-5
 @formula_fast_path(ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
 def build_head(module: ProbabilisticTensorDictModule, arithmetic: Arithmetic) -> KeyedFormula | None:
     """Fast path for a head that draws one sample of one of ``_DISTRIBUTIONS``, from torch's global generator."""
-    build_sampler, names, options = _DISTRIBUTIONS.get(module.distribution_class, (None, (), ()))
-    keys = {
-        name if type(name) is str else name[-1]: key for name, key in zip(module.dist_keys, module.in_keys, strict=True)
-    }
+    build_sampler, names = _DISTRIBUTIONS.get(module.distribution_class, (None, ()))
+    parameters = zip(module.dist_keys, module.in_keys, strict=True)
+    keys = {name if type(name) is str else name[-1]: key for name, key in parameters}
     given, (out_key, *others) = module.distribution_kwargs, module.dist_sample_keys
-    has_known_options = type(given) is dict and given.keys() <= set(options)
-    if build_sampler is None or others or keys.keys() != set(names) or not has_known_options:
+    if build_sampler is None or others or keys.keys() != set(names):
+        return None
+    if type(given) is not dict or not given.keys() <= inspect.signature(build_sampler).parameters.keys():
         return None
     sampler = build_sampler(arithmetic, exploration_type() or module.default_interaction_type, **given)
     if sampler is None or not tensordict_compat.draws_plainly(module):
@@ -117,40 +119,37 @@ def _build_tanh_normal(
     return sample
 
 
-def _make_categorical_builder(one_hot: bool) -> Callable[..., Sampler | None]:
-    def build_sampler(arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
-        xp, at_random = arithmetic.xp, kind is InteractionType.RANDOM
+def _build_categorical(one_hot: bool, arithmetic: Arithmetic, kind: InteractionType) -> Sampler | None:
+    xp, at_random = arithmetic.xp, kind is InteractionType.RANDOM
 
-        def sample(logits: Operand, *mask: Operand) -> Sample | None:
-            if not arithmetic.is_float32(logits) or logits.shape[-1] < 2:
+    def sample(logits: Operand, *mask: Operand) -> Sample | None:
+        if not arithmetic.is_float32(logits) or logits.shape[-1] < 2:
+            return None
+        if mask:
+            if not arithmetic.is_mask(mask[0]) or mask[0].shape != logits.shape:
                 return None
-            if mask:
-                if not arithmetic.is_mask(mask[0]) or mask[0].shape != logits.shape:
-                    return None
-                logits = xp.where(mask[0], logits, -math.inf)
-            top = logits.max(-1, keepdims=True) if arithmetic.on_host else logits.amax(-1, keepdim=True)
-            if arithmetic.on_host and not math.isfinite(top.item() if top.size == 1 else top.sum()):
-                return None
-            weights = xp.exp(logits - top)
-            if not at_random:
-                index = logits.argmax(-1)
-            elif arithmetic.on_host:  # As torch.multinomial draws.
-                index = (weights / arithmetic.draw("exponential_", logits.shape)).argmax(-1)
-            else:
-                index = torch.multinomial(weights.reshape(-1, logits.shape[-1]), 1, True).reshape(logits.shape[:-1])
+            logits = xp.where(mask[0], logits, -math.inf)
+        top = logits.max(-1, keepdims=True) if arithmetic.on_host else logits.amax(-1, keepdim=True)
+        if arithmetic.on_host and not math.isfinite(top.item() if top.size == 1 else top.sum()):
+            return None
+        weights = xp.exp(logits - top)
+        if not at_random:
+            index = logits.argmax(-1)
+        elif arithmetic.on_host:  # As torch.multinomial draws.
+            index = (weights / arithmetic.draw("exponential_", logits.shape)).argmax(-1)
+        else:
+            index = torch.multinomial(weights.reshape(-1, logits.shape[-1]), 1, True).reshape(logits.shape[:-1])
 
-            def log_prob() -> Operand:
-                return (arithmetic.pick(logits, index) - top)[..., 0] - xp.log(weights.sum(-1))
+        def log_prob() -> Operand:
+            return (arithmetic.pick(logits, index) - top)[..., 0] - xp.log(weights.sum(-1))
 
-            if not one_hot:
-                return index, log_prob
-            if at_random:
-                return arithmetic.one_hot(index, logits.shape[-1]), log_prob
-            return arithmetic.cast(logits == top, torch.int64), log_prob
+        if not one_hot:
+            return index, log_prob
+        if at_random:
+            return arithmetic.one_hot(index, logits.shape[-1]), log_prob
+        return arithmetic.cast(logits == top, torch.int64), log_prob
 
-        return sample if at_random or kind in (InteractionType.DETERMINISTIC, InteractionType.MODE) else None
-
-    return build_sampler
+    return sample if at_random or kind in (InteractionType.DETERMINISTIC, InteractionType.MODE) else None
 
 
 def _are_normal(arithmetic: Arithmetic, loc: Operand, scale: Operand, dims: int) -> bool:
@@ -158,16 +157,13 @@ def _are_normal(arithmetic: Arithmetic, loc: Operand, scale: Operand, dims: int)
     return plain and loc.shape == scale.shape and loc.ndim >= dims
 
 
-#: For each distribution, what builds its sampler, the parameters that come from the data, and its known options.
-_DISTRIBUTIONS: dict[type, tuple[Callable[..., Sampler | None], tuple[str, ...], tuple[str, ...]]] = {
-    modules.IndependentNormal: (_build_normal, ("loc", "scale"), ("event_dim", "tanh_loc", "upscale")),
-    modules.TanhNormal: (
-        _build_tanh_normal,
-        ("loc", "scale"),
-        ("low", "high", "event_dims", "tanh_loc", "upscale", "safe_tanh"),
-    ),
-    torch.distributions.Categorical: (_make_categorical_builder(one_hot=False), ("logits",), ()),
-    modules.OneHotCategorical: (_make_categorical_builder(one_hot=True), ("logits",), ()),
-    modules.MaskedCategorical: (_make_categorical_builder(one_hot=False), ("logits", "mask"), ()),
-    modules.MaskedOneHotCategorical: (_make_categorical_builder(one_hot=True), ("logits", "mask"), ()),
+_build_index, _build_one_hot = partial(_build_categorical, False), partial(_build_categorical, True)
+#: For each distribution, what builds its sampler from the options that it knows, and the parameters in the data.
+_DISTRIBUTIONS: dict[type, tuple[Callable[..., Sampler | None], tuple[str, ...]]] = {
+    modules.IndependentNormal: (_build_normal, ("loc", "scale")),
+    modules.TanhNormal: (_build_tanh_normal, ("loc", "scale")),
+    torch.distributions.Categorical: (_build_index, ("logits",)),
+    modules.OneHotCategorical: (_build_one_hot, ("logits",)),
+    modules.MaskedCategorical: (_build_index, ("logits", "mask")),
+    modules.MaskedOneHotCategorical: (_build_one_hot, ("logits", "mask")),
 }

@@ -22,13 +22,13 @@ def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> K
         return None
     if module.recurrent_mode or network.bidirectional or network.proj_size or (network.dropout and network.training):
         return None
-    xp, placement, size = arithmetic.xp, arithmetic.placement, network.hidden_size
+    xp, placement = arithmetic.xp, arithmetic.placement
     layers = [
         [build_linear(weights[index], weights[index + 2] if network.bias else None, arithmetic) for index in (0, 1)]
         for weights in network.all_weights
     ]
     batch_shape, out_keys = tuple(placement.batch_size), [unravel_key(key) for key in module.out_keys]
-    shape = (*batch_shape, len(layers), size)
+    shape = (*batch_shape, len(layers), network.hidden_size)
 
     def formula(x: Operand, is_init: Operand, *states: Operand) -> Flat | None:
         if not arithmetic.is_float32(x) or x.shape[:-1] != batch_shape or type(is_init) is not arithmetic.kind:
@@ -42,11 +42,10 @@ def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> K
         following = []
         for index, (from_input, from_hidden) in enumerate(layers):
             own = [state[..., index, :] for state in states]
-            following.append(cell(arithmetic, size, as_value(from_input(x)), as_value(from_hidden(own[0])), own[-1]))
+            following.append(cell(arithmetic, as_value(from_input(x)), as_value(from_hidden(own[0])), own[-1]))
             x = following[-1][0]
-        stacked = [
-            part[0][..., None, :] if len(part) == 1 else xp.stack(part, -2) for part in zip(*following, strict=True)
-        ]
+        by_state = zip(*following, strict=True)
+        stacked = [part[0][..., None, :] if len(part) == 1 else xp.stack(part, -2) for part in by_state]
         return dict(zip(out_keys, (x + 0, *stacked), strict=True))
 
     value_key, *state_keys = map(unravel_key, module.in_keys[: 1 + count])
@@ -54,17 +53,18 @@ def build_recurrent(module: LSTMModule | GRUModule, arithmetic: Arithmetic) -> K
 
 
 def _step_lstm(
-    arithmetic: Arithmetic, size: int, from_input: Operand, from_hidden: Operand, memory: Operand
+    arithmetic: Arithmetic, from_input: Operand, from_hidden: Operand, memory: Operand
 ) -> tuple[Operand, ...]:
-    sums, tanh = from_input + from_hidden, arithmetic.xp.tanh
+    sums, tanh, size = from_input + from_hidden, arithmetic.xp.tanh, memory.shape[-1]
     gates = arithmetic.sigmoid(sums)
     memory = gates[..., size : 2 * size] * memory + gates[..., :size] * tanh(sums[..., 2 * size : 3 * size])
     return gates[..., 3 * size :] * tanh(memory), memory
 
 
 def _step_gru(
-    arithmetic: Arithmetic, size: int, from_input: Operand, from_hidden: Operand, hidden: Operand
+    arithmetic: Arithmetic, from_input: Operand, from_hidden: Operand, hidden: Operand
 ) -> tuple[Operand, ...]:
+    size = hidden.shape[-1]
     gates = arithmetic.sigmoid(from_input[..., : 2 * size] + from_hidden[..., : 2 * size])
     candidate = arithmetic.xp.tanh(from_input[..., 2 * size :] + gates[..., :size] * from_hidden[..., 2 * size :])
     return (candidate + gates[..., size:] * (hidden - candidate),)

@@ -1,5 +1,3 @@
 """Fast paths for transforms."""
 
-from torchrl_devicekit.engine.fast.transforms import own, stateful, stateless
-
-__all__ = ["own", "stateful", "stateless"]
+from torchrl_devicekit.engine.fast.transforms import own, stateful, stateless  # noqa: F401
