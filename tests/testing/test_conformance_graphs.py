@@ -128,6 +128,37 @@ def test_a_graph_holds_one_capture_until_it_is_reset(accelerator):
         graph.replay()
 
 
+def test_capture_does_not_look_at_values_that_only_a_replay_makes_valid(accelerator):
+    logits, index = torch.tensor([[0.0, 99.0]], device=accelerator), torch.tensor([99], device=accelerator)
+    first, weights = capture(lambda: logits.softmax(-1))
+    total = torch.zeros(2, device=accelerator)
+    second, (drawn, _) = capture(lambda: (torch.multinomial(weights, 1), total.index_add_(0, index, logits[0, index])))
+    index.fill_(1)
+    first.replay(), second.replay()
+    assert (drawn.tolist(), total.tolist()) == ([[1]], [0, 99])
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        capture(lambda: logits @ logits)
+
+
+def test_a_deep_copy_is_replayed_by_a_graph_that_is_instantiated_later(accelerator):
+    x, graph = torch.ones(2, device=accelerator), torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph):
+        copied = copy.deepcopy(x)
+    graph.instantiate()
+    x.add_(1)
+    graph.replay()
+    assert copied.tolist() == [2, 2]
+
+
+def test_a_graphed_module_gives_the_plain_gradients(accelerator):
+    plain = nn.Linear(2, 2, device=accelerator)
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(plain), (torch.zeros(3, 2, device=accelerator),))
+    x = torch.randn(3, 2, device=accelerator)
+    for module in (plain, graphed):
+        module(x).square().sum().backward()
+    torch.testing.assert_close(graphed.weight.grad, plain.weight.grad)
+
+
 def step_adam(x):
     x.requires_grad_().grad = torch.ones_like(x)
     torch.optim.Adam([x]).step()

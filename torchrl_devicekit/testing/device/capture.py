@@ -7,10 +7,11 @@ that was written. No program can tell, because reading a value during a capture 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torchrl_devicekit.testing.device.faults import Faults
 
@@ -29,12 +30,16 @@ class Capture:
         # By address: the bytes of a storage, and what they are to hold when the capture ends.
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def add(self, kernel: Callable[[], Any], written: Iterable[torch.Tensor], generator: Any = None) -> Any:
+    def add(self, kernel: partial[Any], written: Iterable[torch.Tensor], generator: Any = None) -> Any:
         """Keep ``kernel`` and return its result. It changes ``written``, and draws from ``generator``."""
         for tensor in written:
             self._remember(tensor, None)
         drawn_from = None if generator is None else generator.get_state()
-        result = kernel()
+        try:
+            result = kernel()
+        except (RuntimeError, IndexError) as error:
+            # Until the first replay an input may hold garbage, such as a bad index. Only a wrong shape is an error now.
+            result = _allocate_outputs(kernel, error)
         if generator is not None:
             generator.set_state(drawn_from)
         outputs = tree_leaves(result)
@@ -75,3 +80,16 @@ class Capture:
             "Please use tensor.pin_memory() or allocate the tensor with pin_memory=True."
         )
         self._faults.refuse("unsupported-operation", error, _FIX, repairable=False)
+
+
+def _allocate_outputs(kernel: partial[Any], error: Exception) -> Any:
+    """Return the outputs of ``kernel`` without their values. If its inputs' shapes give none, raise ``error``."""
+    given = kernel.args, kernel.keywords
+    args, kwargs = tree_map(lambda value: value.to("meta") if torch.is_tensor(value) else value, given)
+    try:
+        result = kernel.func(*args, **kwargs)
+    except (RuntimeError, IndexError):
+        raise error from None
+    # An input that is written in place is returned as itself, and so is an absent output.
+    kept = dict(zip(map(id, tree_leaves((args, kwargs, None))), tree_leaves((given, None)), strict=True))
+    return tree_map(lambda out: kept[id(out)] if id(out) in kept else torch.empty_like(out, device="cpu"), result)

@@ -22,7 +22,7 @@ class CUDAGraph:
         self._sim = state.current
         self._captured: Capture | None = None
 
-    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+    def capture_begin(self, pool: object = None, capture_error_mode: str = "global", **debugging: bool) -> None:
         if self._captured is not None:
             raise RuntimeError(
                 "This CUDAGraph instance already owns a captured graph. To capture a new graph, create a new instance."
@@ -48,6 +48,9 @@ class CUDAGraph:
             capture.replay()
         self._sim.record(operators=1)
 
+    def instantiate(self) -> None:
+        self._require_captured("instantiate")
+
     def reset(self) -> None:
         self._captured = None
 
@@ -64,12 +67,10 @@ class CUDAGraph:
 
 
 @contextlib.contextmanager
-def graph(
-    cuda_graph: CUDAGraph, pool: object = None, stream: object = None, capture_error_mode: str = "global"
-) -> Iterator[None]:
-    """Replaces ``torch.cuda.graph``."""
+def graph(cuda_graph: CUDAGraph, *options: object, **named: object) -> Iterator[None]:
+    """Replaces ``torch.cuda.graph``. Its options, such as the pool and the stream, change no result here."""
     streams.synchronize()
-    cuda_graph.capture_begin(pool, capture_error_mode)
+    cuda_graph.capture_begin()
     try:
         yield
     finally:

@@ -38,7 +38,8 @@ def install(patches: Patches, sim: state.Simulation) -> None:
         return to(self, device=sim.device if device is None else device, non_blocking=non_blocking)
 
     def clone(self: torch.UntypedStorage) -> Any:
-        return memory.adopt_storage(view_bytes(self).clone()) if _on_device(self) else original["clone"](self)
+        # By a kernel, which a CUDA graph captures.
+        return memory.adopt(view_bytes(self)).clone().untyped_storage() if _on_device(self) else original["clone"](self)
 
     def is_shared(self: torch.UntypedStorage) -> bool:
         return sim.kind == "cuda" if _on_device(self) else original["is_shared"](self)
