@@ -127,7 +127,7 @@ def test_a_named_folder_that_is_no_venv_is_left_alone(mac):
 
 # Stands in for the environment's Python under scripts/hardware.
 HARDWARE_PYTHON = """#!/bin/sh
-echo "$*" >> calls.log
+echo "$* fallback=$PYTORCH_ENABLE_MPS_FALLBACK" >> calls.log
 case "$*" in
 -c*) echo "$GPU" ;;
 *info) printf 'torch 2.14.1\\n\\ndtypes many\\n' ;;
@@ -141,7 +141,7 @@ esac
 def run_hardware(mac, gpu):
     mac.has("../scripts/install", "#!/bin/sh")
     mac.has("../.venv/bin/python", HARDWARE_PYTHON)
-    environment = {"PATH": os.environ["PATH"], "GPU": gpu}
+    environment = {"PATH": os.environ["PATH"], "GPU": gpu, "PYTORCH_ENABLE_MPS_FALLBACK": "1"}
     done = subprocess.run([mac.root / "scripts/hardware"], env=environment, capture_output=True, text=True)
     return done, (mac.root / "calls.log").read_text()
 
@@ -157,6 +157,7 @@ def test_the_hardware_report_has_every_part_though_one_fails(mac):
         *("### Whole runs: passed", "| PPO | 0.4 |"),
     ]
     assert calls.count("--accelerator=mps") == 2 and "--parts whole-run --device mps" in calls
+    assert "fallback=1" not in calls
 
 
 def test_the_hardware_script_says_when_there_is_no_accelerator(mac):
