@@ -84,3 +84,17 @@ def test_training_and_annealing_build_nothing_anew(mps, monkeypatch, device):
     policy[0].module.append(nn.Tanh())
     collector.next()
     assert built
+
+
+@pytest.mark.parametrize("count", [None, 2])
+def test_batches_of_one_step_are_the_steps_of_a_long_one_and_share_no_memory(count):
+    def collect(steps):
+        torch.manual_seed(0)
+        env = dk.make_env("Pendulum-v1", num_envs=count, device="cpu", seed=0)
+        envs = count or 1
+        return list(dk.make_collector(env, None, frames_per_batch=steps * envs, total_frames=3 * envs))
+
+    short, (long,) = collect(1), collect(3)
+    assert (torch.cat(short, -1) == long).all() and short[0].names == long.names
+    short[0]["next", "observation"].zero_()
+    assert torch.equal(short[1]["observation"][..., 0, :], long["observation"][..., 1, :])

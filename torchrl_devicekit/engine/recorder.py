@@ -55,10 +55,10 @@ class Batch:
         if WHOLE in self.columns:
             whole = self.columns[WHOLE]
             return (whole if device is None else move_tensordict(whole, device)).refine_names(..., "time")
-        values, away = {}, {}
+        values, away, leaves_host = {}, {}, device != HOST
         for key, value in self.columns.items():
             values[key] = tensor = torch.from_numpy(value) if type(value) is np.ndarray else value
-            if device is not None and (tensor is value or device != HOST):
+            if device is not None and (tensor is value or leaves_host):
                 if isinstance(tensor, torch.Tensor):
                     away[key] = tensor
                 else:
@@ -132,19 +132,28 @@ class _Columns:
 
 
 class Recorder:
-    """Keeps each entry on the device where the loop left it. It makes room for ``capacity`` steps, and then more."""
+    """Keeps each entry on the device where the loop left it. It makes room for ``capacity`` steps, and then more.
+
+    With a ``capacity`` of 1 it takes one step only.
+    """
 
     def __init__(self, placement: Placement, capacity: int) -> None:
         self._placement, self._capacity, self._length = placement, capacity, 0
         self._columns: tuple[_Columns, _Columns] | None = None
         #: One tensordict a step, once they have stopped being alike.
         self._steps: list[TensorDictBase] = []
+        #: The columns of a batch of one step, for which making room first would cost more than the step.
+        self._single: Flat = {}
 
     def add(self, data: Flat, outputs: Flat) -> None:
         """Record a step's root entries, and those of its ``"next"``."""
         time, columns = self._length, self._columns
         if time == 0 and WHOLE not in data:
             axis = len(self._placement.batch_size)
+            if self._capacity == 1 and {*map(type, data.values()), *map(type, outputs.values())} == {np.ndarray}:
+                with_time, self._length = (slice(None),) * axis + (None,), 1
+                self._single = {key: value[with_time].copy() for key, value in join_step(data, outputs).items()}
+                return
             columns = self._columns = _Columns(data, axis, self._capacity), _Columns(outputs, axis, self._capacity)
         if columns is not None and time == self._capacity:
             self._capacity *= 2
@@ -163,12 +172,12 @@ class Recorder:
     def finish(self) -> Batch:
         """Return all recorded steps."""
         placement, device, length = self._placement, self._placement.device, self._length
-        if self._columns is None:
+        if self._steps:
             # As in TorchRL, steps that differ in their keys or shapes stack lazily.
             steps = [move_tensordict(step, device) for step in self._steps] if device else self._steps
             return Batch.whole(TensorDict.maybe_dense_stack(steps, steps[0].ndim))
         axis = len(placement.batch_size)
-        columns = join_step(self._columns[0].stack(length), self._columns[1].stack(length))
+        columns = self._single or join_step(*(part.stack(length) for part in self._columns or ()))
         groups = {path: torch.Size((*size[:axis], length, *size[axis:])) for path, size in placement.groups.items()}
         return Batch(columns, torch.Size((*placement.batch_size, length)), groups)
 
