@@ -276,11 +276,11 @@ class BatchCollector(Collector):
                 self._episodes.trajectories.cut()
             self._has_undelivered_steps = self._has_begun = True
             with nullcontext() if self._moved_policy is None else self._moved_policy.synced():
-                batch = self._episodes.collect(self._make_request())
+                batch = self._add_stock_keys(self._episodes.collect(self._make_request()))
             self._record_stepped_frames(batch.shape.numel())
             self._env_state.refresh()
             self._may_have_private_keys = _may_be_private(tuple(batch.columns))
-            return self._maybe_set_truncated(self._add_stock_keys(batch).on(self._batch_device))
+            return self._maybe_set_truncated(batch.on(self._batch_device))
 
     def _call_post_collect_hook(self, batch: TensorDictBase, is_written: bool) -> None:
         """For a state that the hook saves, the batch counts as delivered, or is carried."""
