@@ -278,7 +278,7 @@ class DeviceEnv(InnerEnv):
         Args:
             name: The attribute, of the env or of a wrapper around it.
         """
-        return sub_envs.find_sub_envs(self).get_attr(name)
+        return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute in every sub-env.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from multiprocessing.util import Finalize
-from typing import Any, Protocol
+from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError, WorkerError
 from torchrl_devicekit.processes import gym_registry, pickling
@@ -24,13 +24,6 @@ from torchrl_devicekit.processes.serving import CLOSE_SECONDS, EMPTY, serve
 _FINISH_SECONDS = 2.0
 _DIED_STARTING = "as it started. Workers import the main script: put its work under `if __name__ == '__main__':`."
 _DIED_WORKING = "without an answer. It crashed or was killed; exit code -9 most often means that memory ran out."
-
-
-class Closable(Protocol):
-    """What a child holds."""
-
-    def close(self) -> object:
-        """Called as the child ends."""
 
 
 def split_evenly(count: int, processes: int) -> list[range]:
@@ -44,16 +37,17 @@ def split_evenly(count: int, processes: int) -> list[range]:
 
 
 class Processes:
-    """A child process for each of ``makers``, which calls that function and keeps the result.
+    """A child process for each of ``makers``, which calls that function, keeps the result, and closes it as it ends.
 
     The children know the Gymnasium ids that this process has registered. An exception in a child, or its
     death, closes all of them and raises a ``WorkerError``. Ctrl-C during a call closes them too.
     """
 
-    def __init__(self, makers: Sequence[Callable[[], Closable]]) -> None:
+    def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
         require_room(len(makers))
+        registry = gym_registry.dump_registry()
         try:
-            pickled = dict(enumerate(map(pickling.dumps, gym_registry.add_registry(makers))))
+            pickled = {index: pickling.dumps((registry, make)) for index, make in enumerate(makers)}
         except Exception as error:
             raise DeviceKitError(
                 f"The env function cannot be sent to a worker ({error}). Make such objects inside the function."
@@ -71,7 +65,6 @@ class Processes:
 
     def call(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         """Call ``method`` in the children that ``arguments`` lists, all at once, and return their answers."""
-        self._require_open()
         return self._exchange(
             {i: pickling.dumps((method, given)) if given else _pickle_call(method) for i, given in arguments.items()}
         )
@@ -82,23 +75,17 @@ class Processes:
 
     def send(self, index: int, method: str, *arguments: object) -> None:
         """Start a call in a child that has answered its last one."""
-        self._require_open()
         with self._ending_on_failure(_DIED_WORKING):
             self._pipes[index].send_bytes(pickling.dumps((method, arguments)))
 
     def receive(self) -> dict[int, Any]:
         """Wait for any child's answer, and return all answers that have come."""
-        self._require_open()
         with self._ending_on_failure(_DIED_WORKING):
             return self._receive(1)
 
     def close(self) -> None:
         """Close the objects and end the processes, within ``CLOSE_SECONDS``. Closing again does nothing."""
         self._stop()
-
-    def _require_open(self) -> None:
-        if not self._stop.still_active():
-            raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
 
     def _start_child(self) -> None:
         ours, theirs = multiprocessing.Pipe()
@@ -132,6 +119,8 @@ class Processes:
     @contextlib.contextmanager
     def _ending_on_failure(self, how_it_died: str) -> Iterator[None]:
         """After any failure, answers may be under way, and the next call would take them for its own."""
+        if not self._stop.still_active():
+            raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
         try:
             try:
                 yield

@@ -39,7 +39,8 @@ class Process(multiprocessing.context.SpawnProcess):
     def _Popen(process_obj: multiprocessing.process.BaseProcess) -> Any:
         _require_files(_SPARE_FILES // 2)  # The server dies if this process runs out of them while it asks for a child.
         if sys.platform == "linux" and not _import_starts_cuda():  # Forking is unsafe on macOS.
-            with contextlib.suppress(_ServerRefused):
+            # The server takes at most 250 files for a child, and needs a short path for its socket. Spawning does not.
+            with contextlib.suppress(OSError, ValueError):
                 return _Fork(process_obj)
         return multiprocessing.context.SpawnProcess._Popen(process_obj)
 
@@ -107,10 +108,6 @@ class _StartMethod(str):
         return register_start_method, ()  # The process that unpickles the name must know it too.
 
 
-class _ServerRefused(Exception):
-    """The server takes at most 250 files for a child, and needs a short path for its socket. ``spawn`` does not."""
-
-
 if sys.platform == "linux":
     from multiprocessing import popen_forkserver
 
@@ -129,11 +126,8 @@ if sys.platform == "linux":
                 message = b"".join(map(reduction.ForkingPickler.dumps, (first | preparation, process)))
             finally:
                 multiprocessing.context.set_spawning_popen(None)
-            try:
-                with _starting:
-                    self.sentinel, pipe = _run_server().connect_to_new_process(self._fds)
-            except (OSError, ValueError) as error:
-                raise _ServerRefused from error
+            with _starting:
+                self.sentinel, pipe = _run_server().connect_to_new_process(self._fds)
             # The pipe stays open: its other end is the child's sentinel for this process.
             self.finalizer = util.Finalize(self, util.close_fds, (pipe, self.sentinel))  # type: ignore[attr-defined]
             with open(pipe, "wb", closefd=False) as file:

@@ -8,18 +8,10 @@ import functools
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torchrl_devicekit.processes import pickling
-
-_Made = TypeVar("_Made")
-
-
-def add_registry(makers: Sequence[Callable[[], _Made]]) -> list[Callable[[], _Made]]:
-    """Wrap each function for a child, so that it first registers the ids that this process has now."""
-    specs = dump_registry()
-    return [functools.partial(_register_and_make, specs, make) for make in makers]
 
 
 def dump_registry() -> dict[str, bytes]:
@@ -67,8 +59,3 @@ class _LazyEntryPoint:
     @functools.cached_property
     def _entry_point(self) -> Any:
         return pickle.loads(self._pickled)
-
-
-def _register_and_make(specs: Mapping[str, bytes], make: Callable[[], _Made]) -> _Made:
-    load_registry(specs)
-    return make()

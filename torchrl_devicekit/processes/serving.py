@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 
 from torchrl_devicekit.core.host_only import stay_on_host
-from torchrl_devicekit.processes import pickling
+from torchrl_devicekit.processes import gym_registry, pickling
 
 #: A child's answer for ``None``. Any other answer is a pickled ``(succeeded, value)``.
 EMPTY = b""
@@ -83,7 +83,9 @@ def _answer_calls(pipe: Connection, ending: contextlib.ExitStack) -> None:
     while message := pipe.recv_bytes():
         try:
             if served is None:
-                served, value = ending.enter_context(contextlib.closing(pickle.loads(message)())), None
+                registry, make = pickle.loads(message)
+                gym_registry.load_registry(registry)
+                served, value = ending.enter_context(contextlib.closing(make())), None
             else:
                 method, arguments = pickle.loads(message)
                 value = getattr(served, method)(*arguments)

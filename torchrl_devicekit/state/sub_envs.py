@@ -35,7 +35,7 @@ FAST_WHEN_OPEN = "_is_fast_when_open"
 
 
 def find_sub_envs(env: EnvBase) -> Any:
-    """Return the object that has ``call``, ``get_attr`` and ``set_attr`` for the library's envs under ``env``."""
+    """Return the object that has ``call`` and ``set_attr`` for the library's envs under ``env``."""
     base = list_layers(env)[-1]
     if WORKER_POOL in vars(env):
         return vars(env)[WORKER_POOL]
@@ -162,9 +162,6 @@ class _StockWorkers:
         if self.batch.is_closed:
             self.batch.start()
         return tuple(getattr(self.batch, name)(*args, **kwargs))
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
         raise self._cannot(f"set {name!r}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_devicekit.errors import DeviceKitError
-from torchrl_devicekit.libs.common.layers import assign, find_owner, list_inner_objects, name_innermost
+from torchrl_devicekit.libs.common.layers import assign, find_owner, list_inner_objects
 from torchrl_devicekit.state.simulators.episode_log import note_assignment
 from torchrl_devicekit.state.simulators.lasting_state import read_statistics
 
@@ -23,11 +23,17 @@ class OutOfReach(DeviceKitError):
 
 
 class SubEnvs:
-    """Gives ``call``, ``get_attr`` and ``set_attr`` to a class that can run a task on each of its envs."""
+    """Gives ``call`` and ``set_attr`` to a class that can run a task on each of its envs."""
+
+    size: int
+
+    @property
+    def sub_envs(self) -> SubEnvs:
+        return self  # As an attribute it would be a cycle, and a dropped batch would keep its children.
 
     def count_envs(self) -> int:
         """Return how many envs there are."""
-        raise NotImplementedError
+        return self.size
 
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Return the result of each env's task."""
@@ -47,10 +53,6 @@ class SubEnvs:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return each env's result of calling its method ``name``, or its value if ``name`` is no method."""
         return self._attempt([functools.partial(_call, name, args, kwargs)] * self.count_envs())
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Return each env's value of ``name``. As in Gymnasium, a method is called."""
-        return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set ``name`` in every env. A list or tuple holds one value for each env; anything else goes to all."""
@@ -102,6 +104,6 @@ def _call(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], env: Any)
     owner = find_owner(env, name)
     value = getattr(env if owner is None else owner, name, _ABSENT)
     if value is _ABSENT:
-        kind = name_innermost(env)
+        kind = type(list_inner_objects(env)[-1]).__name__
         raise DeviceKitError(f"{kind} has no attribute {name!r}, nor has a wrapper of it. Check its spelling.")
     return value(*args, **kwargs) if callable(value) else value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,11 @@ from torchrl_devicekit.core.devices import HOST, DeviceLike, host_default, is_ho
 from torchrl_devicekit.core.dtypes import to_array, to_env_flags, to_numpy_dtype, to_torch_dtype
 from torchrl_devicekit.core.flat import Entries, Groups, nest
 from torchrl_devicekit.core.frame_counter import count_frames
-from torchrl_devicekit.core.keys import Key, KeyPath, as_path
+from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec, DiscreteCodec, FlagCodec, GroupCodec, TextCodec
-from torchrl_devicekit.libs.common.info import warn_of_misspellings
 from torchrl_devicekit.libs.common.protocol import EnvBatch
 from torchrl_devicekit.libs.common.runner import BatchRunner
 from torchrl_devicekit.libs.common.schema import FLAGS
@@ -29,24 +28,6 @@ from torchrl_devicekit.libs.common.serial import SerialBatch
 from torchrl_devicekit.specs import retype
 from torchrl_devicekit.specs.box import is_box, make_box_spec, read_bounds
 from torchrl_devicekit.specs.spaces import make_leaf_spec
-
-#: Entries of ``info`` get this many steps to appear before their names are doubted, and between two such checks.
-_INFO_CHECK_STEPS = 100
-
-
-class _InfoCheckingRunner(BatchRunner):
-    """Warns of a misspelt name in ``info_keys``, once for the whole batch."""
-
-    def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: np.dtype) -> None:
-        super().__init__(batch, batched, reward_dtype)
-        self._steps = 0
-        self._settled: set[KeyPath] = set()
-
-    def step(self, inputs: Mapping[Key, Array], mask: Array | None = None) -> Arrays:
-        self._steps += 1
-        if not self._steps % _INFO_CHECK_STEPS and any(entry.path not in self._settled for entry in self.schema.infos):
-            warn_of_misspellings(self.batch.list_infos(), self._settled)
-        return super().step(inputs, mask)
 
 
 class HostEnv(EnvBase):
@@ -60,7 +41,7 @@ class HostEnv(EnvBase):
 
     def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: torch.dtype = torch.float64) -> None:
         schema = batch.schema
-        runner = (_InfoCheckingRunner if schema.infos else BatchRunner)(batch, batched, to_numpy_dtype(reward_dtype))
+        runner = BatchRunner(batch, batched, to_numpy_dtype(reward_dtype))
         with host_default():
             super().__init__(device=HOST, batch_size=runner.batch_size)
             self.runner = runner
@@ -88,8 +69,7 @@ class HostEnv(EnvBase):
 
     def render(self) -> Any:
         """Return what the env draws in its ``render_mode``; for a batch, a tuple with each env's."""
-        frames = self.runner.batch.render()
-        return frames if self.batch_size else frames[0]
+        return self.call("render") if self.batch_size else self.get_library_envs().render()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers, as in ``gymnasium.vector``.
@@ -110,7 +90,7 @@ class HostEnv(EnvBase):
         Args:
             name: The attribute. As in Gymnasium, a method is called.
         """
-        return self.runner.batch.sub_envs.get_attr(name)
+        return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute in every env, on the wrapper or env that has it.

@@ -31,13 +31,9 @@ class InfoEntry:
         self.default = copy.copy(self.codec.encode(example)) if optional else None
         self.names_instead = set()
 
-    def find(self, info: Mapping[str, Any]) -> Any:
-        """Return this entry as it stands in ``info``, or ``None``."""
-        return _look_up(info, self.path)
-
     def read(self, info: Mapping[str, Any]) -> Any:
         """Return this entry as it stands in ``info``, or its default. Raise if it has neither."""
-        value = _look_up(info, self.path)
+        value = look_up(info, self.path)
         if value is not None:
             self.names_instead = None
             return value
@@ -54,23 +50,24 @@ class InfoEntry:
                 info = info.get(name)
 
 
-def warn_of_misspellings(entries: Sequence[InfoEntry], settled: set[KeyPath]) -> None:
-    """Warn of each entry that no env has given, where one gave nearly its name. Add it to ``settled`` then.
+def warn_of_misspellings(entries: Sequence[InfoEntry], settled: frozenset[KeyPath]) -> frozenset[KeyPath]:
+    """Warn of each entry that no env has given, where one gave nearly its name. Return ``settled`` with those.
 
     ``entries`` are those of all envs of a batch. One that has appeared in any env is settled without a warning.
     """
-    settled.update(entry.path for entry in entries if entry.names_instead is None)
+    settled |= {entry.path for entry in entries if entry.names_instead is None}
     asked = {name for entry in entries for name in entry.path}
     for path in {entry.path for entry in entries} - settled:
         seen = {name for entry in entries if entry.path == path for name in entry.names_instead or ()} - asked
         names = {name.lower(): name for name in seen if isinstance(name, str) and not name.startswith("_")}
         if near := [names[match] for name in path for match in difflib.get_close_matches(name.lower(), names, 1, 0.8)]:
-            settled.add(path)
+            settled |= {path}
             warnings.warn(
                 f"info_keys has {as_key(path)!r}, which has not appeared in info, so the data holds only its default. "
                 f"Did you mean {near[0]!r}?",
                 stacklevel=1,
             )
+    return settled
 
 
 def parse_info_keys(info_keys: InfoKeys) -> ParsedInfoKeys:
@@ -91,7 +88,7 @@ def make_info_entries(info_keys: ParsedInfoKeys, first_info: Callable[[], Mappin
     info = first_info() if info_keys else {}
     entries: list[InfoEntry] = []
     for key in info_keys:
-        example = _look_up(info, as_path(key))
+        example = look_up(info, as_path(key))
         if example is None:
             raise _make_missing_error(key, info)
         entries.extend(_iter_entries(as_path(key), example, False))
@@ -126,7 +123,8 @@ def _make_codec(path: KeyPath, example: object) -> Codec:
     return Codec(key, array.shape, FLOAT64 if dtype.kind == "f" else dtype, fix)
 
 
-def _look_up(info: object, path: KeyPath) -> Any:
+def look_up(info: object, path: KeyPath) -> Any:
+    """Return the entry of ``info`` at ``path``, or ``None``."""
     for name in path:
         if not isinstance(info, Mapping) or name not in info:
             return None

@@ -44,11 +44,6 @@ def list_inner_objects(env: object) -> list[Any]:
     return found
 
 
-def name_innermost(env: object) -> str:
-    """Return the name of the class under all of an env's wrappers."""
-    return type(list_inner_objects(env)[-1]).__name__
-
-
 def find_owner(env: object, name: str) -> Any:
     """Return the outermost layer that has ``name`` itself, if any. Wrappers pass a read inward, but keep a write."""
     layers = list_inner_objects(env)

@@ -58,13 +58,6 @@ class ParallelBatch(SubEnvs):
         dumps = [dump for share in self._call_all("dump") for dump in share]
         return _restore, (dumps, len(self._shares), self.rows)
 
-    @property
-    def sub_envs(self) -> SubEnvs:
-        return self  # As an attribute it would be a cycle, and a dropped batch would keep its children.
-
-    def count_envs(self) -> int:
-        return self.size
-
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         return self._send_tasks("run_tasks", tasks)
 
@@ -93,9 +86,6 @@ class ParallelBatch(SubEnvs):
 
     def list_infos(self) -> Sequence[InfoEntry]:
         return [entry for entries in self._call_all("list_infos") for entry in entries]
-
-    def render(self) -> tuple[object, ...]:
-        return tuple(frame for frames in self._call_all("render") for frame in frames)
 
     def close(self) -> None:
         self._children.close()
@@ -184,9 +174,6 @@ class _Child:
     @_returning_errors
     def run_tasks(self, method: str, tasks: bytes) -> bytes:
         return _copy_out(getattr(self.batch, method)(_copy_in(tasks)))
-
-    def render(self) -> tuple[object, ...]:
-        return self.batch.render()
 
     def list_infos(self) -> Sequence[InfoEntry]:
         return self.batch.list_infos()

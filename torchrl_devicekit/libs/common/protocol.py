@@ -74,8 +74,5 @@ class EnvBatch(Protocol):
     def list_infos(self) -> Sequence[InfoEntry]:
         """Return the entries of ``info`` of all envs, with what each has seen so far."""
 
-    def render(self) -> Any:
-        """Return what each env draws."""
-
     def close(self) -> None:
         """Close the envs."""

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays, Shape, convert
-from torchrl_devicekit.core.keys import Key
+from torchrl_devicekit.core.keys import Key, KeyPath
 from torchrl_devicekit.core.seeds import Seed, list_seeds
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.info import warn_of_misspellings
 from torchrl_devicekit.libs.common.protocol import EnvBatch, Options
 from torchrl_devicekit.libs.common.schema import FLAGS
 from torchrl_devicekit.libs.common.serial import SerialBatch
@@ -19,6 +20,8 @@ from torchrl_devicekit.state.simulators.lasting_state import LastingState
 
 # Copying one takes half as long as making one.
 _FLAG = (np.array([False]), np.array([True]))
+#: Entries of ``info`` get this many steps to appear before their names are doubted, and between two such checks.
+_INFO_CHECK_STEPS = 100
 
 
 class BatchRunner:
@@ -26,6 +29,10 @@ class BatchRunner:
 
     All actions are checked before any env is stepped, so a bad one changes nothing.
     """
+
+    _steps = 0
+    #: The entries of ``info`` that have appeared, or have had their warning.
+    _settled: frozenset[KeyPath] = frozenset()
 
     def __init__(self, batch: EnvBatch, batched: bool, reward_dtype: np.dtype) -> None:
         self.batch, self.schema, self.reward_dtype = batch, batch.schema, reward_dtype
@@ -76,6 +83,10 @@ class BatchRunner:
         """Step the envs that ``mask`` marks, or all. The others keep their latest values and earn nothing."""
         if not self.latest:
             raise DeviceKitError("The env was stepped before its first reset. Call env.reset() first.")
+        if infos := self.schema.infos:
+            self._steps += 1
+            if not self._steps % _INFO_CHECK_STEPS and any(entry.path not in self._settled for entry in infos):
+                self._settled = warn_of_misspellings(self.batch.list_infos(), self._settled)
         if self._single is None:
             result = self._step_batch(inputs, mask if self.batch_size else None)
         else:  # One env needs no rows, and is much faster without them.

@@ -28,13 +28,6 @@ class SerialBatch(SubEnvs):
         if len({id(getattr(env.env, "unwrapped", env.env)) for env in envs}) < len(envs):
             raise DeviceKitError("The env function returned the same env twice, expected a new one at each call.")
 
-    @property
-    def sub_envs(self) -> SubEnvs:
-        return self
-
-    def count_envs(self) -> int:
-        return self.size
-
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         return [task(env.env) for task, env in zip(tasks, self.envs, strict=True)]
 
@@ -57,9 +50,6 @@ class SerialBatch(SubEnvs):
 
     def list_infos(self) -> Sequence[InfoEntry]:
         return [entry for env in self.envs for entry in env.schema.infos]
-
-    def render(self) -> tuple[object, ...]:
-        return tuple(env.env.render() for env in self.envs)
 
     def close(self) -> None:
         _close_all(self.envs)

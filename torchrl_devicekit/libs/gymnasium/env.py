@@ -117,6 +117,10 @@ class GymnasiumEnv(HostEnv):
         batch = self.runner.batch
         return batch.env if isinstance(batch, VectorBatch) else self.get_library_envs()
 
+    def render(self) -> Any:
+        """Return what the env draws in its ``render_mode``; for a batch, a tuple with each env's."""
+        return self.gym_env.render() if isinstance(self.gym_env, VectorEnv) else super().render()
+
     def __getattr__(self, name: str) -> Any:
         if hasattr(type(self), name):
             # A property has raised AttributeError, perhaps in the user's code. Let that error through as it is.

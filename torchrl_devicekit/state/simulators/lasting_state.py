@@ -72,19 +72,14 @@ class LastingState:
     def write(self, saved: SavedState) -> None:
         """Put back what :meth:`read` gave. Objects are changed in place, since others may hold them too."""
         for key, (kind, state) in saved.items():
-            if type(key) is tuple:
-                self._write_nested(key, kind, state)
+            path = key if type(key) is tuple else tuple(key.rsplit(" ", 1))
+            if (owner := follow_path(self._owners, path[:-1])) is None:
                 continue
-            name, _, attribute = key.rpartition(" ")
-            if name in self._owners:
-                _write(self._owners[name], attribute, kind, copy.deepcopy(state))
-
-    def _write_nested(self, path: Path, kind: str, state: Any) -> None:
-        current = follow_path(self._owners, path)
-        generator = follow_path(self._owners, state) if kind == "same" else write_generator((kind, state), current)
-        if generator is not current and generator is not None:
-            with contextlib.suppress(IndexError, TypeError):  # A replay that then goes astray is noticed.
-                get_entries(follow_path(self._owners, path[:-1]))[path[-1]] = generator
+            current = follow_path(self._owners, path)
+            value = follow_path(self._owners, state) if kind == "same" else _write(current, kind, copy.deepcopy(state))
+            if value is not current and value is not None:
+                with contextlib.suppress(IndexError, TypeError):  # A replay that then goes astray is noticed.
+                    get_entries(owner)[path[-1]] = value
 
 
 def read_statistics(layers: Sequence[Any]) -> SavedState:
@@ -123,13 +118,12 @@ def _read(value: Any, keeps_numbers: bool) -> tuple[str, Any] | None:
     return read_generator(value)
 
 
-def _write(owner: Any, attribute: str, kind: str, state: Any) -> None:
-    value: Any = getattr(owner, attribute, None)
-    if kind == "numbers":
-        setattr(owner, attribute, state)
-    elif kind == "statistics":
-        vars(value).update(state)
+def _write(current: Any, kind: str, state: Any) -> object:
+    """Return ``current`` in that state, or what takes its place: an env may make its generator at its first reset."""
+    if kind == "statistics":
+        vars(current).update(state)
     elif kind == "atari":
-        value.restoreState(sys.modules["ale_py"].ALEState(state.tobytes()))
-    else:  # An env may make its generator at its first reset.
-        setattr(owner, attribute, write_generator((kind, state), value))
+        current.restoreState(sys.modules["ale_py"].ALEState(state.tobytes()))
+    else:
+        return state if kind == "numbers" else write_generator((kind, state), current)
+    return current

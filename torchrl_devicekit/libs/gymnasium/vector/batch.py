@@ -14,7 +14,7 @@ from torchrl_devicekit.core.arrays import FLOAT64, Array, Arrays
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.codecs import Codec
-from torchrl_devicekit.libs.common.info import InfoEntry, ParsedInfoKeys, make_info_entries
+from torchrl_devicekit.libs.common.info import InfoEntry, ParsedInfoKeys, look_up, make_info_entries
 from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.common.protocol import CannotReplay, Options, Seeds
 from torchrl_devicekit.libs.common.schema import allocate_rows, store_row
@@ -128,9 +128,6 @@ class VectorBatch:
     def list_infos(self) -> Sequence[InfoEntry]:
         return self.schema.infos
 
-    def render(self) -> Any:
-        return self.env.render()
-
     def close(self) -> None:
         self.env.close()
 
@@ -167,7 +164,7 @@ class VectorBatch:
 
     def _warn_of_casts(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
         for entry in self._float_infos:
-            if np.dtype(getattr(entry.find(info), "dtype", float)).kind in "biu":
+            if np.dtype(getattr(look_up(info, entry.path), "dtype", float)).kind in "biu":
                 self._float_infos = [other for other in self._float_infos if other is not entry]
                 warnings.warn(
                     f"info[{entry.codec.key!r}] came as integers, expected floats. A Gymnasium vector env gives an "

@@ -96,9 +96,6 @@ class Driver(SubEnvs):
     def check_final_values(self, index: int, schema: GymSchema) -> None:
         """Raise if the autoreset overwrites last values. It is called when one equals the next episode's first."""
 
-    def count_envs(self) -> int:
-        return self.size
-
     def run_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         raise OutOfReach(
             f"{type(self.core).__name__} has no Python object for each sub-env, so call, get_attr and set_attr have "
