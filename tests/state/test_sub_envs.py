@@ -74,11 +74,13 @@ def test_an_evaluation_on_the_same_simulator_leaves_no_false_transition(other):
         *(ENVS[name] for name in ("one", "batch", "vector", "stock", "stock batch")),
         lambda make: make_env(AsyncVectorEnv([make], context="fork")),
         lambda make: make_env(PendulumEnv()),
+        dk.GymnasiumEnv,
+        lambda make: make_env(make, num_envs=2).base_env,
     ],
 )
 def test_assigning_to_a_simulators_attribute_is_refused_with_a_fix_that_works(build):
     env = build(partial(gymnasium.make, "Pendulum-v1"))
-    if isinstance(env.base_env, PendulumEnv):
+    if isinstance(getattr(env, "base_env", None), PendulumEnv):
         env.base_env.g = 10
     with pytest.raises(dk.DeviceKitError, match=r"env.set_attr\('g', value\)"):
         env.g = 3
@@ -86,3 +88,22 @@ def test_assigning_to_a_simulators_attribute_is_refused_with_a_fix_that_works(bu
     env.note = "my own"
     assert set(env.get_attr("g")) == {3} and env.note == "my own"
     env.close()
+
+
+@pytest.mark.parametrize("use", ["rollout", "batch"])
+def test_an_assignment_to_a_stock_wrapper_is_refused_at_its_next_use(use):
+    collector = dk.make_collector(make_env("Pendulum-v1"), None, frames_per_batch=2, max_frames_per_traj=9)
+    env, run = collector.env, collector.next if use == "batch" else partial(collector.env.rollout, 2)
+    env.g, env.note = 3, "my own"
+    with pytest.raises(dk.DeviceKitError, match=r"env.set_attr\('g', value\)"):
+        run()
+    assert env.g == 10
+    env.set_attr("g", 3)
+    assert len(run()) == 2 and (env.g, env.note) == (3, "my own")
+
+
+def test_assigning_to_an_attribute_of_a_vector_env_without_sub_envs_is_refused():
+    env = make_env(gymnasium.make_vec("CartPole-v1", 1, vectorization_mode="vector_entry_point"))
+    with pytest.raises(dk.DeviceKitError, match="set_attr"):
+        env.gravity = 3
+    assert env.gravity == 9.8

@@ -25,6 +25,7 @@ from torchrl_devicekit.engine.nan_inputs import name_nan_inputs
 from torchrl_devicekit.engine.placement import Guard
 from torchrl_devicekit.env import sampling, stepping
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.attributes import is_new_attribute, refuse_assignment
 from torchrl_devicekit.libs.common.host_env import HostEnv
 from torchrl_devicekit.state import env_state, statistics, sub_envs, wrapper_statistics
 from torchrl_devicekit.state.snapshot import restore_on_error
@@ -351,9 +352,8 @@ class DeviceEnv(InnerEnv):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name.startswith("_") or name == "base_env" or name in vars(self) or hasattr(type(self), name)
-        if not is_own and torchrl_compat.TRANSFORM_SLOT in vars(self).get("_modules", ()):
-            sub_envs.refuse_assignment(self, name)
+        if torchrl_compat.TRANSFORM_SLOT in vars(self).get("_modules", ()) and is_new_attribute(self, name):
+            refuse_assignment(sub_envs.find_sub_envs(self), name)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:

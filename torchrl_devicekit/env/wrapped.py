@@ -11,6 +11,7 @@ from torchrl_devicekit.core import layers
 from torchrl_devicekit.engine import Stepper, StockStepper
 from torchrl_devicekit.engine.placement import Guard
 from torchrl_devicekit.env.device_env import DeviceEnv, Sides, get_cached_stepper
+from torchrl_devicekit.stock.outer import refuse_past_assignments
 from torchrl_devicekit.transforms.chain import iter_transforms
 
 
@@ -55,5 +56,6 @@ def is_stateless(env: DeviceEnv) -> bool:
 def get_stepper(env: EnvBase, guard: Guard | None = None, reports_resets: bool = False) -> Stepper | StockStepper:
     """Return what steps ``env`` as it now is, with all its layers."""
     core = find_device_env(env)
+    refuse_past_assignments(env)
     stepper = None if core is None else get_cached_stepper(env, core, partial(list_sides, env), guard)
     return stepper or StockStepper(env, reports_resets)

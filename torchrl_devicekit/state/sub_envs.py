@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -18,7 +17,6 @@ from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task, catch_failure, raise_failures
 from torchrl_devicekit.libs.common.host_env import HostEnv
-from torchrl_devicekit.libs.common.layers import find_owner
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.state.values.generators import seed_global_generators
@@ -42,20 +40,6 @@ def find_sub_envs(env: EnvBase) -> Any:
     if isinstance(base, HostEnv):
         return base.runner.batch.sub_envs
     return _StockWorkers(base) if isinstance(base, ParallelEnv) and not is_open_batch(base) else _StockSubEnvs(base)
-
-
-def refuse_assignment(env: EnvBase, name: str) -> None:
-    """Raise if a simulator under ``env`` has an attribute ``name``, which one of ``env``'s own would only hide."""
-    reached, found = find_sub_envs(env), []
-    with contextlib.suppress(DeviceKitError):
-        if isinstance(reached, SubEnvs):
-            found = reached.read_layers(lambda layers: find_owner(layers[0], name) is not None)
-            found = found or list(reached.call("has_wrapper_attr", name))  # An AsyncVectorEnv runs no tasks.
-    if any(found):
-        raise DeviceKitError(
-            f"{name!r} is an attribute of the simulator, and assigning to env.{name} would not reach it. "
-            f"Use env.set_attr({name!r}, value)."
-        )
 
 
 def set_seed(env: EnvBase, seed: Seed, static_seed: bool = False) -> int | None:

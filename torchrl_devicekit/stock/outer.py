@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any, TypeGuard
 
 import torchrl.envs
+from tensordict import TensorDictBase
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrl.collectors import BaseCollector, Collector
@@ -22,8 +23,10 @@ from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl_devicekit.compat import torchrl_compat
 from torchrl_devicekit.core.layers import list_layers
 from torchrl_devicekit.engine.stages import derives_action
+from torchrl_devicekit.libs.common.attributes import refuse_assignment
 from torchrl_devicekit.state import env_state, wrapper_statistics
 from torchrl_devicekit.state.snapshot import restore_on_error
+from torchrl_devicekit.state.sub_envs import find_sub_envs
 from torchrl_devicekit.stock import lending
 from torchrl_devicekit.transforms import DoubleToFloat
 from torchrl_devicekit.transforms.chain import find_neighbors, iter_transforms
@@ -67,7 +70,7 @@ def _join(module: nn.Module, name: str, child: nn.Module | None) -> Transform | 
     lending.reattach_taken(module)
     if not _is_wrapper(module):
         return None
-    methods = state_dict, load_state_dict, train, eval, append_transform, insert_transform, register_collector
+    methods = state_dict, load_state_dict, train, eval, reset, append_transform, insert_transform, register_collector
     for method in methods:
         vars(module).setdefault(method.__name__, partial(method, module))
     transform = accept_float32(child)
@@ -138,6 +141,25 @@ def eval(env: TransformedEnv) -> TransformedEnv:
     """Freeze both envs' transforms."""
     env.base_env.eval()
     return type(env).eval(env)
+
+
+def reset(env: TransformedEnv, *args: Any, **kwargs: Any) -> TensorDictBase:
+    """Start new episodes."""
+    refuse_past_assignments(env)
+    return type(env).reset(env, *args, **kwargs)
+
+
+def refuse_past_assignments(env: EnvBase) -> None:
+    """Take back and refuse an assignment to a simulator's attribute. TorchRL's class gives no way to do so at once."""
+    if type(env) is not TransformedEnv:  # A subclass has attributes of its own.
+        return
+    checked = vars(env).setdefault("_checked_attributes", {"training"})
+    for name in vars(env).keys() - checked:
+        if not name.startswith("_") and not hasattr(TransformedEnv, name):
+            value = vars(env).pop(name)
+            refuse_assignment(find_sub_envs(env.base_env), name)
+            vars(env)[name] = value
+        checked.add(name)
 
 
 def append_transform(env: TransformedEnv, transform: Transform) -> TransformedEnv:

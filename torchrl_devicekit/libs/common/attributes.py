@@ -50,6 +50,10 @@ class SubEnvs:
         """Return whether a wrapper of some env is known to keep running statistics."""
         return any(self.read_layers(read_statistics))
 
+    def has_attr(self, name: str) -> bool:
+        """Return whether some env, or a wrapper of it, is known to have the attribute ``name``."""
+        return any(self.read_layers(lambda layers: find_owner(layers[0], name) is not None))
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return each env's result of calling its method ``name``, or its value if ``name`` is no method."""
         return self._attempt([functools.partial(_call, name, args, kwargs)] * self.count_envs())
@@ -68,6 +72,24 @@ class SubEnvs:
 
     def _attempt(self, tasks: Sequence[Task]) -> tuple[Any, ...]:
         return tuple(raise_failures(self.run_tasks([functools.partial(catch_failure, task) for task in tasks])))
+
+
+def refuse_assignment(sub_envs: object, name: str) -> None:
+    """Raise if one of these envs has an attribute ``name``, which that of a TorchRL env around them would only hide."""
+    try:
+        is_taken = isinstance(sub_envs, SubEnvs) and sub_envs.has_attr(name)
+    except DeviceKitError:  # They are closed, or out of reach.
+        return
+    if is_taken:
+        raise DeviceKitError(
+            f"{name!r} is an attribute of the simulator, and assigning to env.{name} does not reach it. "
+            f"Use env.set_attr({name!r}, value)."
+        )
+
+
+def is_new_attribute(env: object, name: str) -> bool:
+    """Return whether ``name`` is public, and no attribute of ``env`` itself or of its class."""
+    return not (name.startswith("_") or name in vars(env) or hasattr(type(env), name))
 
 
 def run_on_layers(task: Task, env: Any) -> Any:

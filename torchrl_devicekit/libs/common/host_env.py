@@ -20,6 +20,7 @@ from torchrl_devicekit.core.keys import Key, as_path
 from torchrl_devicekit.core.layers import advance_step_version
 from torchrl_devicekit.core.seeds import Seed, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
+from torchrl_devicekit.libs.common.attributes import is_new_attribute, refuse_assignment
 from torchrl_devicekit.libs.common.codecs import Codec, DiscreteCodec, FlagCodec, GroupCodec, TextCodec
 from torchrl_devicekit.libs.common.protocol import EnvBatch
 from torchrl_devicekit.libs.common.runner import BatchRunner
@@ -44,11 +45,11 @@ class HostEnv(EnvBase):
         runner = BatchRunner(batch, batched, to_numpy_dtype(reward_dtype))
         with host_default():
             super().__init__(device=HOST, batch_size=runner.batch_size)
-            self.runner = runner
             #: The observation keys that come from ``info``.
             self.info_keys = list(schema.info_keys)
             #: The key of each action that has a mask, and the key of that mask. Random actions obey it.
             self.action_masks = dict(schema.action_masks)
+            self.runner = runner
             self._node_sizes: Groups = {
                 path[:depth]: torch.Size([*self.batch_size, len(schema.groups[path[0]])])
                 for path in (as_path(codec.key) for codec in schema.outputs)
@@ -135,6 +136,11 @@ class HostEnv(EnvBase):
         if not self.is_closed:
             self.is_closed = True
             self.runner.batch.close()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "runner" in vars(self) and is_new_attribute(self, name):
+            refuse_assignment(self.runner.batch.sub_envs, name)
+        super().__setattr__(name, value)
 
     def __del__(self) -> None:
         """Leave the env open: it may be the caller's own. Children end by themselves when they are collected."""

@@ -43,8 +43,11 @@ class PettingZooEnv(HostEnv):
             batch = open_batch(makers, parallel, adapt, seed)
         super().__init__(batch, num_envs is not None)
         self._set_seed(seed)
-        #: The agents of each group, in the order of its rows.
-        self.group_map = {name: list(agents) for name, agents in batch.schema.groups.items()}
+
+    @property
+    def group_map(self) -> dict[str, list[Any]]:
+        """The agents of each group, in the order of its rows."""
+        return {name: list(agents) for name, agents in self.runner.schema.groups.items()}
 
     @property
     def pettingzoo_env(self) -> Any:

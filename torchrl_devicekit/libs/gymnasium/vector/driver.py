@@ -102,6 +102,9 @@ class Driver(SubEnvs):
             "nothing to reach. Use env.gym_env, which is the vector env itself."
         )
 
+    def has_attr(self, name: str) -> bool:
+        return name in vars(self.core)
+
     def start_logs(self) -> list[EpisodeLog]:
         """Return each sub-env's log, which the first call starts."""
         raise CannotReplay(
@@ -157,6 +160,9 @@ class _GymnasiumDriver(Driver):
             for space in self.core.get_attr(name):
                 require_same_space(name, space, declared)
         return result
+
+    def has_attr(self, name: str) -> bool:
+        return not self.core.closed and any(self.core.call("has_wrapper_attr", name))
 
     def _convert_seeds(self, seeds: Seeds) -> list[int | None]:
         return [seeds.get(index) for index in range(self.size)]
@@ -227,8 +233,7 @@ class AsyncDriver(_GymnasiumDriver):
         return tuple(self.core.call(name, *args, **kwargs))
 
     def keeps_statistics(self) -> bool:
-        names = () if self.core.closed else ("obs_rms", "return_rms")
-        return any(any(self.core.call("has_wrapper_attr", name)) for name in names)
+        return self.has_attr("obs_rms") or self.has_attr("return_rms")
 
     def set_attr(self, name: str, values: object) -> None:
         try:
