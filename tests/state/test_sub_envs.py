@@ -3,7 +3,9 @@
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from torchrl.envs import GymWrapper, PendulumEnv, TransformedEnv
 
@@ -66,6 +68,35 @@ def test_an_evaluation_on_the_same_simulator_leaves_no_false_transition(other):
     collector.next()
     evaluation.reset()
     assert false_rows(collector.next()) == []
+
+
+class Counting(gymnasium.Env):
+    """It has no time limit, and draws nothing."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 99, (1,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.full(1, self.time, np.float32), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_reset_that_draws_nothing_is_noticed_without_a_time_limit(parallel):
+    make = partial(gymnasium.make, EnvSpec("Counting-v0", Counting))
+    env = make_env(make, num_envs=1, parallel=parallel)
+    collector, starts = dk.make_collector(env, None, frames_per_batch=3), []
+    reset = partial(env.call, "reset") if parallel else env.gym_env[0].reset
+    for use in (partial(env.get_attr, "time"), reset, reset, partial(env.set_attr, "level", 1)):
+        batch = collector.next()
+        assert (batch["next", "observation"] == batch["observation"] + 1).all()
+        starts.append(batch["observation"][0, 0].item())
+        use()
+    assert [*starts, collector.next()["observation"][0, 0].item()] == [0, 3, 0, 0, 3]
+    collector.shutdown()
 
 
 @pytest.mark.parametrize(

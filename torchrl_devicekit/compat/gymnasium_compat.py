@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 _HOOKS = ("step", "reset", "_step", "_reset", "read_action", "read_obs", "read_reward", "read_done")
 #: What ``fast_encoding`` puts in their place, to the same effect.
 _ENCODERS = ("_read_obs_memo", "_read_obs_eager", "_read_reward_memo", "_read_reward_eager")
+_RESET_NUMBERS = itertools.count(1)
 
 
 def get_wrapped_env(env: GymWrapper) -> Any:
@@ -61,14 +63,12 @@ def get_reset_buffer(env: SerialEnv) -> TensorDict | None:
     return buffer if type(buffer) is TensorDict else None
 
 
-def make_progress_reader(env: Any) -> Callable[[], object]:
-    """Return what reads the things that a reset or a step changes: each ``TimeLimit``'s count, and the generator."""
-    limits = []
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            limits.append(env)
-        env = env.env
-    own = vars(env)
+def make_progress_reader(layers: list[Any]) -> Callable[[], object]:
+    """Return what reads the marks that a reset or a step leaves in a simulator's generator and stock wrappers."""
+    *wrappers, simulator = layers
+    limits = [layer for layer in wrappers if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    enforcers = [layer for layer in wrappers if isinstance(layer, gymnasium.wrappers.OrderEnforcing)]
+    own = vars(simulator)
     # Atari has neither a TimeLimit nor a use for that generator.
     ale: Any = own["ale"] if hasattr(own.get("ale"), "getEpisodeFrameNumber") else None
 
@@ -77,9 +77,17 @@ def make_progress_reader(env: Any) -> Callable[[], object]:
         state = getattr(bits := getattr(own.get("_np_random"), "bit_generator", None), "state", None)
         comparable = state if type(bits) is np.random.PCG64 else pickle.dumps(state)  # Other kinds hold arrays.
         frames = ale and (ale.getFrameNumber(), ale.getEpisodeFrameNumber())
-        return [limit._elapsed_steps for limit in limits], bits, comparable, frames
+        counts = [limit._elapsed_steps for limit in limits]
+        return counts, list(map(_number_reset, enforcers)), bits, comparable, frames
 
     return read
+
+
+def _number_reset(enforcer: Any) -> int:
+    """Each reset sets the wrapper's flag to ``True``. A new number in its place is as true, and tells them apart."""
+    if enforcer._has_reset is True:
+        enforcer._has_reset = next(_RESET_NUMBERS)
+    return enforcer._has_reset
 
 
 def _is_method_of(env: GymWrapper, method: Callable[..., object]) -> bool:

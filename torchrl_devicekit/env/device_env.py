@@ -271,6 +271,8 @@ class DeviceEnv(InnerEnv):
             *args: Its arguments.
             **kwargs: Its keyword arguments.
         """
+        if name in ("reset", "step"):  # A collector sees no other sign of it from another process.
+            advance_step_version(self)
         return sub_envs.find_sub_envs(self).call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from torchrl_devicekit.core.seeds import Seed, list_seeds, mix_seeds, parse_seed
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.libs.common.attributes import OutOfReach, SubEnvs, Task, catch_failure, raise_failures
 from torchrl_devicekit.libs.common.host_env import HostEnv
+from torchrl_devicekit.libs.common.layers import list_gym_layers
 from torchrl_devicekit.libs.gymnasium.env import GymnasiumEnv
 from torchrl_devicekit.processes import pickling
 from torchrl_devicekit.state.values.generators import seed_global_generators
@@ -74,17 +75,16 @@ def make_step_reader(env: EnvBase) -> Callable[[], object]:
     Other code may have its own way to a Gymnasium simulator of this process, so it also reads what shows in that.
     """
     base = list_layers(env)[-1]
-    simulators: Any = None
-    if isinstance(base, (GymnasiumEnv, GymWrapper)):
-        simulators = base.gym_env if isinstance(base, GymnasiumEnv) else gymnasium_compat.get_wrapped_env(base)
-    if isinstance(simulators, VectorEnv):
-        simulators = vars(simulators.unwrapped).get("envs", simulators.unwrapped)
-    if not isinstance(simulators, list):
-        simulators = [] if simulators is None else [simulators]
-    readers = [partial(vars(base).get, STEP_VERSION), *map(gymnasium_compat.make_progress_reader, simulators)]
+    found: Any = base.gym_env if isinstance(base, GymnasiumEnv) else None
+    if isinstance(base, GymWrapper):
+        found = gymnasium_compat.get_wrapped_env(base)
+    if isinstance(found, VectorEnv):
+        found = vars(found.unwrapped).get("envs", found.unwrapped)
+    simulators = found if isinstance(found, list) else [] if found is None else [found]
+    readers = [gymnasium_compat.make_progress_reader(list_gym_layers(simulator)) for simulator in simulators]
     if isinstance(base, SerialEnv):
         readers += map_sub_envs(base, make_step_reader)
-    return lambda: [read() for read in readers]
+    return lambda: [vars(base).get(STEP_VERSION), *(read() for read in readers)]
 
 
 def is_open_batch(env: EnvBase) -> bool:
