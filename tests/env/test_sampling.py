@@ -194,6 +194,20 @@ def test_an_own_sampler_is_refused_under_a_transform_that_changes_the_actions():
 
 @pytest.mark.parametrize("categorical", [False, True])
 @pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_mask_that_is_declared_as_a_multi_discrete_is_obeyed(num_envs, categorical):
+    def make():
+        (simulator := Masked(parts=2)).observation_space["action_mask"] = spaces.MultiDiscrete([2] * 6)
+        return simulator
+
+    options = {"num_envs": num_envs, "categorical_action_encoding": categorical, "seed": 0}
+    env = dk.make_env(make, device="cpu", **options)
+    hidden = dk.make_env(make, device="cpu", transforms=[envs.ExcludeTransform("action_mask")], **options)
+    for data in (rollout(env), batch(env), rollout(hidden)):
+        assert not data["next", "reward"].any()
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+@pytest.mark.parametrize("categorical", [False, True])
 def test_a_multi_discrete_action_takes_gymnasium_s_tuple_of_masks(num_envs, categorical):
     class Dials(gymnasium.Env):
         action_space = spaces.MultiDiscrete([3, 2])

@@ -250,8 +250,7 @@ class DeviceEnv(InnerEnv):
         """Sample a legal action.
 
         Where a mask allows nothing, any action may come. The mask of a ``MultiDiscrete`` action has a flag for each
-        choice, end to end or as a ``Tuple``. Declare a mask as ``MultiBinary`` or ``Box``: a ``MultiDiscrete`` one
-        becomes one-hot, and is not read. ``action_masks`` maps each action's key to its mask's.
+        choice, end to end or as a ``Tuple``. ``action_masks`` maps each action's key to its mask's.
 
         Args:
             tensordict: The present data, whose masks the action obeys. The action is added to it.

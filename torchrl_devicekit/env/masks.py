@@ -30,16 +30,20 @@ class Masks:
         self._in_data: dict[Key, list[Key]] = {}
         self._sizes: dict[tuple[Key, torch.Size], list[int] | None] = {}
         self._base = base = list_layers(env)[-1]
+        #: A mask that is declared as a MultiDiscrete of twos is one-hot, so the second of each pair is its flag.
+        self._paired = {key for key, spec in (flatten_specs(base.observation_spec) | seen).items() if _is_paired(spec)}
+        shapes = {key: spec.shape for key, spec in seen.items()}
+        shapes |= {key: shapes[key][:-1] + (shapes[key][-1] // 2,) for key in self._paired & shapes.keys()}
         declared = list(_list_declared(env))
         #: The actions that an ``ActionMask`` names.
         self.declared = {action for action, _ in declared}
         named = base.action_masks if isinstance(base, HostEnv) else {}
         for action, mask in (*declared, *named.items()):
-            if action in self._specs and mask in seen and _find_sizes(self._specs[action], seen[mask].shape):
+            if action in self._specs and mask in seen and _find_sizes(self._specs[action], shapes[mask]):
                 self._in_data.setdefault(action, [mask])
         # An entry of info binds only once an ActionMask says so, as under the stock collector.
         info = base.info_keys if isinstance(base, GymnasiumEnv) else ()
-        shapes = {key: spec.shape for key, spec in seen.items() if key not in info}
+        shapes = {key: shape for key, shape in shapes.items() if key not in info}
         matched = match_action_masks(
             self._specs, shapes, lambda key, shape: bool(_find_sizes(self._specs[key], torch.Size(shape)))
         )
@@ -56,7 +60,7 @@ class Masks:
     def find(self, action: Key, data: Entries, device: torch.device | None) -> Mask | None:
         """Return the mask that now holds for ``action``, if any. ``data`` is a tensordict or a flat dict."""
         spec = self._specs[action]
-        flags = _concatenate([data.get(key, None) for key in self._in_data.get(action, ())])
+        flags = _concatenate([self._read(data, key) for key in self._in_data.get(action, ())])
         # An env that takes any batch size may have been given more dimensions than its specs have.
         extra = () if flags is None or self._base.batch_size else getattr(data, "batch_size", ())
         flags = self._get_latest(action) if flags is None and action in self._reported else flags
@@ -72,7 +76,11 @@ class Masks:
     def _get_latest(self, action: Key) -> Value | None:
         if action in self._inner:
             return self._inner[action].mask
-        return self._base.runner.latest.get(self._base.action_masks[action])
+        return self._read(self._base.runner.latest, self._base.action_masks[action])
+
+    def _read(self, data: Entries, key: Key) -> Value | None:
+        value = data.get(key, None)
+        return value[..., 1::2] if value is not None and key in self._paired else value
 
 
 @dataclass
@@ -102,6 +110,10 @@ class Mask:
             parts = zip(self.flags.split(self.sizes, -1), rows.long().split(1, -1), strict=True)
             legal = torch.cat([part.gather(-1, index) for part, index in parts], -1)
         return torch.where(legal.all(-1, keepdim=True), rows, self.draw().reshape(rows.shape)).reshape(action.shape)
+
+
+def _is_paired(spec: TensorSpec) -> bool:
+    return isinstance(spec, MultiOneHot) and all(n == 2 for n in spec.nvec)
 
 
 def _concatenate(parts: list[Value | None]) -> Value | None:

@@ -58,8 +58,7 @@ class GymSchema(Schema):
 
     def _match_masks(self) -> dict[Key, Key]:
         sizes = {c.key: (c.sizes.sum(),) for c in self.action_codec.codecs if isinstance(c, DiscreteCodec)}
-        # A mask that is declared as a MultiDiscrete becomes one-hot, and is then no flag for each choice.
-        shapes = {c.key: c.shape for c in self.observation_codec.codecs if not getattr(c, "one_hot", False)}
+        shapes = {c.key: c.declared_shape for c in self.observation_codec.codecs}
         masks = match_action_masks(sizes, shapes, lambda action, shape: sizes[action] == shape, single_agent=True)
         return {action: keys[0] for action, keys in masks.items() if len(keys) == 1}
 
