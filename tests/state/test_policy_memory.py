@@ -1,7 +1,10 @@
 """What a policy remembers outside its state dict is saved, and its settings and weights are not."""
 
+import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules import MultiAgentMLP
 
@@ -23,6 +26,50 @@ def test_a_fresh_policy_on_another_device_goes_on_alike_and_can_go_back(mps, kin
     torch.testing.assert_close(second(x.to(loaded_on)).cpu(), first(x.to(saved_on)).cpu())
     load_policy_memory(second, empty)
     assert second.memory is None
+
+
+class Noise:
+    """Exploration noise that goes on from step to step, in an object that is no module."""
+
+    def __init__(self):
+        self.random, self.torch_random = np.random.default_rng(0), torch.Generator().manual_seed(0)
+        self.memory = TensorDict(last=torch.zeros(1))
+
+    def act(self, observation):
+        draw = self.random.normal() + torch.randn(1, generator=self.torch_random)
+        self.memory = TensorDict(last=0.9 * self.memory["last"] + 0.1 * draw)
+        return self.memory["last"]
+
+    def __call__(self, data):
+        return data.set("action", self.act(data["observation"]))
+
+
+class NoisyModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        Noise.__init__(self)
+
+    forward = Noise.act
+
+
+POLICIES = {
+    "object": Noise,
+    "method": lambda: TensorDictModule(Noise().act, ["observation"], ["action"]),
+    "module": lambda: TensorDictModule(NoisyModule(), ["observation"], ["action"]),
+}
+
+
+@pytest.mark.parametrize(("kind", "workers"), [*((kind, 0) for kind in POLICIES), ("module", 1)])
+def test_generators_and_tensordicts_resume_in_any_kind_of_policy(kind, workers):
+    def build():
+        make = lambda: dk.make_env("Pendulum-v1", device="cpu", seed=0)  # noqa: E731
+        return dk.make_collector(make, POLICIES[kind](), frames_per_batch=5, resumable=True, workers=workers)
+
+    first, second = build(), build()
+    first.next()
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert torch.equal(second.next()["action"], first.next()["action"])
+    first.shutdown(), second.shutdown()
 
 
 def test_settings_weights_and_shared_tensors_are_left_alone():

@@ -18,7 +18,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.transforms.chain import flatten_specs
 
 
-def is_user_module(module: nn.Module) -> bool:
+def is_user_module(module: object) -> bool:
     """Return whether the class of ``module`` is not torch's, tensordict's, TorchRL's or ours."""
     return get_library(type(module)) not in KNOWN_LIBRARIES
 

@@ -1,7 +1,8 @@
 """What a policy remembers outside its state dict, such as a hidden state in an attribute.
 
-That is its buffers that are not persistent, and each attribute of a user's module that holds only tensors or arrays:
-alone, or in tuples, lists, deques and dicts. Numbers and other objects are taken for settings, and are not saved.
+That is its buffers that are not persistent, and each attribute of the user's that holds only tensors, arrays,
+TensorDicts or random generators: alone, or in tuples, lists, deques and dicts. Numbers and other objects are taken for
+settings, and are not saved.
 """
 
 from __future__ import annotations
@@ -10,16 +11,20 @@ import itertools
 from collections import deque, namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.envs import EnvBase
 
 from torchrl_devicekit.compat import torch_compat
 from torchrl_devicekit.core.devices import HOST
 from torchrl_devicekit.state.per_env_state import is_user_module
+from torchrl_devicekit.state.values.generators import read_generator
 from torchrl_devicekit.state.values.plain_data import Encoded, NotPlainError
 from torchrl_devicekit.state.values.tensors import TensorEncoder, compute_checksum
 
@@ -30,16 +35,14 @@ def save_policy_memory(policy: object, device: torch.device = HOST) -> dict[str,
     """Return a copy on the host, which loads with ``weights_only=True``.
 
     Args:
-        policy: A module. Any other policy has no memory that can be found.
+        policy: A module or any other callable.
         device: Where the policy is, if it has no parameter or buffer to tell by.
     """
-    if not isinstance(policy, nn.Module):
-        return {}
-    saved, in_state_dict, encoder = {}, policy.state_dict().keys(), _make_encoder(policy, device)
-    for path, module in policy.named_modules():
-        attributes = vars(module) if is_user_module(module) else {}
-        entries = (*torch_compat.get_buffers(module).items(), *attributes.items())
-        for name, value in () if isinstance(module, TensorDictBase) else entries:
+    saved, encoder = {}, _make_encoder(policy, device)
+    in_state_dict = policy.state_dict() if isinstance(policy, nn.Module) else ()
+    for path, part in _find_parts(policy).items():
+        buffers = torch_compat.get_buffers(part) if isinstance(part, nn.Module) else {}
+        for name, value in (buffers | getattr(part, "__dict__", {}) if is_user_module(part) else buffers).items():
             key = f"{path}.{name}".lstrip(".")
             if key not in in_state_dict and name not in _INHERITED and _is_memory(value):
                 with suppress(NotPlainError):
@@ -49,29 +52,37 @@ def save_policy_memory(policy: object, device: torch.device = HOST) -> dict[str,
 
 def load_policy_memory(policy: object, saved: Mapping[str, Encoded], device: torch.device = HOST) -> None:
     """Restore what :func:`save_policy_memory` returned, on the policy's device. Load the weights first."""
-    if not isinstance(policy, nn.Module):
-        return
-    modules, encoder = dict(policy.named_modules()), _make_encoder(policy, device)
-    present = save_policy_memory(policy, device)
+    parts, encoder, present = _find_parts(policy), _make_encoder(policy, device), save_policy_memory(policy, device)
     for key, encoded in saved.items():
         path, _, name = key.rpartition(".")
         # What is as it was is left alone, since it may be a view of a weight, or be shared with other code.
-        if path not in modules or compute_checksum(encoded) == compute_checksum(present.get(key, ())):
+        if path not in parts or compute_checksum(encoded) == compute_checksum(present.get(key, ())):
             continue
-        current = getattr(modules[path], name, None)
+        current = getattr(parts[path], name, None)
         if encoded is not None or _is_memory(current):  # None may also be a setting that has been given since.
-            setattr(modules[path], name, encoder.decode(encoded, current))
+            setattr(parts[path], name, encoder.decode(encoded, current))
+
+
+def _find_parts(policy: object) -> dict[str, Any]:
+    """The modules of a policy by their paths, and the plain objects that act in it or in a ``TensorDictModule``."""
+    parts: dict[str, Any] = dict(policy.named_modules()) if isinstance(policy, nn.Module) else {"": policy}
+    for path, part in list(parts.items()):
+        if isinstance(part, TensorDictModule):
+            parts[f"{path}.module".lstrip(".")] = part.module
+    owners = {path: part.__self__ if isinstance(part, MethodType) else part for path, part in parts.items()}
+    return {path: part for path, part in owners.items() if not isinstance(part, (TensorDictBase, EnvBase, type))}
 
 
 def _is_memory(value: object) -> bool:
     if isinstance(value, (tuple, list, deque, dict)):
         return all(map(_is_memory, value.values() if isinstance(value, dict) else value))
-    return value is None or (isinstance(value, (torch.Tensor, np.ndarray)) and not isinstance(value, nn.Parameter))
+    is_data = isinstance(value, (torch.Tensor, np.ndarray, TensorDict)) and not isinstance(value, nn.Parameter)
+    return value is None or is_data or read_generator(value) is not None
 
 
-def _make_encoder(policy: nn.Module, device: torch.device) -> TensorEncoder:
-    tensor = next(itertools.chain(policy.parameters(), policy.buffers()), None)
-    return _MemoryEncoder(device if tensor is None else tensor.device)
+def _make_encoder(policy: object, device: torch.device) -> TensorEncoder:
+    tensors = itertools.chain(policy.parameters(), policy.buffers()) if isinstance(policy, nn.Module) else ()
+    return _MemoryEncoder(next((tensor.device for tensor in tensors), device))
 
 
 class _MemoryEncoder(TensorEncoder):

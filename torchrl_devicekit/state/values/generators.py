@@ -39,8 +39,10 @@ def write_generator(saved: GeneratorState, current: Any) -> object:
         current.bit_generator.state = state
     elif kind == "python":
         random.Random.setstate(current, state)
-    else:
-        current.set_state(sys.modules["torch"].from_numpy(state[0]) if kind == "torch" else state)
+    elif kind == "numpy legacy":
+        current.set_state(state)
+    elif state[1].startswith(current.device.type):  # Another kind of device has its own random numbers.
+        current.set_state(sys.modules["torch"].from_numpy(state[0]))
     return current
 
 
