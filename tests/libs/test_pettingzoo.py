@@ -315,3 +315,9 @@ def test_a_mask_holds_for_a_part_of_a_dict_of_actions(named):
             return super().bonus(action["door"])
 
     assert batches(make_env(Steered, num_envs=2), steps=20)["next", "a", "reward"].min() == 0
+
+
+def test_a_misspelt_info_key_is_compared_with_the_entries_that_are_carried_unasked():
+    env = dk.make_env(Party(), device="cpu", info_keys={"costs": 0.0})
+    with pytest.warns(UserWarning, match="Did you mean 'cost'"):
+        env.rollout(101, break_when_any_done=False)

@@ -37,7 +37,7 @@ class PettingZooArrayEnv:
         self.env, self.frame_skip = env, frame_skip
         self.game = TurnGame(env) if is_turn_based(env) else ParallelGame(env)
         self.groups = find_groups(env, is_turn_based(env), categorical, self.game.reset(None, None), info_keys)
-        self.schema = make_schema(self.groups)
+        self.schema = make_schema(self.groups, info_keys)
         self._rows = {agent_row.agent: (group, agent_row) for group in self.groups for agent_row in group.rows}
         self._padding = {key: array for group in self.groups for key, array in group.make_padding().items()}
         #: The agent of each of the schema's action columns.

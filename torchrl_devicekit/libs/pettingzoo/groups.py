@@ -80,14 +80,15 @@ class Group:
         return padding
 
 
-def make_schema(groups: Sequence[Group]) -> Schema:
+def make_schema(groups: Sequence[Group], info_keys: ParsedInfoKeys) -> Schema:
     """Return the schema of an env with these groups."""
+    asked = {as_path(key)[0] for key in info_keys}
     schema = Schema(
         [codec for group in groups for codec in group.observations],
         [codec for group in groups for codec in group.actions],
         [Codec((group.name, "reward"), (group.size, 1), FLOAT64) for group in groups],
         info_keys=[entry.codec.key for group in groups for entry in group.infos],
-        infos=[entry for group in groups for entry in group.infos],
+        infos=[entry for group in groups for entry in group.infos if entry.path[0] in asked],
         action_masks={(g.name, "action"): (g.name, ACTION_MASK) for g in groups if g.rows[0].mask is not None},
         groups={group.name: [agent_row.agent for agent_row in group.rows] for group in groups},
         agent_flags=[FlagCodec((group.name, flag), (group.size, 1)) for group in groups for flag in FLAGS],
