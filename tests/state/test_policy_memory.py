@@ -40,8 +40,8 @@ class Noise:
         self.memory = TensorDict(last=0.9 * self.memory["last"] + 0.1 * draw)
         return self.memory["last"]
 
-    def __call__(self, data):
-        return data.set("action", self.act(data["observation"]))
+    def __call__(self, tensordict):
+        return tensordict.set("action", self.act(tensordict["observation"]))
 
 
 class NoisyModule(nn.Module):

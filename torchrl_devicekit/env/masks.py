@@ -9,6 +9,7 @@ import torch
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import ActionMask, EnvBase
 
+from torchrl_devicekit.core.arrays import Shape
 from torchrl_devicekit.core.flat import Entries, Value, as_tensor
 from torchrl_devicekit.core.keys import Key
 from torchrl_devicekit.core.layers import list_layers
@@ -32,8 +33,9 @@ class Masks:
         self._base = base = list_layers(env)[-1]
         #: A mask that is declared as a MultiDiscrete of twos is one-hot, so the second of each pair is its flag.
         self._paired = {key for key, spec in (flatten_specs(base.observation_spec) | seen).items() if _is_paired(spec)}
-        shapes = {key: spec.shape for key, spec in seen.items()}
-        shapes |= {key: shapes[key][:-1] + (shapes[key][-1] // 2,) for key in self._paired & shapes.keys()}
+        shapes = {
+            key: (*spec.shape[:-1], len(spec.nvec)) if _is_paired(spec) else spec.shape for key, spec in seen.items()
+        }
         declared = list(_list_declared(env))
         #: The actions that an ``ActionMask`` names.
         self.declared = {action for action, _ in declared}
@@ -44,9 +46,7 @@ class Masks:
         # An entry of info binds only once an ActionMask says so, as under the stock collector.
         info = base.info_keys if isinstance(base, GymnasiumEnv) else ()
         shapes = {key: shape for key, shape in shapes.items() if key not in info}
-        matched = match_action_masks(
-            self._specs, shapes, lambda key, shape: bool(_find_sizes(self._specs[key], torch.Size(shape)))
-        )
+        matched = match_action_masks(self._specs, shapes, lambda key, shape: bool(_find_sizes(self._specs[key], shape)))
         for action, parts in matched.items():
             self._in_data.setdefault(action, parts)
         # TorchRL's wrappers put the mask into their own spec, and a TransformedEnv keeps an old copy of that.
@@ -122,7 +122,7 @@ def _concatenate(parts: list[Value | None]) -> Value | None:
     return parts[0] if len(parts) == 1 else torch.cat([as_tensor(part).bool() for part in parts], -1)
 
 
-def _find_sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
+def _find_sizes(spec: TensorSpec, mask_shape: Shape) -> list[int] | None:
     """Return the number of choices in each part of a mask's row, or ``None`` if it is no mask for ``spec``."""
     if not isinstance(spec, _DISCRETE) or not mask_shape or min((*spec.shape, *mask_shape)) < 1:
         return None
@@ -133,7 +133,7 @@ def _find_sizes(spec: TensorSpec, mask_shape: torch.Size) -> list[int] | None:
         each = spec.nvec.expand(spec.shape).flatten().tolist()
     else:
         each = [spec.space.n] * spec.shape.numel()
-    rows = mask_shape[:-1].numel()
+    rows = torch.Size(mask_shape[:-1]).numel()
     sizes = each[: len(each) // rows]
     return sizes if sizes * rows == each and sum(sizes) == mask_shape[-1] else None
 
