@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import VmasWrapper
 
 from torchrl_devicekit.core.keys import Key
-from torchrl_devicekit.errors import ACTION_FIX, DeviceKitError
+from torchrl_devicekit.libs.common.codecs import make_action_error
 from torchrl_devicekit.libs.common.host_env import require_input
 
 
@@ -81,10 +81,8 @@ class VmasEnv(VmasWrapper):
 
     def _refuse_actions(self, keys: Iterator[Key]) -> None:
         for key in keys:
-            raise DeviceKitError(
-                f"{key!r} holds an action outside its spec, expected one of {self.full_action_spec[key]}. {ACTION_FIX}",
-                code="bad-action",
-                key=key,
+            raise make_action_error(
+                key, f"holds an action outside its spec, expected one of {self.full_action_spec[key]}."
             )
 
     def _in_order(self, space: Any) -> list[Any]:

@@ -22,6 +22,16 @@ _INT64 = np.dtype(np.int64)
 _MOST_DECODED = 256
 
 
+def make_value_error(key: Key, problem: str) -> DeviceKitError:
+    """Return the error for a value that does not fit what was declared for ``key``."""
+    return DeviceKitError(f"{key!r} {problem}", code="bad-value", key=key)
+
+
+def make_action_error(key: Key, problem: str) -> DeviceKitError:
+    """Return the error for an action that the env cannot take."""
+    return DeviceKitError(f"{key!r} {problem} {ACTION_FIX}", code="bad-action", key=key)
+
+
 def parse_array(value: object, key: Key) -> Array:
     """Return whatever an env returned as an array that may share its memory."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -34,19 +44,13 @@ def parse_array(value: object, key: Key) -> Array:
     if isinstance(value, (list, tuple)) and any(isinstance(item, tensor) for item in value):
         value = [parse_array(item, key) for item in value]
     if np.ma.is_masked(value):
-        raise DeviceKitError(
-            f"{key!r} holds masked values, expected numbers. Fill them in the env, with filled().",
-            code="bad-value",
-            key=key,
-        )
+        raise make_value_error(key, "holds masked values, expected numbers. Fill them in the env, with filled().")
     try:
         array = np.asarray(value)
         return np.asarray(array.tolist()) if array.dtype == object else array
     except (ValueError, TypeError, RuntimeError) as error:
-        raise DeviceKitError(
-            f"{key!r} holds {value!r:.60}, expected a number or a regular array. Convert it in the env.",
-            code="bad-value",
-            key=key,
+        raise make_value_error(
+            key, f"holds {value!r:.60}, expected a number or a regular array. Convert it in the env."
         ) from error
 
 
@@ -56,7 +60,7 @@ def fit_shape(array: Array, shape: Shape, key: Key, fix: str) -> Array:
         return array
     if [size for size in array.shape if size != 1] != [size for size in shape if size != 1]:
         found = "holds None" if array.dtype == object and array.size == 1 and array.item() is None else "has shape"
-        raise DeviceKitError(f"{key!r} {found} {array.shape}, expected shape {shape}. {fix}", code="bad-value", key=key)
+        raise make_value_error(key, f"{found} {array.shape}, expected shape {shape}. {fix}")
     return array.reshape(shape)
 
 
@@ -69,11 +73,7 @@ def as_number(value: object, key: str) -> float:
         return float(array)
     if array.dtype == object and hasattr(array.item(), "__float__"):
         return float(array.item())
-    raise DeviceKitError(
-        f"{key!r} holds {value!r:.60}, expected a number. Correct what the env's step returns.",
-        code="bad-value",
-        key=key,
-    )
+    raise make_value_error(key, f"holds {value!r:.60}, expected a number. Correct what the env's step returns.")
 
 
 class Codec:
@@ -157,11 +157,7 @@ class BoxCodec(Codec):
         if action.dtype.kind == "f":
             refuse_nan(action, self.key)
         if self.binary and (wrong := (action != 0) & (action != 1)).any():
-            raise DeviceKitError(
-                f"{self.key!r} holds {describe_first(action, wrong)}, expected 0 or 1. {ACTION_FIX}",
-                code="bad-action",
-                key=self.key,
-            )
+            raise make_action_error(self.key, f"holds {describe_first(action, wrong)}, expected 0 or 1.")
         if action.dtype == self.declared:
             return action.copy()
         return convert(action, self.declared, self.key, "Add FloatAction to round and clamp it, as make_env does.")
@@ -239,20 +235,14 @@ class DiscreteCodec(Codec):
     def _find_hot_index(self, vectors: Array) -> Array:
         marked = vectors.any(-1)
         if np.count_nonzero(marked) < marked.size:
-            raise DeviceKitError(
-                f"{self.key!r} is all zeros, expected a one-hot vector. {ACTION_FIX}", code="bad-action", key=self.key
-            )
+            raise make_action_error(self.key, "is all zeros, expected a one-hot vector.")
         return vectors.argmax(-1)  # Not exactly one: TorchRL's Q-value actor marks every tie.
 
     def _require_range(self, array: Array, start: Array, fix: str) -> None:
         wrong = (array < start) | (array >= start + self.sizes)
         if wrong.any():
             first, last = start.tolist(), (start + self.sizes - 1).tolist()
-            raise DeviceKitError(
-                f"{self.key!r} holds {describe_first(array, wrong)}, expected {first} to {last}. {fix}",
-                code="bad-value",
-                key=self.key,
-            )
+            raise make_value_error(self.key, f"holds {describe_first(array, wrong)}, expected {first} to {last}. {fix}")
 
 
 class TextCodec(Codec):
@@ -266,20 +256,12 @@ class TextCodec(Codec):
         if batch:
             return fit_shape(np.array([self.encode(item) for item in value], dtype=object), batch, self.key, SPACE_FIX)
         if not isinstance(value, str):
-            raise DeviceKitError(
-                f"{self.key!r} holds {value!r:.60}, expected a string. Correct the env or its space.",
-                code="bad-value",
-                key=self.key,
-            )
+            raise make_value_error(self.key, f"holds {value!r:.60}, expected a string. Correct the env or its space.")
         return str(value)
 
     def decode(self, action: Array, batch: Shape) -> Array:
         if not all(isinstance(item, str) for item in action.flat):
-            raise DeviceKitError(
-                f"{self.key!r} holds {action.tolist()!r:.60}, expected a string. {ACTION_FIX}",
-                code="bad-action",
-                key=self.key,
-            )
+            raise make_action_error(self.key, f"holds {action.tolist()!r:.60}, expected a string.")
         return action
 
     def unbatch(self, actions: Array) -> list[Any]:

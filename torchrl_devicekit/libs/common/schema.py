@@ -107,19 +107,15 @@ def refuse_collisions(groups: Mapping[str, Iterable[Key]]) -> None:
         for key in keys:
             path = as_path(key)
             require_settable(path)
-            fix = "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation."
             if any(name.startswith("_") for name in path):
-                raise DeviceKitError(
-                    f"The {group} key {key!r} starts with '_', and TorchRL drops such keys. {fix}",
-                    code="bad-key",
-                    key=key,
-                )
+                raise _make_key_error(group, key, "starts with '_', and TorchRL drops such keys")
             for other, owner in owners.items():
                 if path[: len(other)] == other or other[: len(path)] == path:
-                    raise DeviceKitError(
-                        f"The {group} key {key!r} collides with {owner} key {as_key(other)!r}; "
-                        f"expected a name of its own. {fix}",
-                        code="bad-key",
-                        key=key,
-                    )
+                    problem = f"collides with {owner} key {as_key(other)!r}; expected a name of its own"
+                    raise _make_key_error(group, key, problem)
             owners[path] = f"the {group}"
+
+
+def _make_key_error(group: str, key: Key, problem: str) -> DeviceKitError:
+    fix = "Rename it in the env, for instance with gymnasium.wrappers.TransformObservation."
+    return DeviceKitError(f"The {group} key {key!r} {problem}. {fix}", code="bad-key", key=key)
