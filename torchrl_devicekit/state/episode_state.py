@@ -89,7 +89,7 @@ def _load(env: TransformedEnv, state: Mapping[str, Any]) -> Snapshot:
     """Load ``state``, and return the env as it was before."""
     memory = _save_memory(env)
     with restore_on_error(env) as snapshot:
-        snapshot.add(_load_memory, env, memory)
+        snapshot.callback(_load_memory, env, memory)
         # The memory comes first, since it gives the buffers their shapes.
         _load_memory(env, state["memory"])
         env_state.load(env, state["state_dict"], strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,38 +19,33 @@ from torchrl_devicekit.state.policy_memory import load_policy_memory, save_polic
 from torchrl_devicekit.state.values.tensors import copy_state
 
 
-class Snapshot:
+class Snapshot(ExitStack):
     """The present state of some envs and modules. Any other part, such as a policy that is a function, is skipped.
 
     Of a module that is its state dict and memory. Of an env it is also the attributes and buffers of its transforms.
     """
 
     def __init__(self, *parts: object) -> None:
-        self._undo = ExitStack()
+        super().__init__()
         for part in parts:
             if isinstance(part, TransformedEnv):
                 self._add_env(part)
             elif isinstance(part, nn.Module) and not isinstance(part, EnvBase):
-                self.add(load_policy_memory, part, save_policy_memory(part))
-                self.add(part.load_state_dict, copy_state(part.state_dict(), HOST, plain=True), strict=False)
+                self.callback(load_policy_memory, part, save_policy_memory(part))
+                self.callback(part.load_state_dict, copy_state(part.state_dict(), HOST, plain=True), strict=False)
 
-    def add(self, undo: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-        """Have :meth:`restore` call ``undo``, before all that was added earlier."""
-        self._undo.callback(undo, *args, **kwargs)
-
-    def restore(self) -> None:
-        """Go back to that state. Only the first call does anything."""
-        self._undo.close()
+    #: Goes back to that state. Only the first call does anything.
+    restore = ExitStack.close
 
     def _add_env(self, env: TransformedEnv) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Querying state_dict on an uninitialized|The statistics of a Gymnasium")
-            self.add(env_state.load, env, env_state.save_entries(env) | wrapper_statistics.save(env), strict=False)
+            self.callback(env_state.load, env, env_state.save_entries(env) | wrapper_statistics.save(env), strict=False)
         for buffer in filter(nn.parameter.is_lazy, env.transform.buffers()):
-            self.add(_make_lazy, buffer)
+            self.callback(_make_lazy, buffer)
         for module in env.transform.modules():
             for live in (vars(module), torch_compat.get_buffers(module)):
-                self.add(_restore_entries, live, dict(live))
+                self.callback(_restore_entries, live, dict(live))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -141,9 +142,7 @@ class EpisodeLog:
             self.note_setting(name, value)
 
     def _merge_settings(self) -> dict[str, Encoded]:
-        return {
-            name: value for settings in (self._settings, *self._changes.values()) for name, value in settings.items()
-        }
+        return functools.reduce(operator.or_, self._changes.values(), self._settings)
 
     def _dump_observation(self) -> str:
         return dumps(self._take_observation(self._result))
