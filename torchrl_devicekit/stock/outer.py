@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any, TypeGuard
 
+import torch
 import torchrl.envs
 from tensordict import TensorDictBase
 from torch import nn
@@ -149,11 +150,12 @@ def reset(env: TransformedEnv, *args: Any, **kwargs: Any) -> TensorDictBase:
     return type(env).reset(env, *args, **kwargs)
 
 
+@torch.compiler.disable
 def refuse_past_assignments(env: EnvBase) -> None:
     """Take back and refuse an assignment to a simulator's attribute. TorchRL's class gives no way to do so at once."""
-    if type(env) is not TransformedEnv:  # A subclass has attributes of its own.
+    if type(env) is not TransformedEnv or not _is_wrapper(env):  # A subclass has attributes of its own.
         return
-    checked = vars(env).setdefault("_checked_attributes", {"training"})
+    checked = vars(env).setdefault("_checked_attributes", {"training", "cache_specs"})
     for name in vars(env).keys() - checked:
         if not name.startswith("_") and not hasattr(TransformedEnv, name):
             value = vars(env).pop(name)
