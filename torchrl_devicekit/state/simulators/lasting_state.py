@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,7 +24,8 @@ from torchrl_devicekit.state.values.generators import read_generator, write_gene
 SavedState = dict[Any, tuple[str, Any]]
 
 _MOMENTS = ("mean", "var", "count")
-_PLAIN = (type(None), bool, int, str, tuple, list, dict)
+#: The classes whose objects :func:`_read` can read, numbers aside.
+_STATEFUL = {"Generator", "RandomState", "Random", "RunningMeanStd", "ALEInterface"}
 
 
 class LastingState:
@@ -53,10 +55,11 @@ class LastingState:
         found: SavedState = {}
         names: dict[int, object] = {}
         for name, owner in self._owners.items():
+            entries = {attribute: value for attribute, value in vars(owner).items() if _may_have_state(type(value))}
             # Such a wrapper's other numbers are the returns and flags that go with its statistics.
-            keeps_numbers = isinstance(owner, VectorWrapper) or _holds_statistics(owner)
-            for attribute, value in vars(owner).items():
-                if type(value) not in _PLAIN and (state := _read(value, keeps_numbers)) is not None:
+            keeps_numbers = isinstance(owner, VectorWrapper) or any(map(_is_statistics, entries.values()))
+            for attribute, value in (vars(owner) if keeps_numbers else entries).items():
+                if (state := _read(value, keeps_numbers)) is not None:
                     found[f"{name} {attribute}"], names[id(value)] = state, (name, attribute)
         for path in self._nested:
             if id(value := follow_path(self._owners, path)) in names:
@@ -97,6 +100,12 @@ def write_statistics(saved: SavedState, layers: Sequence[Any]) -> None:
         if found != expected:
             raise DeviceKitError(f"the statistics of {name} have the shape {found}, expected {expected}.")
     LastingState(filter(_holds_statistics, layers)).write(shared)
+
+
+@functools.lru_cache(512)
+def _may_have_state(kind: type) -> bool:
+    """Each reset reads all attributes, and this rules out most of them quickly."""
+    return any(base.__name__ in _STATEFUL for base in kind.__mro__)
 
 
 def _holds_statistics(layer: object) -> bool:
