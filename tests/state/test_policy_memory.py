@@ -1,5 +1,8 @@
 """What a policy remembers outside its state dict is saved, and its settings and weights are not."""
 
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +104,13 @@ def test_a_failed_load_leaves_the_weights_the_memory_and_the_env_as_they_were(er
         policy.load_state_dict(other.state_dict()), policy(torch.ones(3)), env.rollout(3)
         raise error
     torch.testing.assert_close(read(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("holder", [dict, SimpleNamespace, make_dataclass("Memory", ["hidden", "steps"])])
+def test_memory_beside_plain_values_comes_back(holder):
+    def build(value):
+        (loop := []).append(loop)
+        return Own(None, memory=holder(hidden=torch.full((2,), value), steps=1), loop=loop)
+
+    load_policy_memory(fresh := build(0.0), through_a_file(save_policy_memory(build(3.0))))
+    assert (fresh.memory["hidden"] if holder is dict else fresh.memory.hidden).tolist() == [3, 3]

@@ -1,17 +1,18 @@
 """What a policy remembers outside its state dict, such as a hidden state in an attribute.
 
-That is its buffers that are not persistent, and each attribute of the user's that holds only tensors, arrays,
-TensorDicts or random generators: alone, or in tuples, lists, deques and dicts. Numbers and other objects are taken for
-settings, and are not saved.
+That is its buffers that are not persistent, and each attribute of the user's that holds tensors, arrays,
+TensorDicts or random generators: alone, or in tuples, lists, deques, dicts, namespaces and dataclasses. A number by
+itself and any other object are taken for settings, and are not saved.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import deque, namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ def save_policy_memory(policy: object, device: torch.device = HOST) -> dict[str,
         buffers = torch_compat.get_buffers(part) if isinstance(part, nn.Module) else {}
         for name, value in (buffers | getattr(part, "__dict__", {}) if is_user_module(part) else buffers).items():
             key = f"{path}.{name}".lstrip(".")
-            if key not in in_state_dict and name not in _INHERITED and _is_memory(value):
-                with suppress(NotPlainError):
+            with suppress(NotPlainError, RecursionError):  # A container may hold itself.
+                if key not in in_state_dict and name not in _INHERITED and _is_memory(value):
                     saved[key] = encoder.encode(value)
     return saved
 
@@ -69,13 +70,18 @@ def _find_parts(policy: object) -> dict[str, Any]:
     for path, part in list(parts.items()):
         if isinstance(part, TensorDictModule):
             parts[f"{path}.module".lstrip(".")] = part.module
+        for name, value in getattr(part, "__dict__", {}).items() if is_user_module(part) else ():
+            if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
+                parts[f"{path}.{name}".lstrip(".")] = value
     owners = {path: part.__self__ if isinstance(part, MethodType) else part for path, part in parts.items()}
     return {path: part for path, part in owners.items() if not isinstance(part, (TensorDictBase, EnvBase, type))}
 
 
 def _is_memory(value: object) -> bool:
     if isinstance(value, (tuple, list, deque, dict)):
-        return all(map(_is_memory, value.values() if isinstance(value, dict) else value))
+        items = [item for item in (value.values() if isinstance(value, dict) else value) if item is not None]
+        has_weights = any(isinstance(item, nn.Parameter) for item in items)
+        return not items or (any(map(_is_memory, items)) and not has_weights)
     is_data = isinstance(value, (torch.Tensor, np.ndarray, TensorDict)) and not isinstance(value, nn.Parameter)
     return value is None or is_data or read_generator(value) is not None
 
