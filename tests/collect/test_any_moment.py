@@ -241,3 +241,20 @@ def test_a_batch_that_cannot_be_carried_leaves_the_rest_of_the_state():
     options = {"replay_buffer": ReplayBuffer(), "post_collect_hook": hook}
     (collector := dk.make_collector(pendulum("cpu"), None, frames_per_batch=4, **options)).next()
     assert len(collector.replay_buffer) == 4
+
+
+def test_saving_in_a_handler_while_the_user_steps_a_parallel_env_harms_nothing():
+    def save(*_):
+        with pytest.warns(UserWarning, match="new episode"):
+            states.append(collector.state_dict())
+
+    env = dk.make_env(partial(signalling, os.getpid()), device="cpu", num_envs=1, parallel=True)
+    collector = dk.make_collector(env, None, frames_per_batch=5, resumable=True)
+    collector.next()
+    states, before = [], signal.signal(signal.SIGUSR1, save)
+    try:
+        assert env.rollout(20).numel() == 20
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+        collector.shutdown()
+    assert [state["frames"] for state in states] == [5] and "wrapper_statistics" in states[0]["env_state_dict"]

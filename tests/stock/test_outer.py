@@ -112,7 +112,7 @@ def test_its_class_its_transform_and_its_keys_stay():
     assert [type(part) for part in make("merged")[0].transform] == [stock.InitTracker, stock.ObservationNorm]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Using the CPU")
 def test_a_state_of_its_own_transform_alone_loads_and_says_what_it_lacks():
     plain = TransformedEnv(dk.make_env("Pendulum-v1"), shift(0.0))
     plain.load_state_dict(shift(1.0).state_dict())

@@ -289,7 +289,7 @@ def test_a_stock_vec_norm_is_loaded_and_frozen():
     ],
 )
 def test_returns_are_the_env_s_own_rewards(wrap, count):
-    env = wrap(partial(dk.make_env, Coin, num_envs=count))
+    env = wrap(partial(dk.make_env, Coin, device="cpu", num_envs=count))
     assert dk.evaluate(env, None, seed=7)["return"].flatten().tolist() == [100 * wins for wins in WINS]
     assert env.rollout(50, break_when_any_done=False)["next", "reward"].max() <= 10
 

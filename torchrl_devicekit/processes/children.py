@@ -54,6 +54,7 @@ class Processes:
             ) from error
         self._processes: list[Process] = []
         self._pipes: list[Connection] = []
+        self._is_in_call = False
         # Also runs when this object is dropped, and at exit before multiprocessing terminates the children.
         self._stop = Finalize(self, _stop, (self._processes, self._pipes), exitpriority=0)
         with self._ending_on_failure(_DIED_STARTING):
@@ -121,14 +122,18 @@ class Processes:
         """After any failure, answers may be under way, and the next call would take them for its own."""
         if not self._stop.still_active():
             raise DeviceKitError("The worker processes have been closed. Make a new env or collector.")
+        if self._is_in_call:
+            raise DeviceKitError("The child processes are answering another call. Make this one after that has ended.")
         try:
             try:
+                self._is_in_call = True
                 yield
             except (EOFError, ConnectionError) as error:
                 raise WorkerError(f"{self._name_the_dead() or 'A worker'} died {how_it_died}") from error
         except BaseException:
             self.close()
             raise
+        self._is_in_call = False
 
     def _name_the_dead(self) -> str:
         ended = wait([process.sentinel for process in self._processes], 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -55,10 +54,10 @@ class EnvState:
         """Return the present state, or else that of the last refresh."""
         if self._copy is None:
             return self._env.state_dict() if isinstance(self._env, (TransformedEnv, BatchedEnvBase)) else {}
-        if not is_in_batch and not self._env.is_closed:
-            with contextlib.suppress(DeviceKitError):  # A signal handler has interrupted another call to the children.
-                return self._env.state_dict()
-        return self._copy
+        if is_in_batch or self._env.is_closed:
+            return self._copy
+        # In a signal handler the children may be answering another call, and then their part is left out.
+        return {**self._copy, **self._env.state_dict()}
 
 
 def require_stock_entries(state: object, has_policy: bool, strict: bool) -> None:
