@@ -133,10 +133,8 @@ class DeviceCollector(BatchCollector):
 
     def _load_episodes(self, saved: Mapping[str, Any]) -> None:
         trajectories, self._has_begun = self._episodes.trajectories, True
-        trajectories.ids, trajectories.next_id = (
-            np.array(saved["trajectory_ids"], np.int64),
-            saved["next_trajectory_id"],
-        )
+        trajectories.ids = np.array(saved["trajectory_ids"], np.int64)
+        trajectories.next_id = saved["next_trajectory_id"]
         for policy in (self.policy, self._user_policy):
             load_policy_memory(policy, saved.get("policy_memory", {}), self.env.device)
         reasons = self._episodes.load(saved["envs"], self._frames)
