@@ -120,7 +120,8 @@ def load(
         raise DeviceKitError(f"{path} is {what}, expected a {kind} checkpoint. {fix}")
     assert isinstance(state, dict)
     require_version(state.get("format_version"), version, str(path))
-    restore_parts(into or {}, state, path)
+    if into:
+        restore_parts(into, state, path)
     return state
 
 

@@ -357,7 +357,8 @@ def test_a_masked_policy_takes_legal_actions():
     def choose(mask):
         return mask.float().argmax(-1)
 
-    env = dk.make_env("Taxi-v4", info_keys=["action_mask"], categorical_action_encoding=True, num_envs=2, max_steps=9)
+    name = next(name for name in gym.registry if name.startswith("Taxi"))
+    env = dk.make_env(name, info_keys=["action_mask"], categorical_action_encoding=True, num_envs=2, max_steps=9)
     assert score(env, TensorDictModule(choose, ["action_mask"], ["action"])) == [-9] * 3  # An illegal one costs 10.
 
 

@@ -32,7 +32,7 @@ from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state import sub_envs
 from torchrl_devicekit.state.values.generators import seed_global_generators
 from torchrl_devicekit.state.values.tensors import compute_checksum
-from torchrl_devicekit.training import parts
+from torchrl_devicekit.training import objects
 from torchrl_devicekit.training.freezing import Returns, copy_policy, freeze
 from torchrl_devicekit.transforms.observation_keys import list_info_keys
 
@@ -152,7 +152,7 @@ def _borrow_generators(env: EnvBase) -> Iterator[Callable[[int], None]]:
                 stack.enter_context(collector.pause())
         except (DeviceKitError, NotImplementedError):  # Under its device_lock, or a stock collector.
             is_alone = False
-        before = parts.save_part(generators := GlobalRNGState())
+        before = objects.save_part(generators := GlobalRNGState())
         if is_alone:
             stack.callback(parts.load_part, generators, before)
         yield partial(_seed, env, is_alone)

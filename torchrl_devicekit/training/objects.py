@@ -1,19 +1,57 @@
-"""A stock replay buffer's state, as its rows in use. TorchRL's own has the whole storage, and forgets its device."""
+"""How each kind of object in a checkpoint is saved. A stock replay buffer is saved as its rows in use."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch.nn.parameter import is_lazy
+from torchrl.checkpoint import GlobalRNGState
 from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorStorage
 
 from torchrl_devicekit.compat import training_compat
-from torchrl_devicekit.core.devices import HOST
+from torchrl_devicekit.core.devices import HOST, list_available_devices
 from torchrl_devicekit.core.libraries import get_library
 from torchrl_devicekit.errors import DeviceKitError
 from torchrl_devicekit.state.values.tensors import TensorEncoder, copy_state
+
+
+def save_part(part: Any) -> Any:
+    """Return the state of an object, which may share its memory."""
+    if isinstance(part, torch.Tensor):
+        return part
+    if is_stock_buffer(part):
+        return save_buffer(part)
+    if isinstance(part, GlobalRNGState) and "mps" in list_available_devices():
+        return part.state_dict() | {"torch_mps": torch.mps.get_rng_state()}  # TorchRL has it only once it is seeded.
+    return part.state_dict()
+
+
+def load_part(part: Any, state: Any) -> None:
+    """Give one object the state that :func:`save_part` gave."""
+    if isinstance(part, torch.Tensor):
+        if state.shape != part.shape:
+            raise DeviceKitError(f"its shape is {tuple(state.shape)}, expected {tuple(part.shape)}")
+        part.detach().copy_(state)
+    elif is_stock_buffer(part):
+        load_buffer(part, state)
+    else:
+        part.load_state_dict(_fit_generators(state) if isinstance(part, GlobalRNGState) else state)
+
+
+def _fit_generators(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the generators of the devices that this machine lacks, which TorchRL would refuse."""
+    if "cpu" in saved:  # The tutorials of earlier releases saved one generator for each type of device.
+        by_type = {kind: state if kind in ("cpu", "mps") else [state] for kind, state in saved.items()}
+        saved = GlobalRNGState().state_dict() | {f"torch_{kind}": state for kind, state in by_type.items()}
+    present = [f"torch_{kind}" for kind in list_available_devices()]
+    state = {key: value for key, value in saved.items() if key in present or not key.startswith("torch_")}
+    for kind in ("cuda", "xpu"):
+        if (key := f"torch_{kind}") in state:
+            state[key] = state[key][: torch.get_device_module(kind).device_count()]
+    return state
 
 
 def is_stock_buffer(part: object) -> bool:
