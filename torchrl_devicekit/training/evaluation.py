@@ -154,7 +154,7 @@ def _borrow_generators(env: EnvBase) -> Iterator[Callable[[int], None]]:
             is_alone = False
         before = objects.save_part(generators := GlobalRNGState())
         if is_alone:
-            stack.callback(parts.load_part, generators, before)
+            stack.callback(objects.load_part, generators, before)
         yield partial(_seed, env, is_alone)
         _seed(env, False, compute_checksum(before) // 2)  # Or its later episodes would repeat after each evaluation.
 

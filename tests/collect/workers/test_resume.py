@@ -49,7 +49,8 @@ def assert_resumes(build, between=lambda collector: None, into=None, stop=2):
 def test_any_run_resumes_bit_for_bit_from_any_batch(pooled, seed):
     rng = random.Random(seed)
     name, make_policy = list(ENVS)[seed % len(ENVS)], POLICIES[seed % len(POLICIES)]
-    chain, split, options = rng.sample(TRANSFORMS, rng.randint(0, 4)), rng.randint(0, 4), rng.choice(OPTIONS)
+    allowed = [make for make in TRANSFORMS if not isinstance(make(), envs.VecNorm)]  # Workers refuse that one.
+    chain, split, options = rng.sample(allowed, rng.randint(0, 4)), rng.randint(0, 4), rng.choice(OPTIONS)
     env_seed, steps = rng.choice([None, 5]), rng.choice([3, 5])
 
     def make_both():

@@ -55,7 +55,7 @@ class LastingState:
         found: SavedState = {}
         names: dict[int, object] = {}
         for name, owner in self._owners.items():
-            entries = {attribute: value for attribute, value in vars(owner).items() if _may_have_state(type(value))}
+            entries = {key: item for key, item in vars(owner).items() if _may_have_state(type(item))}  # type: ignore[arg-type]
             # Such a wrapper's other numbers are the returns and flags that go with its statistics.
             keeps_numbers = isinstance(owner, VectorWrapper) or any(map(_is_statistics, entries.values()))
             for attribute, value in (vars(owner) if keeps_numbers else entries).items():

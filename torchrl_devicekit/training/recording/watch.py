@@ -46,7 +46,8 @@ class LossWatch:
                 self.seen[id(value)] = value
                 pending.extend(self._visit(value))
         # What a dict refers to leaves out its keys, and an item that moves to the next list leaves the order as it was.
-        self._collections = [value for value in self.seen.values() if type(value) in (dict, list, set, deque) and value]
+        kinds = (dict, list, set, deque)
+        self._collections: list[Any] = [value for value in self.seen.values() if type(value) in kinds and value]
         self._memory = [tensor.detach() for tensor in self._tensors]  # So that no new memory gets an old address.
         self._objects, self._marks = self._read(roots)
 
