@@ -78,23 +78,6 @@ def make_collector(
 ) -> BaseCollector:
     """Return a TorchRL collector whose batches have the stock keys and values, on the env's device.
 
-    These cases of acting on the CPU are rare:
-
-    - The known kinds of attribute are modules, tensors, specs, TensorDicts, devices, numbers, strings, functions,
-      classes, NumPy arrays, CPU generators, Gymnasium spaces, and containers, dataclasses and namespaces of those.
-    - A list, deque, set or dict of more than 1,000 items is shared unread if its last item is plain data. Other
-      containers may hold 3,000 items or 120 tensors in all.
-    - A sparse tensor, a module with ``__del__`` and a transform that steps its parent env keep the policy on the
-      device. A failed call after the first is repeated there only if its error names the device.
-    - A reset hook in a transform of your own costs one more download an episode. A host-side transform should hold
-      the policy in a closure or a list, since TorchRL moves a transform's submodules to its side.
-
-    And these with workers:
-
-    - In a replica, every ``torch.device`` and device name such as ``"mps"`` is the CPU's.
-    - Each worker keeps the settings that its own function gave it, until you change that setting in ``collector.env``.
-    - A shared list of seeds moves up by its range for each worker, so ``[7, 3]`` is followed by ``[12, 8]``.
-
     Args:
         env: An env from ``make_env``, or a function that returns one. With ``workers`` it must be a function, or a
             list with a function for each. Without them, any other TorchRL env works too.
