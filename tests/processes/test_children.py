@@ -154,7 +154,10 @@ def test_the_program_keeps_its_own_fork_server_and_ours_ends_when_it_is_killed(t
 
 
 def test_ctrl_c_closes_busy_children(tmp_path):
-    script = STUCK[: STUCK.index("    multiprocessing.set_start")] + "    Processes([Stuck]).call_all('work')"
+    script = STUCK[: STUCK.index("    multiprocessing.set_start")]
+    # A shell starts a background job with SIGINT ignored, and the script would inherit that.
+    script += "    import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    script += "    Processes([Stuck]).call_all('work')"
     with run_script(tmp_path, script, stderr=subprocess.PIPE, start_new_session=True) as parent:
         child = int(parent.stdout.readline().split()[0])
         os.killpg(parent.pid, signal.SIGINT)  # As a terminal does.
