@@ -135,7 +135,7 @@ class DeviceCollector(BatchCollector):
         trajectories, self._has_begun = self._episodes.trajectories, True
         trajectories.ids = np.array(saved["trajectory_ids"], np.int64)
         trajectories.next_id = saved["next_trajectory_id"]
-        for policy in (self.policy, self._user_policy):
+        for policy in [self.policy] if self._moved_policy is None else [self.policy, self._user_policy]:
             load_policy_memory(policy, saved.get("policy_memory", {}), self.env.device)
         reasons = self._episodes.load(saved["envs"], self._frames)
         self._has_undelivered_steps = False

@@ -53,9 +53,10 @@ def all_reduce(env: EnvBase, group: dist.ProcessGroup | None) -> None:
         raise DeviceKitError("There is no process group. Call torch.distributed.init_process_group first.")
     refuse_unmergeable(env)
     _ = env.observation_spec  # Normalisers make their empty statistics with the specs.
+    normalizers = _list_normalizers([env])
     own = {
         (index, key): (normalizer.common.get(key) or Moments(moments.mean.shape, normalizer.prior), moments)
-        for index, normalizer in enumerate(_list_normalizers([env]))
+        for index, normalizer in enumerate(normalizers)
         for key, moments in normalizer.moments.items()
     }
     ranks: list[Any] = [None] * dist.get_world_size(group)
@@ -67,8 +68,7 @@ def all_reduce(env: EnvBase, group: dist.ProcessGroup | None) -> None:
         total = ranks[0][index, key][1]
         for common, moments in (rank[index, key] for rank in ranks[1:]):
             total = total if moments.equals(common) else common.merged([total, moments])
-        normalizer = _list_normalizers([env])[index]
-        normalizer.moments[key], normalizer.common[key] = total, copy.deepcopy(total)
+        normalizers[index].moments[key], normalizers[index].common[key] = total, copy.deepcopy(total)
 
 
 def refuse_unmergeable(env: EnvBase) -> None:
